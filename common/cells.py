@@ -1,0 +1,100 @@
+"""The cells of a psql table, or of CSV or TSV as a spreadsheet may have saved it."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from glideway.common.errors import ConfigError
+
+MAX_BYTES = 64 * 1024 * 1024
+Line = tuple[int, list[str]]  # its number, and its cells
+
+_BAR = re.compile("[|│]")
+_RULER = re.compile(r"[-+=|:`\s─-╿]*")
+_GROUPED = r"[1-9]\d{{0,2}}(?:[{}'\u2019\s]\d{{3}})+"
+_UNSEEN = re.compile(r"\ufeff|\x1b\[[\d;]*m|\x1a\Z")  # BOMs, colours, and DOS's end of file
+_ZIPPED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
+
+
+def decode(data: bytes) -> str:
+    if len(data) > MAX_BYTES:
+        raise ConfigError(f"it is larger than {MAX_BYTES >> 20} MB; is it the right file?")
+    if data.startswith(_ZIPPED):
+        raise ConfigError("it is a workbook or an archive; save it as CSV, or unpack it")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    if "\0" in text:
+        raise ConfigError("it holds NUL characters, as UTF-16 does; save the file as UTF-8")
+    return re.sub(r"\r+\n?", "\n", _UNSEEN.sub("", text).replace("\xa0", " "))
+
+
+def read_lines(text: str) -> list[Line]:
+    """Without blank lines, rulers, and columns at the left that are empty throughout."""
+    separator = max("|\t;,", key=lambda each: _evenness(text[:100_000], each))
+    lines = list(_split(text, separator, strict=True))
+    wide = [cells for _, cells in lines if sum(map(bool, cells)) > 2]
+    margin = min((next(i for i, cell in enumerate(cells) if cell) for cells in wide), default=0)
+    return [(n, cells if any(cells[:margin]) else cells[margin:]) for n, cells in lines]
+
+
+def decimal_mark(cells: Iterable[str]) -> str | None:
+    """None where no number tells: "1,234" may be more than a thousand, or hardly more than one."""
+    marks = set()
+    for cell in cells:
+        if match := re.fullmatch(r"-?([\d.,'\s]*)([.,])\d+(?:[eE][-+]?\d+)?", cell):
+            if not re.fullmatch("-?" + _GROUPED.format(match[2]), cell):
+                return match[2]
+            marks.add(match[2])
+    return None if "," in marks else "."  # as the database prints it
+
+
+def parse_number(cell: str, mark: str | None) -> float | None:
+    """Raises ValueError where the cell is a number, but we cannot tell which."""
+    if mark is None and re.fullmatch(r"-?[\d.]+,[\d,]+", cell):
+        problem = f"the comma of {cell[:40]!r} may mark decimals or thousands"
+        raise ValueError(f"{problem}; save numbers without separators, and with a decimal point")
+    point, grouping = (",", ".") if mark == "," else (".", ",")
+    number = rf"([-+]?)(\d+|{_GROUPED.format(grouping)})(?:[{point}](\d+))?([eE][-+]?\d{{1,2}})?"
+    if not (match := re.fullmatch(number, cell)):
+        return None
+    sign, whole, fraction, exponent = match.groups("")
+    return float(sign + re.sub(r"\D", "", whole) + f".{fraction}0{exponent}")
+
+
+def _evenness(sample: str, separator: str) -> int:
+    """How many of the first lines have three cells or more."""
+    try:
+        return sum(len(cells) > 2 for _, cells in islice(_split(sample, separator), 100))
+    except ConfigError:
+        return 0
+
+
+def _split(text: str, separator: str, strict: bool = False) -> Iterator[Line]:
+    if separator == "|":  # psql quotes nothing
+        rows = (_BAR.split(line) for line in text.split("\n"))
+        numbered: Iterable[Line] = enumerate(rows, 1)
+    else:
+        numbered = _delimited(text, separator, strict)
+    for number, row in numbered:
+        if not all(map(_RULER.fullmatch, row)):
+            yield number, [cell.strip() for cell in row]
+
+
+def _delimited(text: str, separator: str, strict: bool) -> Iterator[Line]:
+    reader = csv.reader(
+        io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=strict
+    )
+    try:
+        for row in reader:
+            yield reader.line_num, row
+    except csv.Error as error:
+        raise ConfigError(
+            f"line {reader.line_num} is not CSV ({error}); check its quotes"
+        ) from None

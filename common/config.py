@@ -1,0 +1,184 @@
+"""Fills a settings dataclass from a TOML file and from flags.
+
+A field's type says how to read it. `Annotated[T, f, g]` passes the value through the functions
+f and g, which raise ValueError to refuse it.
+"""
+
+import codecs
+import dataclasses
+import difflib
+import os
+import re
+import tomllib
+import typing
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+
+from glideway.common.errors import ConfigError
+
+T = TypeVar("T")
+MAX_FILE_BYTES = 1024 * 1024
+_KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+
+
+def load(kind: type[T], file: Path | None = None, flags: Mapping[str, object] | None = None) -> T:
+    """Flags win over the file. A flag whose value is None was not given."""
+    values = _Source(file).fields(kind, read_toml(file), "") if file else {}
+    given = {key: value for key, value in (flags or {}).items() if value is not None}
+    values |= _Source(None).fields(kind, given, "")
+    try:
+        return kind(**values)
+    except ValueError as error:
+        raise ConfigError(f"{file}: {error}" if file else str(error)) from None
+
+
+def read_text(file: Path) -> str:
+    """A small text file, as any editor or system may have saved it."""
+    try:
+        with file.open("rb") as stream:
+            data = stream.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{file} is larger than 1 MB; is it the right file?")
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_secret(file: Path) -> str:
+    """The one word that a token file holds. Errors never quote it."""
+    if file.name.startswith("gw_") and not os.access(file, os.F_OK):
+        raise ConfigError("`token_file` takes the name of a file, not the token; save it in one")
+    words = [line.strip() for line in read_text(file).split("\n")]
+    words = [word for word in words if word and not word.startswith("#")]
+    if len(words) != 1 or not re.fullmatch(r"[!-~]+", words[0]):
+        raise ConfigError(f"{file} must hold one token and nothing else")
+    return words[0]
+
+
+def read_toml(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(file))
+    except ValueError as error:
+        hint = 'each line is `key = value`, with text in straight quotes: site = "cedar"'
+        raise ConfigError(f"{file} is not valid TOML: {error}; {hint}") from None
+    except RecursionError:
+        raise ConfigError(f"{file} is nested too deeply to be a settings file") from None
+
+
+def field_name(key: str) -> str:
+    return key.lower().replace("-", "_")
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    names = sorted(choices)
+    close = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
+    return f"did you mean `{close[0]}`?" if close else f"choose from {', '.join(names)}"
+
+
+def between(low: float, high: float) -> Callable[[object], object]:
+    def check(value: object) -> object:
+        if isinstance(value, str) and value.strip().isdecimal():
+            value = int(value)
+        if isinstance(value, bool) or not isinstance(value, int | float):
+            raise ValueError(f"{value!r} is not a number")
+        if not low <= value <= high:
+            raise ValueError(f"{value} is out of range; use {low:.12g} to {high:.12g}")
+        return value
+
+    return check
+
+
+def default_state_dir(role: str) -> Path:
+    base = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(base) / "glideway" / role
+
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """Where values come from: a file or, for None, the command line."""
+
+    file: Path | None
+
+    def refuse(self, key: str, problem: object) -> ConfigError:
+        where = f"{self.file}: `{key}`" if self.file else f"--{key.replace('_', '-')}"
+        return ConfigError(f"{where}: {problem}")
+
+    def fields(self, kind: type, table: Mapping[str, object], prefix: str) -> dict[str, Any]:
+        hints = typing.get_type_hints(kind, include_extras=True)
+        values: dict[str, Any] = {}
+        for key, value in table.items():
+            name = field_name(key)
+            if name not in hints:
+                raise self.refuse(prefix + key, f"no such setting; {suggest(name, hints)}")
+            if name in values:
+                raise self.refuse(prefix + key, "is set twice; remove one")
+            values[name] = self.convert(hints[name], value, prefix + key)
+        return values
+
+    def convert(self, hint: Any, value: Any, key: str) -> Any:
+        try:
+            return self._convert(hint, value, key)
+        except ValueError as error:
+            raise self.refuse(key, error) from None
+
+    def _convert(self, hint: Any, value: Any, key: str) -> Any:
+        origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+        if origin in (UnionType, typing.Union):
+            return self.convert(next(a for a in arguments if a is not NoneType), value, key)
+        if origin is Annotated:
+            for step in arguments[1:]:
+                value = step(value)
+            return _scalar(arguments[0], value) if arguments[0] in _KINDS else value
+        if origin is Literal:
+            if (word := str(value).strip().lower()) not in arguments:
+                raise ValueError(f"{value!r} is not known; {suggest(word, arguments)}")
+            return word
+        if origin is list:
+            items = value if isinstance(value, list | tuple) else [value]
+            return [self.convert(arguments[0], item, key) for item in items]
+        if origin is dict or dataclasses.is_dataclass(hint):
+            return self._table(hint, value, key)
+        if hint is Path:
+            return self._path(value)
+        return _scalar(hint, value)
+
+    def _table(self, hint: Any, table: object, key: str) -> Any:
+        if not isinstance(table, dict):
+            raise ValueError(f"must be a table; write [{key}] on a line of its own")
+        if typing.get_origin(hint) is dict:
+            names, values = typing.get_args(hint)
+            return {
+                self.convert(names, name, key): self.convert(values, value, f"{key}.{name}")
+                for name, value in table.items()
+            }
+        given = self.fields(hint, table, f"{key}.")
+        for field in dataclasses.fields(hint):
+            needed = field.default is field.default_factory is dataclasses.MISSING
+            if needed and field.name not in given:
+                raise ValueError(f"needs the setting `{field.name}`")
+        return hint(**given)
+
+    def _path(self, value: object) -> Path:
+        text = str(value) if isinstance(value, Path) else _scalar(str, value)
+        if not text or "\0" in text:
+            raise ValueError("must name a file or folder")
+        # os.path's version leaves an unknown ~user as it is, where pathlib's raises.
+        path = Path(os.path.expanduser(text))  # noqa: PTH111
+        return (self.file.parent / path if self.file else path).absolute()
+
+
+def _scalar(kind: type, value: object) -> Any:
+    try:
+        return msgspec.convert(value, kind, strict=False)
+    except msgspec.ValidationError:
+        raise ValueError(f"must be {_KINDS[kind]}, not {value!r}") from None

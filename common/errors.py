@@ -1,0 +1,41 @@
+"""Every failure that we expect. The text of each is meant for the user."""
+
+
+class GlidewayError(Exception):
+    """Names a cause and, where one is known, the mend."""
+
+
+class ConfigError(GlidewayError):
+    """A setting, or a file that a setting names, is wrong."""
+
+
+class StateError(GlidewayError):
+    """A state folder is damaged, full or from a later release."""
+
+
+class BusyError(StateError):
+    """Another process holds the state folder."""
+
+
+class SchedulerError(GlidewayError):
+    """The batch system gave no usable answer, so its state is unknown."""
+
+
+class RejectedError(SchedulerError):
+    """The batch system surely queued nothing. After any other error it may have."""
+
+
+class LinkError(GlidewayError):
+    """The server was not reached, or did not answer."""
+
+
+class RpcError(GlidewayError):
+    """The server answered with a JSON-RPC error."""
+
+    def __init__(self, code: int, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class SinkError(GlidewayError):
+    """A metrics service did not take what we sent."""

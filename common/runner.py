@@ -1,0 +1,192 @@
+"""Runs scheduler commands, so that none can hang its caller or outlive its timeout."""
+
+import contextlib
+import os
+import selectors
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from glideway.common.commandlines import Overrides, is_ssh, over_ssh
+from glideway.common.errors import SchedulerError
+
+MAX_OUTPUT_BYTES = 512 * 1024 * 1024
+_POLL_SECONDS = 0.1
+_SSH_FAILED = 255  # the command may have run all the same
+
+
+class CommandError(SchedulerError):
+    """`code` is None where the command gave no exit code, so its effect is unknown."""
+
+    def __init__(
+        self,
+        program: str,
+        problem: str,
+        code: int | None = None,
+        stderr: str = "",
+        stdout: str = "",
+    ):
+        last_words = " ".join(stderr.split())[-300:]
+        super().__init__(f"{program} {problem}" + (f": {last_words}" if last_words else ""))
+        self.code = code
+        self.stderr = stderr
+        self.stdout = stdout
+
+
+@dataclass
+class Exchange:
+    """A command that ran, for `glideway doctor`."""
+
+    command: list[str]
+    seconds: float = 0
+    output: str = ""
+    problem: str | None = None
+
+
+class Runner:
+    def __init__(
+        self,
+        timeout: float,
+        timeout_setting: str | None = "command_timeout",
+        overrides: Overrides | None = None,
+    ) -> None:
+        self.timeout = timeout
+        self.overrides = overrides or Overrides()
+        self.transcript: list[Exchange] | None = None  # set it to a list to have one kept
+        self._hint = f" (`{timeout_setting}`)" if timeout_setting else ""
+        self._stopping = threading.Event()
+
+    def stop(self) -> None:
+        """Ends the running command and refuses later ones. Safe from any thread."""
+        self._stopping.set()
+
+    @property
+    def stopping(self) -> bool:
+        return self._stopping.is_set()
+
+    def run(
+        self,
+        command: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        unset: tuple[str, ...] = (),
+        inherit: Mapping[str, str] | None = None,
+        name: str = "",
+        stdin: str = "",
+    ) -> str:
+        """Returns the output, or raises CommandError. No shell reads the arguments.
+
+        The command gets our variables, or else `inherit`, without those that begin with one of
+        `unset`; then `env` is added. `name` stands for the command in errors. The site's
+        overrides apply, unless the program is given by its full path.
+        """
+        program, *arguments = command
+        words = [program] if Path(program).is_absolute() else self.overrides.words(program)
+        env = {"LC_ALL": "C", **(env or {})}
+        if remote := is_ssh(words[:-1]):
+            exchange, env = Exchange(over_ssh(words, arguments, env, unset)), dict(os.environ)
+        else:
+            ours = os.environ if inherit is None else inherit
+            env = {key: value for key, value in ours.items() if not key.startswith(unset)} | env
+            exchange = Exchange([*words, *arguments])
+        if self.transcript is not None:
+            self.transcript.append(exchange)
+        started = time.monotonic()
+        try:
+            exchange.output = self._run(exchange.command, env, name or Path(program).name, stdin)
+        except CommandError as error:
+            exchange.problem = str(error)
+            if remote and error.code == _SSH_FAILED:
+                error.code = None
+            raise
+        finally:
+            exchange.seconds = time.monotonic() - started
+        return exchange.output
+
+    def _run(self, command: list[str], env: dict[str, str], name: str, stdin: str) -> str:
+        if self.stopping:
+            raise CommandError(name, "was not run: the client is stopping")
+        try:
+            with _input(stdin) as source:
+                process = subprocess.Popen(
+                    command,
+                    env=env,
+                    stdin=source,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    start_new_session=True,
+                )
+        except OSError as error:
+            problem = f"could not be started ({error.strerror}); is it on the PATH?"
+            raise CommandError(name, problem, 127) from None
+        try:
+            stdout, stderr = self._collect(process, name)
+        except BaseException:
+            _kill_group(process)
+            raise
+        finally:
+            for pipe in filter(None, (process.stdout, process.stderr)):
+                pipe.close()
+        if code := process.returncode:
+            problem = f"exited with code {code}" if code > 0 else f"was ended by signal {-code}"
+            raise CommandError(name, problem, code if code > 0 else None, stderr, stdout)
+        return stdout
+
+    def _collect(self, process: subprocess.Popen[bytes], name: str) -> tuple[str, str]:
+        assert process.stdout and process.stderr
+        stdout, stderr = bytearray(), bytearray()
+        deadline = time.monotonic() + self.timeout
+        with selectors.DefaultSelector() as pipes:
+            pipes.register(process.stdout, selectors.EVENT_READ, stdout)
+            pipes.register(process.stderr, selectors.EVENT_READ, stderr)
+            while True:
+                # Not the end of stderr: ssh's shared connection keeps that open.
+                output_ended = process.stdout not in pipes.get_map()
+                finished = output_ended and process.poll() is not None
+                ready = pipes.select(0 if finished else 0.002 if output_ended else _POLL_SECONDS)
+                if finished and not ready:
+                    return stdout.decode(errors="replace"), stderr.decode(errors="replace")
+                for key, _ in ready:
+                    if chunk := os.read(key.fd, 1 << 16):
+                        key.data.extend(chunk)
+                    else:
+                        pipes.unregister(key.fileobj)
+                if self.stopping:
+                    raise CommandError(name, "was ended: the client is stopping")
+                if len(stdout) + len(stderr) > MAX_OUTPUT_BYTES:
+                    raise CommandError(name, f"printed more than {MAX_OUTPUT_BYTES >> 20} MB")
+                if time.monotonic() > deadline:
+                    problem = f"gave no answer within {self.timeout:g} s{self._hint}"
+                    raise CommandError(name, problem, None, stderr.decode(errors="replace"))
+
+
+@contextlib.contextmanager
+def _input(text: str) -> Iterator[IO[bytes] | int]:
+    """A file, not a pipe: if we die, the command must not read half a job script."""
+    if not text:
+        yield subprocess.DEVNULL
+        return
+    with tempfile.TemporaryFile() as file:
+        file.write(text.encode())
+        file.seek(0)
+        yield file
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    # A wrapper such as `timeout` or `setsid` moves its children out of our process group.
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(process.pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
+    with contextlib.suppress(OSError):
+        os.killpg(process.pid, signal.SIGKILL)
+    with contextlib.suppress(subprocess.TimeoutExpired):  # stuck in a dead mount
+        process.wait(timeout=1)
