@@ -1,0 +1,1 @@
+"""The site daemon: reads a batch queue and reports on it."""

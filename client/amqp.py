@@ -1,0 +1,60 @@
+"""Reports by way of Pulsar's broker, for a site that cannot reach the server."""
+
+import time
+from collections.abc import Callable
+
+import msgspec
+
+from glideway.client.settings import ClientSettings
+from glideway.client.uplink import Uplink
+from glideway.common.amqp import SiteQueue, import_kombu
+from glideway.common.errors import ConfigError
+from glideway.common.messages import Receipt, Report, ReportCall
+from glideway.common.pulsar import Broker, read_pulsar_config
+from glideway.common.running import in_daemon_thread
+
+
+def broker_of(settings: ClientSettings) -> Broker:
+    """Read anew for each connection, so that a changed password needs no restart."""
+    assert settings.pulsar_config
+    import_kombu()
+    broker = read_pulsar_config(settings.pulsar_config)
+    if broker.site != settings.site:  # the server would set every report aside
+        problem = f"{broker} takes reports only of the site {broker.site!r}, not {settings.site!r}"
+        raise ConfigError(f"{problem}; leave `site` out")
+    return broker
+
+
+class BrokerUplink(Uplink):
+    """Nothing comes back this way: a receipt says that the broker has the report on disk."""
+
+    _queue: SiteQueue | None = None
+
+    @property
+    def link_name(self) -> str | None:
+        return "AMQP" if self._queue else None
+
+    async def connect(self) -> None:
+        await self._use_queue(lambda _: None)
+
+    async def send(self, report: Report) -> Receipt:
+        body = msgspec.json.encode(ReportCall(self._settings.required_site(), report))
+        await self._use_queue(lambda queue: queue.publish(body))
+        return Receipt(time.time())
+
+    def close(self) -> None:
+        queue, self._queue = self._queue, None
+        if queue:
+            queue.close()
+
+    async def _use_queue(self, work: Callable[[SiteQueue], None]) -> None:
+        """The thread has the queue to itself, and hands it back only if all went well."""
+
+        def run(queue: SiteQueue | None) -> SiteQueue:
+            queue = queue or SiteQueue(broker_of(self._settings), self._settings.network_timeout)
+            work(queue)
+            return queue
+
+        async with self._turn:
+            queue, self._queue = self._queue, None
+            self._queue = await in_daemon_thread(lambda: run(queue))

@@ -1,0 +1,78 @@
+"""Moves reports from the spool to the server, oldest first."""
+
+import asyncio
+import logging
+
+from glideway.client.amqp import BrokerUplink
+from glideway.client.settings import ClientSettings
+from glideway.client.spool import Spool
+from glideway.client.uplink import Uplink
+from glideway.common.errors import BusyError, GlidewayError, RpcError
+from glideway.common.messages import ErrorCode, Report
+from glideway.common.running import Backoff, Trouble
+
+log = logging.getLogger(__name__)
+_BATCH = 100
+
+
+class Courier:
+    def __init__(self, settings: ClientSettings, spool: Spool) -> None:
+        self._spool = spool
+        self._work = asyncio.Event()
+        kind = BrokerUplink if settings.pulsar_config else Uplink
+        self.uplink = kind(settings, on_close=self.wake)
+        self._backoff = Backoff(first=1, longest=min(60, max(5, settings.interval)))
+        self.trouble = Trouble(log, "reports reach the server again")
+        self._server_notes = Trouble(log, "the server has no more remarks")
+        self._link_name: str | None = None
+
+    def wake(self) -> None:
+        self._work.set()
+
+    async def run(self) -> None:
+        while True:
+            self._work.clear()
+            try:
+                await self.deliver()
+            except BusyError:
+                raise
+            except GlidewayError as error:
+                self.trouble.update(f"{error} (reports wait in the spool)")
+                self.uplink.close()
+            else:
+                self.trouble.update(None)
+                self._backoff.reset()
+                await self._work.wait()
+            if not self.uplink.link_name:
+                await asyncio.sleep(self._backoff.pause())
+
+    async def deliver(self) -> None:
+        """Returns once the spool is empty. The server knows a repeated report by its id."""
+        await self.uplink.connect()
+        if self.uplink.link_name != self._link_name:
+            self._link_name = self.uplink.link_name
+            log.info("connected by %s", self._link_name)
+        while batch := await asyncio.to_thread(self._spool.oldest, _BATCH):
+            delivered = 0
+            try:
+                for position, report in batch:
+                    await self._send(report)
+                    delivered = position
+            finally:
+                if delivered:
+                    await asyncio.to_thread(self._spool.remove_through, delivered)
+
+    async def _send(self, report: Report) -> None:
+        while True:
+            try:
+                receipt = await self.uplink.send(report)
+            except RpcError as error:
+                if error.code == ErrorCode.TOO_FAST:
+                    await asyncio.sleep(1)
+                    continue
+                if error.code != ErrorCode.INVALID_PARAMS:
+                    raise
+                log.error("dropped report %s, which would block the spool: %s", report.id, error)
+            else:
+                self._server_notes.update("; ".join(receipt.notes) or None)
+            return

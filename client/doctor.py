@@ -1,0 +1,117 @@
+"""Checks a site's set-up, and changes nothing."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from glideway.client import transcript
+from glideway.client.amqp import broker_of
+from glideway.client.events import OVERLAP
+from glideway.client.glideins import ledger, pooltoken, stop
+from glideway.client.glideins.s3 import LogStore
+from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.jobwatch import drop
+from glideway.client.links import Endpoint
+from glideway.client.metrics import summarize
+from glideway.client.reading import Reader
+from glideway.client.settings import ClientSettings
+from glideway.client.uplink import Uplink
+from glideway.common.amqp import check_queue
+from glideway.common.checks import Advice, Finding, check_folder, check_private, examine
+from glideway.common.config import read_secret
+from glideway.common.demand_file import read_needs
+from glideway.common.errors import ConfigError, SchedulerError
+from glideway.common.messages import CLOCK_TOLERANCE, Report
+from glideway.common.units import format_duration
+
+
+def findings(settings: ClientSettings, save: Path | None = None) -> Iterator[Finding]:
+    yield examine("site", lambda: _site(settings))
+    yield examine("state folder", lambda: check_folder(settings.state_dir))
+    yield from _reading(settings, save)
+    if token_file := settings.token_file:
+        yield examine("token", lambda: read_secret(token_file) and check_private(token_file))
+    if settings.pulsar_config:
+        yield examine("broker", lambda: check_queue(broker_of(settings), settings.network_timeout))
+    elif settings.transport != "none":
+        yield from (_server_finding(settings, url) for url in settings.servers)
+    if drop_dir := settings.jobwatch_dir:
+        yield examine("job monitoring", lambda: drop.check(drop_dir))
+    if glideins := settings.glideins:
+        yield examine("glideins", lambda: _glideins(settings, glideins))
+
+
+def _site(settings: ClientSettings) -> str:
+    if settings.site is None:
+        raise Advice('the client will need a name; give --site NAME, or set site = "NAME"')
+    return settings.site
+
+
+def _reading(settings: ClientSettings, save: Path | None) -> Iterator[Finding]:
+    reader = Reader(settings)
+    reader.runner.transcript = []
+    report, snapshot = reader.read(time.time() - OVERLAP)
+    for step in transcript.steps(reader.runner.transcript):
+        outcome = step.problem or f"{step.lines} lines in {step.seconds} s"
+        yield Finding("ran", "warning" if step.problem else "ok", f"{step.command}: {outcome}")
+    if snapshot:
+        report.total, _ = summarize(snapshot, settings.site)
+        yield Finding("understood", "ok", "; ".join(transcript.understood(snapshot)) or "nothing")
+    yield examine("scheduler", lambda: _scheduler(report))
+    if save:
+        yield examine("bug report", lambda: _save(transcript.bug_report(reader, snapshot), save))
+
+
+def _save(text: str, file: Path) -> str:
+    try:
+        file.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ConfigError(f"cannot write {file}: {error.strerror}") from None
+    return f"saved in {file}; read it before you share it"
+
+
+def _scheduler(report: Report) -> str:
+    if report.error:
+        raise SchedulerError(f"{report.scheduler}: {report.error}")
+    jobs = report.total and report.total.jobs
+    seen = f"{jobs.running} running, {jobs.idle} idle" if jobs else "only our own jobs are reported"
+    summary = f"{report.scheduler}, read in {report.read_seconds:.1f} s: {seen}"
+    if report.notes:
+        raise Advice("; ".join([summary, *report.notes]))
+    return summary
+
+
+def _glideins(settings: ClientSettings, glideins: GlideinSettings) -> str:
+    pooltoken.check(glideins, time.time())
+    known = ledger.load(settings.state_dir).entries.values()
+    if glideins.s3:
+        LogStore(glideins.s3, settings.site or "", settings.network_timeout)
+    if glideins.demand_file:
+        read_needs(glideins.demand_file)
+    if stop.is_stopped(settings.state_dir):
+        raise Advice(stop.STOPPED)
+    if glideins.pool_token_file:
+        check_private(glideins.pool_token_file)
+    longest = max(kind.walltime for kind in glideins.partitions.values())
+    if (left := (pooltoken.expiry(glideins) or math.inf) - time.time()) < longest:
+        raise Advice(f"the pool token expires in {format_duration(left)}; renew it")
+    return f"{sum(entry.size for entry in known)} in the ledger; `client --dry-run` shows the plan"
+
+
+def _server_finding(settings: ClientSettings, url: str) -> Finding:
+    return examine("server", lambda: asyncio.run(_server(settings, url)))
+
+
+async def _server(settings: ClientSettings, url: str) -> str:
+    uplink = Uplink(replace(settings, server=url))
+    await uplink.connect()
+    summary = f"{url} answers by {uplink.link_name}" + (" as a standby" if uplink.standby else "")
+    uplink.close()
+    if Endpoint.read(settings, url).exposes_token:
+        raise Advice(f"{summary}, but the token travels unencrypted; use a wss:// URL")
+    if (offset := abs(uplink.clock_offset)) >= CLOCK_TOLERANCE:
+        raise Advice(f"{summary}, but the clocks differ by {format_duration(offset)}; check NTP")
+    return summary

@@ -1,0 +1,90 @@
+"""The jobs that started or finished since the previous reading, each told once."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from glideway.client.metrics import reported_name
+from glideway.client.snapshot import Job, Snapshot, State
+from glideway.client.tags import tag_prefix
+from glideway.common.fields import MAX_COUNT, MAX_TOOL
+from glideway.common.jobs import MAX_FINISHED, MAX_STARTS, Finished, Start
+
+T = TypeVar("T", Start, Finished)
+OVERLAP = 120  # ended jobs are asked for this far back, as a reading is not one instant
+
+
+def fresh_events(
+    snapshot: Snapshot, since: float, told: set[str]
+) -> tuple[list[Job], list[Job], set[str]]:
+    """The jobs that started, those that finished, and what the next reading must not repeat."""
+    started: list[Job] = []
+    finished: list[Job] = []
+    still_recent = set()
+    for job in snapshot.jobs:
+        for kind, at, found in (("s", job.started_at, started), ("e", job.ended_at, finished)):
+            if job.started_at and at > since - OVERLAP:
+                key = f"{kind}{job.id}@{job.started_at:.0f}"
+                if key not in told:
+                    found.append(job)
+                if at > snapshot.time - OVERLAP:
+                    still_recent.add(key)
+    if any(job.state is State.RUNNING and not job.started_at for job in snapshot.jobs):
+        started = finished  # this scheduler tells a job's start only at its end
+    return started, finished, still_recent
+
+
+def to_starts(jobs: Iterable[Job], now: float) -> list[Start]:
+    alike: Counter[Start] = Counter()
+    for job in jobs:
+        ago = max(0, round(now - job.started_at))
+        # One absurd request must not make the whole report invalid.
+        cpus, gpus, walltime = (min(n, MAX_COUNT) for n in (job.cpus, job.gpus, job.walltime))
+        alike[Start(_partition(job), cpus, gpus, walltime, _wait(job), ago)] += job.count
+    return _sample([replace(start, count=count) for start, count in alike.items()], MAX_STARTS)
+
+
+def to_finished(jobs: Iterable[Job], pattern: re.Pattern[str] | None) -> list[Finished]:
+    """Without glideins, which run no tool."""
+    finished = [
+        Finished(
+            tool=_tool(job.tool_text, pattern),
+            partition=_partition(job),
+            wait=_wait(job),
+            run=max(0, round(job.ended_at - job.started_at, 1)),
+            succeeded=job.succeeded,
+            count=job.count,
+        )
+        for job in jobs
+        if not job.label.startswith(tag_prefix(None))
+    ]
+    return _sample(finished, MAX_FINISHED)
+
+
+def _tool(text: str, pattern: re.Pattern[str] | None) -> str:
+    text = text[: 2 * MAX_TOOL]
+    if pattern:
+        match = pattern.search(text)
+        text = (match[1] or "") if match else ""
+    return text[:MAX_TOOL]
+
+
+def _wait(job: Job) -> float:
+    since = job.eligible_at if 0 < job.eligible_at <= job.started_at else job.submitted_at
+    return max(0, round(job.started_at - (since or job.started_at), 1))
+
+
+def _partition(job: Job) -> str:
+    return reported_name(job.partitions[0]) if job.partitions else ""
+
+
+def _sample(events: Sequence[T], limit: int) -> list[T]:
+    """Where there are more than a report holds, some stand for their neighbours too."""
+    if len(events) <= limit:
+        return list(events)
+    bounds = pairwise(index * len(events) // limit for index in range(limit + 1))
+    return [replace(events[a], count=sum(each.count for each in events[a:b])) for a, b in bounds]

@@ -1,0 +1,48 @@
+"""Keeps a report within the protocol. One that is not would block all behind it in the spool."""
+
+import msgspec
+from msgspec.structs import replace
+
+from glideway.common.messages import MAX_MESSAGE_BYTES, Report
+
+_ENVELOPE_BYTES = 16384
+_LEAST_NEEDED_FIRST = "starts", "watched", "failures", "finished", "usage", "supply", "partitions"
+
+
+def make_fit(report: Report) -> None:
+    """Leaves out each part that is out of range or too large, with a note."""
+    if _fault(report):
+        _drop_invalid(report)
+    for part in _LEAST_NEEDED_FIRST:
+        if len(msgspec.json.encode(report)) < MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
+            return
+        if getattr(report, part):
+            setattr(report, part, getattr(_blank(), part))
+            report.add_note(f"the report is too large for `{part}`")
+
+
+def _drop_invalid(report: Report) -> None:
+    """A job may ask for anything, and an adapter may pass that on."""
+    faults = {
+        part: fault
+        for part in Report.__struct_fields__
+        if (fault := _fault(replace(_blank(), **{part: getattr(report, part)})))
+    }
+    for part in faults:
+        setattr(report, part, getattr(_blank(), part))
+    for part, fault in faults.items():
+        report.add_note(f"`{part}` is left out: {fault}")
+    if report.total is None and report.error is None:
+        report.error = "the scheduler gave a value that no report can hold; run `glideway doctor`"
+
+
+def _fault(report: Report) -> str | None:
+    try:
+        msgspec.json.decode(msgspec.json.encode(report), type=Report)
+    except ValueError as error:
+        return str(error)
+    return None
+
+
+def _blank() -> Report:
+    return Report(id="-", time=0)

@@ -1,0 +1,97 @@
+"""The worker's HTCondor settings, as far as they are known before it lands on a node."""
+
+from collections.abc import Mapping
+
+from glideway.client.glideins.settings import GlideinSettings
+from glideway.common.glideins import Shape
+
+_SELF_CONTAINED = """
+LOCK = $(LOCAL_DIR)/log
+RUN = $(LOCAL_DIR)/log
+USER_CONFIG_FILE =
+SEC_TOKEN_SYSTEM_DIRECTORY = $(SEC_TOKEN_DIRECTORY)
+SEC_PASSWORD_DIRECTORY = $(LOCAL_DIR)/no-keys
+SEC_TOKEN_POOL_SIGNING_KEY_FILE = $(LOCAL_DIR)/no-keys/POOL
+STARTD_HISTORY = $(LOCAL_DIR)/log/history
+BASE_CGROUP =
+MOUNT_UNDER_SCRATCH =
+CREATE_CORE_FILES = False
+RUNBENCHMARKS = False
+JOB_INHERITS_STARTER_ENVIRONMENT = True
+USE_SHARED_PORT = False
+CCB_ADDRESS = $(COLLECTOR_HOST)
+WANT_UDP_COMMAND_SOCKET = False
+"""
+
+# The worker has no signing key, so no caller can log in to it. What remains are the sessions
+# whose keys it gave to the collector. With a family session, a collector on the same host
+# would reject its updates.
+_SECURITY = """
+SEC_DEFAULT_AUTHENTICATION = REQUIRED
+SEC_DEFAULT_ENCRYPTION = REQUIRED
+SEC_DEFAULT_INTEGRITY = REQUIRED
+SEC_DEFAULT_AUTHENTICATION_METHODS = IDTOKENS
+SEC_CLIENT_AUTHENTICATION_METHODS = IDTOKENS
+SEC_READ_AUTHENTICATION_METHODS = IDTOKENS
+SEC_USE_FAMILY_SESSION = False
+SEC_ENABLE_MATCH_PASSWORD_AUTHENTICATION = True
+SEC_ENABLE_REMOTE_ADMINISTRATION = True
+ALLOW_DAEMON = submit-side@matchsession condor@child condor@parent
+ALLOW_WRITE = $(ALLOW_DAEMON)
+ALLOW_READ = $(ALLOW_DAEMON)
+ALLOW_NEGOTIATOR = negotiator-side@matchsession
+ALLOW_ADMINISTRATOR = collector-side@matchsession
+ENABLE_RUNTIME_CONFIG = False
+ENABLE_PERSISTENT_CONFIG = False
+"""
+
+# condor_submit makes a job with RequestOS require `regexp(RequestOS, TARGET.OS)`. OS echoes the
+# request, which leaves the decision to START.
+_POLICY = """
+NUM_SLOTS_TYPE_1 = 1
+SLOT_TYPE_1 = 100%
+SLOT_TYPE_1_PARTITIONABLE = True
+STARTD_DETECT_GPUS =
+ENVIRONMENT_FOR_AssignedGPUs = CUDA_VISIBLE_DEVICES
+ENVIRONMENT_VALUE_FOR_UnAssignedGPUs = 10000
+STARTD_ATTRS = GlidewayTag GlidewaySite GlidewayId GlidewayRetireTime OS
+OS = TARGET.RequestOS
+START = time() + (TARGET.MaxRuntime ?: 0) < MY.GlidewayRetireTime
+STARTD.DAEMON_SHUTDOWN_FAST = time() > $(GlidewayRetireTime)
+"""
+
+_ONE_OS = """
+STARTD_ATTRS = $(STARTD_ATTRS) GlidewayOS
+START = $(START) && ((TARGET.RequestOS ?: "") == "" || TARGET.RequestOS == MY.GlidewayOS)
+"""
+
+
+def lines(settings: GlideinSettings, site: str, shape: Shape, tag: str) -> list[str]:
+    patience = int(min(settings.idle_exit, settings.join_timeout))
+    values: dict[str, object] = {
+        "COLLECTOR_HOST": settings.collector,
+        "UPDATE_INTERVAL": max(2, min(120, patience // 4)),
+        "NUM_CPUS": shape.cpus,
+        "MAXJOBRETIREMENTTIME": shape.walltime,
+        # worker.sh ends an idle worker sooner; this is for one that has outlived it.
+        "STARTD_NOCLAIM_SHUTDOWN": int(settings.idle_exit + settings.join_timeout) + 60,
+        "GlidewayTag": _string(tag),
+        "GlidewaySite": _string(site),
+    }
+    known = {"MEMORY": shape.memory_mb, "DISK": shape.disk_mb * 1024}
+    values |= {name: amount for name, amount in known.items() if amount}
+    fixed = _SELF_CONTAINED + _SECURITY + _POLICY
+    if shape.os:
+        values["GlidewayOS"] = _string(shape.os)
+        fixed += _ONE_OS
+    return [line for line in fixed.split("\n") if line] + assignments(values)
+
+
+def assignments(values: Mapping[str, object]) -> list[str]:
+    return [f"{name} = {value}" for name, value in values.items()]
+
+
+def _string(text: str) -> str:
+    """A ClassAd string in which no macro expands. Its syntax cannot hold every backslash."""
+    escaped = text.replace("\\", "/").replace('"', '\\"').replace("$", "$(DOLLAR)")
+    return f'"{escaped}"'

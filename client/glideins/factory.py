@@ -1,0 +1,175 @@
+"""One site's glideins, cycle by cycle: observe the queue, then act on an allocation."""
+
+import logging
+import time
+from collections.abc import Callable
+
+from msgspec.structs import replace
+
+from glideway.client.glideins import jobscript, ledger, pooltoken, stop, tracking
+from glideway.client.glideins.backoff import Brakes
+from glideway.client.glideins.caps import Caps, other_pilots
+from glideway.client.glideins.launch import Launch
+from glideway.client.glideins.ledger import Entry
+from glideway.client.glideins.logs import Logs
+from glideway.client.glideins.planner import plan
+from glideway.client.glideins.supply import describe_supply
+from glideway.client.glideins.withdrawals import Withdrawals
+from glideway.client.schedulers.base import Scheduler
+from glideway.client.snapshot import Job, Snapshot
+from glideway.client.tags import new_tag
+from glideway.common.database import make_private_folder
+from glideway.common.errors import ConfigError, RejectedError, SchedulerError
+from glideway.common.fields import MAX_TEXT
+from glideway.common.glideins import Allocation, Decision, Failure, Supply
+from glideway.common.running import Trouble
+
+log = logging.getLogger(__name__)
+
+
+class Factory:
+    """Methods block. `check_lock` raises if another client may have taken over."""
+
+    def __init__(self, scheduler: Scheduler, check_lock: Callable[[], None]) -> None:
+        self._scheduler, self._check_lock = scheduler, check_lock
+        self._client = client = scheduler.settings
+        assert client.glideins
+        self._settings, self._site = client.glideins, client.required_site()
+        self.logs = Logs(self._settings.log_dir or client.state_dir / "glidein-logs", self._site)
+        self.ledger = ledger.load(client.state_dir)
+        self._brakes = Brakes(self.ledger, self._settings, client.interval)
+        self._jobs: dict[str, list[Job]] = {}
+        self._others: list[Job] = []
+        self._log_trouble = Trouble(log, "the glideins' logs are fetched again")
+        self._obstacle: str | None = None
+        self.failures: list[Failure] = []  # since the latest observe()
+
+    def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
+        if not dry_run:
+            self._fetch_logs(snapshot)
+            self.logs.scan()
+            for tag in stop.take_removed_tags(self._client.state_dir):
+                if entry := self.ledger.entries.get(tag):
+                    entry.seen = entry.removed = True
+        ended = tracking.reconcile(self.ledger, snapshot, self._settings, self._site, self.logs)
+        self._jobs = tracking.our_jobs(snapshot, self._site, self.ledger.entries)
+        self._others = other_pilots(snapshot.jobs, self._settings, self.ledger)
+        self._obstacle = self._find_obstacle()
+        self.failures = self._brakes.judge(ended)
+        self.logs.tidy(self.ledger.entries)
+
+    def supply(self) -> Supply:
+        interval = self._client.interval
+        supply = describe_supply(self.ledger, self._settings, self._caps(), self._brakes, interval)
+        return replace(supply, offers=[]) if self._obstacle else supply
+
+    def decide(self, allocation: Allocation) -> list[Decision]:
+        if (allocation.ledger, allocation.serial) != (self.ledger.id, self.ledger.serial):
+            allocation = replace(allocation, grants=[], claimed=[], pause="an outdated allocation")
+        if self._obstacle:
+            grants = [replace(grant, start=0, demand_age=0) for grant in allocation.grants]
+            allocation = replace(allocation, grants=grants, pause=self._obstacle)
+        else:
+            ages = {(grant.kind, grant.shape): grant.demand_age for grant in allocation.grants}
+            for entry in self.ledger.entries.values():
+                entry.demand_age = ages.get((entry.kind, entry.shape), 0)
+            self._brakes.release(allocation.claimed, [key for key, age in ages.items() if not age])
+        if any(grant.start for grant in allocation.grants):
+            self.ledger.serial += 1
+        return plan(self.ledger, self._settings, self._caps(), self._brakes, allocation)
+
+    def launches(self, decision: Decision) -> list[Launch]:
+        if not decision.start or not (shape := decision.shape):
+            return []
+        name, launches = decision.kind, []
+        kind, queue = self._settings.partitions[name], self._settings.queue_of(name)
+        as_array = kind.arrays and self._scheduler.has_arrays
+        for count in [decision.start] if as_array else [1] * decision.start:
+            tag, shared = new_tag(self._site, name), self._scheduler.shares_files
+            body, inputs = jobscript.render(self._client, name, shape, tag, shares_files=shared)
+            launches.append(Launch(tag, kind, queue, shape, count, body, self.logs.folder, inputs))
+        return launches
+
+    def act(self, decisions: list[Decision], deadline: float) -> None:
+        """Amends the decisions to what was done. `deadline` is by time.monotonic()."""
+        withdrawals = Withdrawals(self.ledger, self._jobs)
+        for entry, cause in withdrawals.choose_stuck():
+            self.failures.append(self._brakes.trip(entry.kind, entry.shape, cause))
+        for decision in decisions:
+            decision.cancel = withdrawals.choose_surplus(decision)
+        work = [(decision, launch) for decision in decisions for launch in self.launches(decision)]
+        untried = {launch.tag for _, launch in work}
+        for decision, launch in work:
+            entry = Entry(decision.kind, launch.shape, self.ledger.time, launch.count)
+            self.ledger.entries[launch.tag] = entry
+        try:
+            self._save()
+            failure = withdrawals.carry_out(self._scheduler)
+            self._submit(work, untried, deadline)
+        finally:
+            for decision, launch in work:
+                if launch.tag in untried:
+                    decision.start -= launch.count
+                    del self.ledger.entries[launch.tag]
+            if work:
+                self._save()
+            if stop.is_stopped(self._client.state_dir) and self.ledger.entries:
+                stop.remove_all(self._scheduler)
+        if failure:
+            raise failure
+
+    def _fetch_logs(self, snapshot: Snapshot) -> None:
+        try:
+            self._scheduler.fetch_logs(snapshot, self.logs.folder)
+        except SchedulerError as error:
+            self._log_trouble.update(f"cannot fetch the glideins' logs: {error}")
+        else:
+            self._log_trouble.update(None)
+
+    def _submit(self, work: list[tuple[Decision, Launch]], untried: set[str], end: float) -> None:
+        """Takes a tag out of `untried` for as long as its glideins may exist."""
+        halt, refused = None, set()
+        for decision, launch in work:
+            halt = halt or self._reason_to_halt(end)
+            if halt:
+                decision.limit = halt
+                continue
+            if id(decision) in refused:
+                continue
+            make_private_folder(self.logs.folder)
+            self._check_lock()
+            untried.remove(launch.tag)
+            try:
+                self._scheduler.submit(launch)
+            except RejectedError as error:
+                untried.add(launch.tag)
+                refused.add(id(decision))
+                decision.limit = f"the scheduler refused: {error}"[:MAX_TEXT]
+                self.failures.append(
+                    self._brakes.refused(decision.kind, launch.shape, decision.limit)
+                )
+            except SchedulerError as error:
+                halt = decision.limit = f"a submission's fate is unknown: {error}"[:MAX_TEXT]
+
+    def _reason_to_halt(self, deadline: float) -> str | None:
+        if stop.is_stopped(self._client.state_dir):
+            return stop.STOPPED
+        if self._scheduler.runner.stopping:
+            return "the client is stopping"
+        return "the allocation has expired" if time.monotonic() > deadline else None
+
+    def _find_obstacle(self) -> str | None:
+        if stop.is_stopped(self._client.state_dir):
+            return stop.STOPPED
+        try:
+            pooltoken.check(self._settings, time.time())
+        except ConfigError as error:
+            return str(error)
+        return None
+
+    def _caps(self) -> Caps:
+        return Caps(self._settings, self.ledger, self._others)
+
+    def _save(self) -> None:
+        self._check_lock()
+        ledger.save(self.ledger, self._client.state_dir)

@@ -1,0 +1,139 @@
+"""The bash that a glidein runs: its settings as variables, then the shipped scripts."""
+
+import math
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from shlex import quote
+
+from glideway.client.glideins import condorconfig
+from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.settings import ClientSettings
+from glideway.common.errors import ConfigError
+from glideway.common.glideins import Shape
+from glideway.common.sizing import usable_time
+
+_VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*(?::-[\w./-]*)?\})", re.ASCII)
+
+
+def render(
+    settings: ClientSettings, kind: str, shape: Shape, tag: str, *, shares_files: bool
+) -> tuple[str, tuple[Path, ...]]:
+    """A launch's body, and the files that must travel with it."""
+    glideins, site = settings.glideins, settings.required_site()
+    if glideins is None:
+        raise ConfigError("the settings have no [glideins] table; add one")
+    environment = glideins.environment | glideins.partitions[kind].environment
+    variables = {
+        "tag": quote(tag),
+        "walltime": shape.walltime,
+        "health_timeout": math.ceil(glideins.health_timeout),
+        "variables": _exports(_pyglidein_variables(site, kind, shape) | {"GLIDEWAY_TAG": tag}),
+        "environment": _exports(environment),
+        "setup": quote("\n".join(glideins.setup)),
+        **_file_variables(glideins, shares_files),
+    }
+    parts = [f"gw_scratch_parent() {{ printf %s {_expanding(glideins.scratch_dir)}; }}"]
+    if not glideins.start_script:
+        variables |= _worker_variables(glideins, site, shape, tag)
+        worker = f"gw_worker_script() {{\ncat <<'END_OF_WORKER'\n{_shipped('worker.sh')}"
+        parts += [worker + "END_OF_WORKER\n}", _shipped("confine.sh")]
+    head = [f"gw_{name}={value}" for name, value in variables.items()]
+    body = "\n".join([*head, *parts, _shipped("job.sh")])
+    return body, () if shares_files else _inputs(glideins)
+
+
+def needed_files(glideins: GlideinSettings) -> list[tuple[str, Path]]:
+    """The site's files that a glidein reads, each with the setting that names it."""
+    named = [
+        ("pool_token_file", glideins.pool_token_file),
+        ("tarball", glideins.tarball),
+        ("start_script", glideins.start_script),
+        *(("health_checks", check) for check in glideins.health_checks),
+    ]
+    return [(setting, path) for setting, path in named if path]
+
+
+def lifetime(walltime: int) -> int:
+    """Seconds until a worker retires. Most of the margin is for starting, so that a job of the
+    whole usable time still fits when the worker has joined."""
+    return walltime - math.ceil((walltime - usable_time(walltime)) / 4)
+
+
+def _pyglidein_variables(site: str, kind: str, shape: Shape) -> dict[str, object]:
+    return {
+        "CPUS": shape.cpus,
+        "GPUS": shape.gpus,
+        "MEMORY": shape.memory_mb,
+        "DISK": shape.disk_mb * 1024,
+        "WALLTIME": max(shape.walltime - 300, usable_time(shape.walltime)),
+        "SITE": site,
+        "ResourceName": site,
+        "CLUSTER": kind,
+    }
+
+
+def _file_variables(glideins: GlideinSettings, shares_files: bool) -> dict[str, str]:
+    def on_node(path: Path | None) -> str:
+        if path is None:
+            return "''"
+        return quote(str(path.absolute())) if shares_files else f'"$PWD"/{quote(path.name)}'
+
+    return {
+        "token": on_node(glideins.pool_token_file),
+        "tarball": on_node(glideins.tarball),
+        "start_script": on_node(glideins.start_script),
+        "checks": f"({' '.join(map(on_node, glideins.health_checks))})",
+    }
+
+
+def _worker_variables(
+    glideins: GlideinSettings, site: str, shape: Shape, tag: str
+) -> dict[str, object]:
+    return {
+        "cpus": shape.cpus,
+        "gpus": shape.gpus,
+        "lifetime": lifetime(shape.walltime),
+        "idle_exit": math.ceil(glideins.idle_exit),
+        "join_timeout": math.ceil(glideins.join_timeout),
+        "whole_logs": "yes" if glideins.s3 else "''",
+        "image": quote(glideins.image or ""),
+        "apptainer": quote(glideins.apptainer),
+        "binds": _array(glideins.image_binds),
+        "condor_config": _array(condorconfig.lines(glideins, site, shape, tag)),
+        "site_config": _array(condorconfig.assignments(glideins.condor_config)),
+    }
+
+
+def _inputs(glideins: GlideinSettings) -> tuple[Path, ...]:
+    by_name: dict[str, Path] = {}
+    for _, path in needed_files(glideins):
+        if (other := by_name.setdefault(path.name, path)) != path:
+            raise ConfigError(f"{other} and {path} travel to one folder on the node; rename one")
+    return tuple(by_name.values())
+
+
+def _expanding(folder: str | None) -> str:
+    """A bash word in which only ~, $NAME, ${NAME} and ${NAME:-/plain/path} expand."""
+    text = re.sub(r"^~(?=/|$)", "${HOME}", folder or "${TMPDIR:-/tmp}")
+    words = []
+    for index, part in enumerate(_VARIABLE.split(text)):
+        name = part.strip("${}")
+        variable = f'"${{{name}}}"' if ":-" in name else f'"${{{name}:?}}"'
+        words.append(variable if index % 2 else quote(part))
+    return "".join(words)
+
+
+def _exports(values: Mapping[str, object]) -> str:
+    return _array(f"{name}={value}" for name, value in values.items())
+
+
+def _array(items: Iterable[str]) -> str:
+    return "(" + "".join(f"\n    {quote(item)}" for item in items) + ")"
+
+
+@cache
+def _shipped(name: str) -> str:
+    return files("glideway.client.glideins").joinpath(name).read_text(encoding="utf-8")

@@ -1,0 +1,91 @@
+"""The folder of glideins' logs. Each is read once, moved to `ended/`, and deleted in time."""
+
+import contextlib
+import os
+import stat
+import time
+from collections.abc import Callable, Container
+from pathlib import Path
+
+from glideway.client.glideins.ending import Ending, parse_ending
+from glideway.client.tags import tag_prefix
+
+KEEP_SECONDS = 3 * 86400
+KEEP_FILES = 1000
+_TAIL_BYTES = 8192
+_TAG_PARTS = 4
+
+
+class Logs:
+    """Logs only add detail, so a file that cannot be read or moved is passed over."""
+
+    def __init__(self, folder: Path, site: str) -> None:
+        self.folder, self._prefix = folder, tag_prefix(site)
+        self._ended, self._uploaded = folder / "ended", folder / "uploaded"
+        self._files: dict[str, list[Path]] = {}
+
+    def scan(self) -> None:
+        self._files = {}
+        for file in self._ours(self.folder):
+            self._files.setdefault(".".join(file.name.split(".")[:_TAG_PARTS]), []).append(file)
+
+    def take_endings(self, tag: str, limit: int) -> list[Ending]:
+        endings: list[Ending] = []
+        for file in self._files.get(tag, []):
+            if len(endings) == limit:
+                break
+            ending = parse_ending(_tail(file))
+            if ending and _move(file, self._ended):
+                endings.append(ending)
+        return endings
+
+    def last_words(self, tag: str) -> str:
+        """For a submission whose glideins were all killed before their last line."""
+        return next(filter(None, map(_tail, self._files.get(tag, []))), "")
+
+    def tidy(self, live_tags: Container[str]) -> None:
+        for tag, files in self._files.items():
+            for file in files if tag not in live_tags else ():
+                _move(file, self._ended)
+        for folder in (self._ended, self._uploaded):
+            with contextlib.suppress(OSError):
+                dated = sorted(((f.lstat().st_mtime, f) for f in self._ours(folder)), reverse=True)
+                for place, (changed, file) in enumerate(dated):
+                    if place >= KEEP_FILES or time.time() - changed > KEEP_SECONDS:
+                        file.unlink()
+
+    def upload(self, send: Callable[[Path], None]) -> None:
+        for file in self._ours(self._ended):
+            if file.suffix == ".log" and file.is_file() and not file.is_symlink():
+                send(file)
+                _move(file, self._uploaded)
+
+    def _ours(self, folder: Path) -> list[Path]:
+        try:
+            return sorted(file for file in folder.iterdir() if file.name.startswith(self._prefix))
+        except OSError:
+            return []
+
+
+def _move(file: Path, folder: Path) -> bool:
+    try:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        file.rename(folder / file.name)
+    except OSError:
+        return False
+    return True
+
+
+def _tail(file: Path) -> str:
+    """Pool jobs may write here, so a link or a pipe is not followed."""
+    if file.suffix != ".log":
+        return ""
+    try:
+        with os.fdopen(os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as stream:
+            status = os.fstat(stream.fileno())
+            if not stat.S_ISREG(status.st_mode):
+                return ""
+            stream.seek(max(0, status.st_size - _TAIL_BYTES))
+            return stream.read(_TAIL_BYTES).decode(errors="replace")
+    except OSError:
+        return ""

@@ -1,0 +1,79 @@
+"""Turns the server's grants into decisions that keep the site's own limits."""
+
+from collections import Counter
+
+from glideway.client.glideins.backoff import Brakes
+from glideway.client.glideins.caps import Caps
+from glideway.client.glideins.ledger import Ledger
+from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.glideins.supply import Key
+from glideway.common.fields import MAX_TEXT
+from glideway.common.glideins import Allocation, Decision, Grant
+from glideway.common.sizing import allows, by_priority
+
+DEMAND = "demand"
+
+
+def plan(
+    ledger: Ledger, settings: GlideinSettings, caps: Caps, brakes: Brakes, allocation: Allocation
+) -> list[Decision]:
+    """At least one decision for each kind. Uses up `caps`."""
+    waiting: Counter[Key] = Counter()
+    in_queue: Counter[Key] = Counter()  # only those seen in the queue can be cancelled
+    for entry in ledger.entries.values():
+        waiting[entry.kind, entry.shape] += entry.waiting - entry.held
+        in_queue[entry.kind, entry.shape] += (entry.waiting - entry.held) * entry.seen
+    grants = {(grant.kind, grant.shape): grant for grant in allocation.grants}
+    decisions = _cancellations(settings, caps, brakes, +in_queue, grants)
+    shrinking = {(decision.kind, decision.shape) for decision in decisions}
+    for name, kind in settings.partitions.items():
+        wanted = [g for key, g in grants.items() if key[0] == name and key not in shrinking]
+        for grant in sorted(wanted, key=lambda g: by_priority(kind.priorities, g.shape)):
+            if grant.start and not allows(kind.sizing, grant.shape):
+                decisions.append(Decision(name, grant.shape, "the size limits", grant.start))
+            elif grant.start or grant.demand_age:
+                decisions.append(_start(grant, caps, brakes, waiting[name, grant.shape]))
+        if not any(decision.kind == name for decision in decisions):
+            limit, room = min(caps.limits(name).items(), key=lambda item: item[1])
+            decisions.append(
+                Decision(name, None, DEMAND if room > 0 or allocation.pause else limit)
+            )
+    for decision in decisions:
+        if decision.limit == DEMAND and not decision.start and allocation.pause:
+            decision.limit = allocation.pause[:MAX_TEXT]
+    return decisions
+
+
+def _start(grant: Grant, caps: Caps, brakes: Brakes, waiting: int) -> Decision:
+    limits = {}
+    if (allowed := brakes.allowed(grant.kind, grant.shape)) is not None:
+        limits[brakes.explain(grant.kind, grant.shape)] = allowed - waiting
+    # The server knows our caps, so on a tie it is the cap that bound the grant.
+    limits |= caps.limits(grant.kind, grant.shape) | {DEMAND: grant.start}
+    limit = min(limits, key=lambda name: max(0, limits[name]))
+    count = max(0, limits[limit])
+    caps.take(grant.kind, grant.shape, count)
+    return Decision(grant.kind, grant.shape, limit, grant.start, start=count)
+
+
+def _cancellations(
+    settings: GlideinSettings,
+    caps: Caps,
+    brakes: Brakes,
+    waiting: dict[Key, int],
+    grants: dict[Key, Grant],
+) -> list[Decision]:
+    """Their room is not used again in this cycle: a glidein may start before it is cancelled."""
+    decisions = []
+    after = caps.copy()
+    for (kind, shape), count in waiting.items():
+        surplus = {DEMAND: count - grants[kind, shape].keep if (kind, shape) in grants else 0}
+        if (allowed := brakes.allowed(kind, shape)) is not None:
+            surplus = {brakes.explain(kind, shape): count - allowed} | surplus
+        if kind in settings.partitions:  # caps may have been lowered
+            surplus |= {name: -room for name, room in after.limits(kind, shape).items()}
+        limit = max(surplus, key=lambda name: surplus[name])
+        if (cancel := min(count, surplus[limit])) > 0:
+            after.give_back(kind, shape, cancel)
+            decisions.append(Decision(kind, shape, limit, cancel=cancel))
+    return decisions

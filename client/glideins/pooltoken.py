@@ -1,0 +1,86 @@
+"""Finds what would make every glidein fail, before one is submitted. Never quotes a token."""
+
+import base64
+import os
+import re
+import time
+from pathlib import Path
+
+import msgspec
+
+from glideway.client.glideins.jobscript import needed_files
+from glideway.client.glideins.settings import GlideinSettings
+from glideway.common.config import read_text
+from glideway.common.errors import ConfigError
+
+_JWT = re.compile(r"[\w-]+\.([\w-]+)\.[\w-]+", re.ASCII)
+_MEND = "ask the pool's operator for one from `condor_token_create`"
+
+
+class _Claims(msgspec.Struct):
+    iss: str
+    sub: str
+    exp: float | None = None
+    scope: str | None = None
+
+    @property
+    def may_advertise(self) -> bool:
+        rights = {"condor:/ADVERTISE_STARTD", "condor:/DAEMON"}
+        return self.scope is None or not rights.isdisjoint(self.scope.split())
+
+
+def check(settings: GlideinSettings, now: float) -> None:
+    for setting, path in needed_files(settings):
+        if _JWT.fullmatch(path.name) and path.name.startswith("eyJ"):
+            raise ConfigError(f"`{setting}` takes the name of a file, not a token; save it in one")
+        if not os.access(path, os.R_OK) or not path.is_file():
+            raise ConfigError(f"cannot read the file {path}; put it there, or change `{setting}`")
+    if file := settings.pool_token_file:
+        _check_token(file, now, settings.join_timeout)
+    elif not settings.start_script and not _has_own_authentication(settings):
+        raise ConfigError(f"a worker needs a token to join; {_MEND}, and set `pool_token_file`")
+
+
+def expiry(settings: GlideinSettings) -> float | None:
+    """When the token expires. None if it never does, or if `check` has more to say of it."""
+    try:
+        return _expiry(_read(settings.pool_token_file)) if settings.pool_token_file else None
+    except ConfigError:
+        return None
+
+
+def _check_token(file: Path, now: float, join_timeout: float) -> None:
+    tokens = _read(file)
+    if not any(token.may_advertise for token in tokens):
+        raise ConfigError(f"the token in {file} lacks the right ADVERTISE_STARTD; {_MEND}")
+    end = _expiry(tokens)
+    if end is not None and end <= now + join_timeout:
+        when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(max(0, end)))
+        state = f"expired at {when}" if end <= now else f"expires at {when}, too soon to join"
+        raise ConfigError(f"the token in {file} {state}; {_MEND}")
+
+
+def _has_own_authentication(settings: GlideinSettings) -> bool:
+    return any(name.upper().endswith("AUTHENTICATION_METHODS") for name in settings.condor_config)
+
+
+def _expiry(tokens: list[_Claims]) -> float | None:
+    """The earliest, since HTCondor offers the first token that suits, expired or not."""
+    return min((token.exp for token in tokens if token.exp is not None), default=None)
+
+
+def _read(file: Path) -> list[_Claims]:
+    lines = [line.strip() for line in read_text(file).split("\n")]
+    tokens = [_claims(line) for line in lines if line and not line.startswith("#")]
+    if not tokens or None in tokens:
+        raise ConfigError(f"{file} does not hold an HTCondor IDTOKEN; {_MEND}")
+    return [token for token in tokens if token]
+
+
+def _claims(line: str) -> _Claims | None:
+    if not (found := _JWT.fullmatch(line)):
+        return None
+    try:
+        return msgspec.json.decode(base64.urlsafe_b64decode(found[1] + "=="), type=_Claims)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        return None

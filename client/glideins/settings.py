@@ -1,0 +1,164 @@
+"""The `[glideins]` settings. docs/glideins.md describes each."""
+
+import re
+import string
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+from glideway.common.config import between, suggest
+from glideway.common.glideins import MAX_KINDS, Priority, Shape, Sizing
+from glideway.common.names import check_name
+from glideway.common.units import Megabytes, Seconds
+
+PLACEHOLDERS = (
+    *("cpus", "gpus", "memory_mb", "memory_kb", "memory_per_cpu_mb", "memory_per_cpu_kb"),
+    *("disk_mb", "disk_per_cpu_mb", "walltime_seconds", "walltime_minutes", "walltime_hms"),
+    *("if_no_gpus", "if_multicore"),  # print nothing; they say when their line applies
+)
+
+
+def _line(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if not isinstance(value, str | int | float) or re.search(r"[\0\r\n]", str(value)):
+        raise ValueError(f"{value!r} must be one line of text")
+    return str(value)
+
+
+def _variable(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", str(value), re.ASCII):
+        raise ValueError(f"{value!r} is not a variable's name; use letters, digits and _")
+    return str(value)
+
+
+def _knob(value: object) -> str:
+    if not re.fullmatch(r"[A-Za-z_][\w.]*", str(value), re.ASCII):
+        raise ValueError(f"{value!r} is not the name of an HTCondor setting")
+    return str(value)
+
+
+def _template(value: str) -> str:
+    for _, name, spec, conversion in string.Formatter().parse(value):
+        if name is not None and (name not in PLACEHOLDERS or spec or conversion):
+            raise ValueError(f"{{{name}}} is no placeholder; {suggest(name, PLACEHOLDERS)}")
+    return value
+
+
+Line = Annotated[str, _line]
+Variable = Annotated[str, _variable]
+Cap = Annotated[int, between(0, 1e9)]
+Size = Annotated[Megabytes, between(1, 1e9)]
+
+
+@dataclass(frozen=True)
+class Kind:
+    """One `[glideins.partitions.NAME]`."""
+
+    queue: Line | None = None  # None is the kind's name; "" is the scheduler's default
+    max_total: Cap = 100
+    max_idle: Cap = 10
+    max_per_cycle: Cap = 10
+    walltime: Annotated[Seconds, between(10, 365 * 86400)] = 20 * 3600
+    os: Annotated[str, check_name] = ""
+    # With `cpus` and `memory`, every glidein has that size.
+    cpus: Annotated[int, between(1, 1e6)] | None = None
+    memory: Size | None = None
+    disk: Size | None = None
+    gpus: Cap = 0
+    min_cpus: Cap = 0
+    min_memory: Megabytes = 0
+    min_disk: Megabytes = 0
+    min_gpus: Cap = 0
+    max_cpus: Annotated[int, between(1, 1e6)] = 8
+    max_memory: Size = 16 * 1024
+    max_disk: Size = 100 * 1024
+    max_gpus: Cap = 0
+    gpu_only: bool = False
+    cpu_only: bool = False
+    memory_per_core: Size | None = None
+    memory_margin: Annotated[float, between(1, 10)] = 1.05
+    priorities: list[Priority] = field(default_factory=lambda: ["gpus", "memory"])
+    arrays: bool = True
+    directives: list[Line] = field(default_factory=list)
+    size_directives: list[Annotated[str, _line, _template]] | None = None
+    submit_arguments: list[Line] = field(default_factory=list)
+    environment: dict[Variable, Line] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if (self.cpus is None) != (self.memory is None) or (self.gpus and not self.cpus):
+            raise ValueError("a fixed size needs both `cpus` and `memory`; else use `max_gpus`")
+        if self.gpu_only and self.cpu_only:
+            raise ValueError("`gpu_only` and `cpu_only` exclude each other; remove one")
+        if self.gpu_only and self.cpus and not self.gpus:
+            raise ValueError("`gpu_only` with a fixed size needs `gpus`")
+        if len(self.priorities) > 10:
+            raise ValueError("`priorities` has more than 10 entries; name each at most once")
+        smallest, largest = self.sizing.smallest, self.sizing.largest
+        for name in ("cpus", "memory_mb", "disk_mb", "gpus"):
+            if getattr(smallest, name) > getattr(largest, name):
+                setting = name.removesuffix("_mb")
+                raise ValueError(f"`min_{setting}` is more than the most allowed; no job would fit")
+
+    @cached_property
+    def sizing(self) -> Sizing:
+        least_gpus = max(self.min_gpus, self.gpu_only)
+        smallest = Shape(self.min_cpus, self.min_memory, self.min_disk, int(least_gpus))
+        if self.cpus and self.memory:
+            size, gpus = (self.cpus, self.memory, self.disk or self.max_disk), self.gpus
+        else:
+            size = self.max_cpus, self.max_memory, self.max_disk
+            gpus = self.max_gpus or int(self.gpu_only)
+        largest = Shape(*size, 0 if self.cpu_only else gpus, int(self.walltime), self.os)
+        return Sizing(smallest, largest, bool(self.cpus), self.memory_per_core or 0)
+
+
+@dataclass(frozen=True)
+class S3Settings:
+    url: Line
+    bucket: Line
+    secrets_file: Path
+    region: Line = "us-east-1"
+
+
+@dataclass(frozen=True)
+class GlideinSettings:
+    partitions: dict[Annotated[str, check_name], Kind]
+    # Caps over all kinds.
+    max_total: Cap | None = None
+    max_idle: Cap | None = None
+    max_total_cpus: Cap | None = None
+    max_total_gpus: Cap | None = None
+    other_pilots: list[Line] = field(default_factory=list)  # name patterns; counted, never touched
+    demand_file: Path | None = None
+    demand_max_age: Annotated[Seconds, between(1, 86400)] = 900
+    # The worker.
+    collector: Line | None = None
+    pool_token_file: Path | None = None
+    idle_exit: Annotated[Seconds, between(1, 86400)] = 1200
+    join_timeout: Annotated[Seconds, between(1, 86400)] = 600
+    condor_config: dict[Annotated[str, _knob], Line] = field(default_factory=dict)
+    tarball: Path | None = None
+    image: Line | None = None
+    image_binds: list[Line] = field(default_factory=list)
+    apptainer: Line = "apptainer"
+    health_checks: list[Path] = field(default_factory=list)
+    health_timeout: Annotated[Seconds, between(1, 86400)] = 120
+    # The job around it.
+    start_script: Path | None = None
+    scratch_dir: Line | None = None
+    setup: list[Line] = field(default_factory=list)
+    environment: dict[Variable, Line] = field(default_factory=dict)
+    log_dir: Path | None = None
+    s3: S3Settings | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 < len(self.partitions) <= MAX_KINDS:
+            raise ValueError(f"needs 1 to {MAX_KINDS} tables [glideins.partitions.NAME]")
+        if not self.collector and not self.start_script:
+            raise ValueError("needs `collector`, the pool to join, or a `start_script` of your own")
+
+    def queue_of(self, kind: str) -> str:
+        queue = self.partitions[kind].queue
+        return kind if queue is None else queue

@@ -1,0 +1,68 @@
+"""Describes a site to the allocator."""
+
+from collections import Counter, defaultdict
+
+from glideway.client.glideins.backoff import Brakes
+from glideway.client.glideins.caps import Caps
+from glideway.client.glideins.ledger import Entry, Ledger
+from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.glideins.tracking import start_delay
+from glideway.common.glideins import MAX_COHORTS, Cohort, Offer, Shape, Starting, Supply
+
+Key = tuple[str, Shape]
+
+
+def _by_kind_and_shape(ledger: Ledger) -> dict[Key, dict[str, Entry]]:
+    """A kind and shape that backs off is listed even with no glidein left."""
+    groups: dict[Key, dict[str, Entry]] = defaultdict(dict)
+    for health in ledger.health:
+        groups[health.kind, health.shape] = {}
+    for tag, entry in ledger.entries.items():
+        groups[entry.kind, entry.shape][tag] = entry
+    return dict(groups)
+
+
+def describe_supply(
+    ledger: Ledger, settings: GlideinSettings, caps: Caps, brakes: Brakes, interval: float
+) -> Supply:
+    offers = [
+        Offer(
+            name,
+            kind.sizing,
+            room=max(0, min(caps.limits(name).values())),
+            start_delay=start_delay(ledger, name),
+            priorities=tuple(kind.priorities),
+        )
+        for name, kind in settings.partitions.items()
+    ]
+    now, lately = ledger.time, ledger.time - settings.join_timeout
+    described, starting_left = [], MAX_COHORTS
+    for (kind, shape), entries in list(_by_kind_and_shape(ledger).items())[:MAX_COHORTS]:
+        starting = [
+            Starting(tag, recent, len(entry.started))
+            for tag, entry in entries.items()
+            if (recent := sum(at > lately for at in entry.started))
+        ][:starting_left]
+        starting_left -= len(starting)
+        waiting = _by_age(list(entries.values()), now)
+        described.append(Cohort(kind, shape, waiting, starting, brakes.allowed(kind, shape)))
+    return Supply(
+        ledger=ledger.id,
+        serial=ledger.serial,
+        interval=interval,
+        room=caps.room(),
+        offers=offers,
+        cohorts=described,
+    )
+
+
+def _by_age(entries: list[Entry], now: float) -> list[tuple[float, int]]:
+    """(oldest age, count) of the idle glideins, in classes of age that double in width."""
+    counts: Counter[int] = Counter()
+    oldest: dict[int, float] = {}
+    for entry in entries:
+        age = min(max(0, round(now - entry.submitted_at)), 2**30)
+        counts[age.bit_length()] += entry.waiting - entry.held
+        if entry.waiting > entry.held:
+            oldest[age.bit_length()] = max(age, oldest.get(age.bit_length(), 0))
+    return [(age, counts[width]) for width, age in sorted(oldest.items())]

@@ -1,0 +1,150 @@
+"""Brings the ledger in line with a reading of the queue, and finds out which glideins ended."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Container, Sequence
+from typing import Protocol
+
+from glideway.client.glideins.ending import Ending
+from glideway.client.glideins.ledger import Entry, Ledger
+from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.snapshot import Job, Snapshot, State
+from glideway.client.tags import tag_prefix
+from glideway.common.glideins import Shape
+
+# A submission that timed out may yet reach the queue. It counts until both of these have passed.
+DOUBT_SECONDS = 900
+DOUBT_READINGS = 3
+UNKNOWN_KIND = "?"
+_LONGEST_BLIND_GAP = 900  # after a longer gap, a glidein that we never saw run may have done well
+_DELAYS_KEPT, _DELAYS_LAST = 20, 12 * 3600
+_HALF_LIFE = 86400
+
+
+class Evidence(Protocol):
+    def take_endings(self, tag: str, limit: int) -> list[Ending]: ...
+
+    def last_words(self, tag: str) -> str: ...
+
+
+def our_jobs(snapshot: Snapshot, site: str, known: Container[str]) -> dict[str, list[Job]]:
+    """By tag. Known tags count too, since the site may have been renamed."""
+    prefix, jobs = tag_prefix(site), defaultdict(list)
+    for job in snapshot.jobs:
+        if job.own and (job.label.startswith(prefix) or job.label in known):
+            jobs[job.label].append(job)
+    return dict(jobs)
+
+
+def has_started(job: Job) -> bool:
+    return job.state is State.RUNNING or (job.state is not State.ENDED and job.started_at > 0)
+
+
+def is_waiting(job: Job) -> bool:
+    return job.state is not State.ENDED and not has_started(job)
+
+
+def reconcile(
+    ledger: Ledger,
+    snapshot: Snapshot,
+    settings: GlideinSettings,
+    site: str,
+    logs: Evidence,
+) -> list[tuple[Entry, Ending]]:
+    """Updates the ledger, and returns the glideins that ended without our doing."""
+    now, ended = snapshot.time, []
+    jobs = our_jobs(snapshot, site, ledger.entries)
+    for tag, found in jobs.items():
+        if tag not in ledger.entries and any(job.state is not State.ENDED for job in found):
+            ledger.entries[tag] = _adopt(tag, found[0], settings, site, now)
+    for tag, entry in list(ledger.entries.items()):
+        if entry.seen or tag in jobs:
+            gone, lifetimes = _follow(ledger, entry, jobs.get(tag, []), now)
+            endings = logs.take_endings(tag, gone) if gone > 0 else []
+            guessed = _guess_endings(entry, gone, lifetimes, endings, now - ledger.time)
+            if guessed and not entry.started:
+                guessed[0].log_tail = logs.last_words(tag)
+            endings += guessed
+        else:
+            endings = _follow_unseen(entry, logs.take_endings(tag, entry.waiting), now)
+        ended += [(entry, ending) for ending in endings]
+        if not entry.size:
+            del ledger.entries[tag]
+    _count_work(ledger, ended, now)
+    ledger.time = now
+    return ended
+
+
+def start_delay(ledger: Ledger, kind: str) -> float | None:
+    recent = [s for at, s in ledger.start_delays.get(kind, []) if ledger.time - at < _DELAYS_LAST]
+    return statistics.median(recent) if recent else None
+
+
+def note_cancelled(ledger: Ledger, entry: Entry, count: int) -> None:
+    """A wait that we cut short still shows that the site is at least this slow."""
+    entry.cancelled += count
+    if (waited := ledger.time - entry.submitted_at) > (start_delay(ledger, entry.kind) or 0):
+        note_delays(ledger, entry.kind, [waited])
+
+
+def _adopt(tag: str, job: Job, settings: GlideinSettings, site: str, now: float) -> Entry:
+    shape, name = Shape(job.cpus, job.memory_mb, 0, job.gpus), UNKNOWN_KIND
+    for candidate, kind in settings.partitions.items():
+        if tag.startswith(tag_prefix(site, candidate)):
+            most = kind.sizing.largest
+            sized = Shape(job.cpus, job.memory_mb, most.disk_mb, job.gpus, most.walltime, most.os)
+            shape, name = most if kind.sizing.fixed else sized, candidate
+    return Entry(name, shape, job.submitted_at or now, waiting=0, seen=True, adopted=True)
+
+
+def _follow(ledger: Ledger, entry: Entry, jobs: list[Job], now: float) -> tuple[int, list[float]]:
+    """How many glideins have gone, and how long those lived that we had seen running."""
+    size_before, before = entry.size, Counter(entry.started)
+    entry.seen = True
+    entry.started = [j.started_at or now for j in jobs if has_started(j) for _ in range(j.count)]
+    entry.waiting = sum(job.count for job in jobs if is_waiting(job))
+    entry.held = sum(job.count for job in jobs if is_waiting(job) and job.state is not State.IDLE)
+    entry.held_since = (entry.held_since or now) if entry.held else None
+    after = Counter(entry.started)
+    note_delays(ledger, entry.kind, [at - entry.submitted_at for at in (after - before).elements()])
+    return size_before - entry.size, [now - at for at in (before - after).elements()]
+
+
+def _guess_endings(
+    entry: Entry, gone: int, lifetimes: list[float], logged: Sequence[Ending], gap: float
+) -> list[Ending]:
+    """For the glideins that left no last line: all that we know is how long they lasted."""
+    unlogged = max(0, gone - len(logged))
+    for ending in logged:
+        if lifetimes:
+            lifetimes.remove(min(lifetimes, key=lambda seconds: abs(seconds - ending.seconds)))
+    del lifetimes[unlogged:]
+    never_seen_running = unlogged - len(lifetimes)
+    forgiven = min(never_seen_running, entry.cancelled)
+    entry.cancelled = min(entry.cancelled - forgiven, entry.waiting)
+    if gap <= _LONGEST_BLIND_GAP:
+        lifetimes += [0] * (never_seen_running - forgiven)
+    return [Ending("unknown", seconds) for seconds in lifetimes]
+
+
+def _follow_unseen(entry: Entry, logged: list[Ending], now: float) -> list[Ending]:
+    """A submission that no reading has shown: late, lost, or over already."""
+    entry.waiting -= len(logged)
+    entry.readings_missed += 1
+    if entry.readings_missed < DOUBT_READINGS or now - entry.submitted_at < DOUBT_SECONDS:
+        return logged
+    lost, entry.waiting = entry.waiting, 0
+    return logged + [Ending("unknown", 0)] * lost
+
+
+def note_delays(ledger: Ledger, kind: str, delays: list[float]) -> None:
+    if delays:
+        known = ledger.start_delays.get(kind, []) + [(ledger.time, max(0, s)) for s in delays]
+        ledger.start_delays[kind] = known[-_DELAYS_KEPT:]
+
+
+def _count_work(ledger: Ledger, ended: list[tuple[Entry, Ending]], now: float) -> None:
+    fade = 0.5 ** (max(0, now - ledger.time) / _HALF_LIFE)
+    known = [(entry.shape.cpus, ending) for entry, ending in ended if ending.outcome != "unknown"]
+    ledger.busy_seconds = ledger.busy_seconds * fade + sum(n * e.busy for n, e in known)
+    ledger.spent_seconds = ledger.spent_seconds * fade + sum(n * e.seconds for n, e in known)

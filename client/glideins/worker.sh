@@ -1,0 +1,194 @@
+# shellcheck shell=bash disable=SC2154  # the gw_ variables come from given/settings
+# Runs an HTCondor startd until it is idle or retires. With an image, this runs inside it.
+
+shopt -s extglob
+scratch=$1 work=$1/work
+startd='' query='' problem='' outcome=unhealthy recorded='' cpu_seconds=0
+declare -A job_cpus
+
+fail() {
+    problem=$*
+    exit 1
+}
+
+forget_outer_htcondor() {
+    local name
+    for name in $(compgen -e); do
+        case ${name^^} in
+        _CONDOR_ANCESTOR_*) ;; # by these an outer startd finds our processes
+        _CONDOR_* | CONDOR_*) unset "$name" ;;
+        esac
+    done
+}
+
+find_htcondor() {
+    local found folders=$PATH:/usr/sbin
+    if [[ -d $scratch/given/condor ]]; then
+        folders=$(printf '%s:' "$scratch"/given/condor/{.,*,*/usr}/sbin)
+    fi
+    found=$(PATH=${folders%:} && type -P condor_startd) ||
+        fail "found no condor_startd; install HTCondor on the nodes, or set tarball or image"
+    release=$(readlink -f "$found") && release=${release%/*/*}
+    libexec=$release/libexec
+    [[ ! -d $libexec/condor ]] || libexec+=/condor
+    # For the pool's container jobs; HTCondor itself looks in one place only.
+    apptainer=$(type -P "$libexec/apptainer" apptainer singularity | head -n 1)
+}
+
+# Discovery heeds CUDA_VISIBLE_DEVICES. Without that, only an exact count shows which are ours.
+configure_gpus() {
+    local found given
+    if ((gw_gpus == 0)); then
+        gpu_setting="MACHINE_RESOURCE_GPUs = 0"
+        return
+    fi
+    IFS=, read -ra given <<<"${CUDA_VISIBLE_DEVICES:-}"
+    timeout 60 "$libexec/condor_gpu_discovery" -properties -extra >"$work/gpus" 2>/dev/null
+    IFS=, read -ra found < <(value_of DetectedGPUs "$work/gpus")
+    if [[ ${#found[@]} == "$gw_gpus" && ${found[0]} == \"* ]]; then
+        gpu_setting="MACHINE_RESOURCE_INVENTORY_GPUs = /bin/cat $work/gpus"
+    elif ((${#given[@]} >= gw_gpus)); then
+        given=("${given[@]/#/CUDA}") # HTCondor takes a bare number for a count
+        given=("${given[@]/#CUDAGPU-/GPU-}")
+        gpu_setting="MACHINE_RESOURCE_GPUs = ${given[*]:0:gw_gpus}"
+    else
+        fail "cannot tell which $gw_gpus GPUs are ours; set CUDA_VISIBLE_DEVICES"
+    fi
+}
+
+value_of() { # an attribute in a file that holds a ClassAd
+    local name value
+    while IFS=' =' read -r name value; do
+        [[ $name != "$1" ]] || { echo "$value" && return; }
+    done <"$2"
+} 2>/dev/null
+
+configure() {
+    id=$gw_tag.$(od -An -N6 -tx1 /dev/urandom | tr -d ' ')
+    retire_time=$((gw_began + gw_lifetime))
+    export CONDOR_CONFIG=$work/condor_config
+    mkdir -p "$work"/{log,execute,spool} || fail "cannot write in $work"
+    configure_gpus
+    {
+        printf '%s = %s\n' RELEASE_DIR "$release" LIBEXEC "$libexec" LOCAL_DIR "$work" \
+            SEC_TOKEN_DIRECTORY "$scratch/given/tokens" STARTD_NAME "$id" \
+            SINGULARITY "$apptainer" \
+            GlidewayId "\"$id\"" GlidewayRetireTime "$retire_time"
+        printf '%s\n' "${gw_condor_config[@]}" "$gpu_setting" "${gw_site_config[@]}"
+    } >"$CONDOR_CONFIG"
+}
+
+is_in_pool() {
+    timeout 10 "$release/bin/condor_status" -startd -limit 1 -af GlidewayId \
+        -constraint "GlidewayId == \"$id\"" &>"$work/log/QueryLog" &
+    query=$!
+    wait "$query" # unlike a command in the foreground, this gives way to a signal
+    query=''
+    [[ $(tail -n 1 "$work/log/QueryLog") == "$id" ]]
+}
+
+# Sets `used` to the CPUs that jobs hold now. Each job has a folder, with its slot's ad.
+count_used_cpus() {
+    local ad cpus
+    local -A known
+    for ad in "${!job_cpus[@]}"; do known[$ad]=${job_cpus[$ad]}; done
+    used=0 job_cpus=()
+    for ad in "$work"/execute/dir_*/{.,scratch,htcondor}/.machine.ad; do
+        [[ -f $ad && -z ${job_cpus[${ad%/*/*}]} ]] || continue
+        cpus=${known[${ad%/*/*}]:-$(value_of Cpus "$ad")}
+        [[ $cpus =~ ^[1-9][0-9]{0,5}$ ]] || continue
+        job_cpus[${ad%/*/*}]=$cpus
+        ((used += cpus))
+    done
+}
+
+# The history shows jobs that came and went between two looks.
+had_a_job() {
+    [[ -s $work/log/history ]] && rm -f "$work/log/history" && return
+    [[ $(echo "$work"/execute/dir_*) != *'*' ]]
+}
+
+record() {
+    outcome=$1
+    local result="$outcome $((cpu_seconds / gw_cpus))"
+    [[ $result == "$recorded" ]] || echo "$result" >"$scratch/result"
+    recorded=$result
+}
+
+watch() {
+    local began=$SECONDS looked=$SECONDS active=$SECONDS next_query=$SECONDS leaving=''
+    local retires=$((SECONDS + retire_time - $(date +%s)))
+    record unjoined
+    while sleep 1 && kill -0 "$startd" 2>/dev/null; do
+        count_used_cpus
+        ((cpu_seconds += used * (SECONDS - looked), looked = SECONDS))
+        if had_a_job; then
+            active=$SECONDS && record worked
+        elif [[ $outcome == unjoined ]] && ((SECONDS >= next_query)); then
+            is_in_pool && active=$SECONDS && record unclaimed
+            next_query=$((SECONDS + (SECONDS - began) / 4)) # ever rarer, to spare the collector
+        fi
+        if [[ $outcome == unjoined ]]; then
+            ((SECONDS - began < gw_join_timeout && SECONDS < retires)) ||
+                fail "the collector did not accept this worker in $((SECONDS - began)) s"
+        elif ((SECONDS >= retires)); then
+            echo "glideway: retiring before the walltime" && return
+        elif [[ -z $leaving ]] && ((SECONDS - active >= gw_idle_exit)); then
+            echo "glideway: leaving after $gw_idle_exit s without a job"
+            kill -TERM "$startd" # gracefully: a job that has just begun runs to its end
+            leaving=yes
+        fi
+    done
+    wait "$startd"
+    local code=$?
+    [[ $outcome != unjoined ]] || record unhealthy
+    [[ $outcome != unhealthy && $code =~ ^(0|99)$ ]] || fail "condor_startd ended with code $code"
+}
+
+stop_startd() {
+    local deadline=$((SECONDS + 10))
+    kill -QUIT "$startd" 2>/dev/null || return
+    while kill -0 "$startd" 2>/dev/null && ((SECONDS < deadline)); do sleep 0.1; done
+    kill -KILL "$startd" 2>/dev/null
+}
+
+print_logs() { # at most $1 bytes of each of the files that follow
+    local log
+    for log in "${@:2}"; do
+        [[ -s $log ]] && printf '\n--- %s\n' "${log##*/}" && tail -c "$1" "$log"
+    done
+}
+
+print_complaints() {
+    local line
+    tail -n 500 "$work/StartLog" 2>/dev/null | while IFS= read -r line; do
+        [[ ${line,,} != *@(error|denied|fail)* || $line == *D_ERROR* ]] || echo "${line:0:300}"
+    done | tail -n 3
+}
+
+finish() {
+    local code=$?
+    trap '' TERM INT HUP
+    [[ -z $query ]] || kill "$query" 2>/dev/null
+    [[ -z $startd ]] || { cp "$work/log/StartLog" "$work/StartLog" 2>/dev/null; stop_startd; }
+    [[ -z $gw_whole_logs ]] || print_logs 1000000 "$work"/log/*Log* | head -c 8000000
+    # The copy ends with the trouble, and not with the shutdown.
+    if [[ $outcome != worked || $code != 0 ]]; then
+        print_complaints >"$work/complaints"
+        print_logs 600 "$work"/{StartLog,log/QueryLog,log/output,complaints}
+    fi
+    [[ -z $problem ]] || printf '\nglideway: %s\n' "$problem"
+    exit "$code"
+}
+
+forget_outer_htcondor
+# shellcheck source=/dev/null
+source "$scratch/given/settings"
+trap finish EXIT
+trap 'exit 143' TERM INT HUP
+cd "$work" || exit
+find_htcondor
+configure
+"$release/sbin/condor_startd" -f &>"$work/log/output" &
+startd=$!
+watch

@@ -1,0 +1,101 @@
+"""The folder that samplers write to and the client empties. Any user can put anything in it."""
+
+import contextlib
+import heapq
+import itertools
+import logging
+import os
+import secrets
+import stat
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+
+from glideway.common.errors import ConfigError
+from glideway.common.jobwatch import Trace
+
+log = logging.getLogger(__name__)
+
+MODE = 0o1733  # users may add files, but neither list them nor remove another's
+MAX_FILE_BYTES = 4096
+MAX_WAITING = 1000  # files of one sampler, while the client is away
+_MAX_LISTED = 200_000
+_UNFINISHED = ".part"
+_ABANDONED_SECONDS = 600
+_decode = msgspec.json.Decoder(Trace).decode
+
+
+class Outbox:
+    """A sampler's side. Names sort by time, and cannot be guessed."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._written: deque[Path] = deque()
+
+    def put(self, trace: Trace) -> None:
+        """A full or absent folder costs this sample, and no more."""
+        file = self._folder / f"{time.time_ns()}-{secrets.token_hex(12)}"
+        unfinished = file.with_suffix(_UNFINISHED)
+        try:
+            unfinished.write_bytes(msgspec.json.encode(trace))
+            unfinished.chmod(0o644)
+            self._written.append(unfinished.rename(file))
+        except OSError as error:
+            log.warning("cannot write to %s: %s", self._folder, error.strerror)
+            remove(unfinished)
+        if len(self._written) > MAX_WAITING:
+            remove(self._written.popleft())
+
+
+def check(folder: Path) -> str:
+    """Refuses a folder that would not keep users apart."""
+    mend = "make it as the client's user, with `install -d -m 1733`"
+    try:
+        found = folder.stat()
+    except OSError as error:
+        raise ConfigError(f"`jobwatch_dir` {folder}: {error.strerror}; {mend}") from None
+    is_ours = os.geteuid() in (0, found.st_uid)
+    if not is_ours or found.st_mode & ~stat.S_ISGID != stat.S_IFDIR | MODE:
+        raise ConfigError(f"`jobwatch_dir` {folder} has the wrong owner or mode; {mend}")
+    return f"{folder} takes samples"
+
+
+def oldest(folder: Path, count: int) -> list[Path]:
+    return [folder / name for name in heapq.nsmallest(count, _finished_files(folder))]
+
+
+def _finished_files(folder: Path) -> Iterator[str]:
+    with os.scandir(folder) as entries:
+        for entry in itertools.islice(entries, _MAX_LISTED):
+            with contextlib.suppress(OSError):
+                if entry.is_dir(follow_symlinks=False):
+                    Path(entry).rmdir()
+                elif not entry.name.endswith(_UNFINISHED):
+                    yield entry.name
+                elif time.time() - entry.stat(follow_symlinks=False).st_ctime > _ABANDONED_SECONDS:
+                    Path(entry).unlink()
+
+
+def read(file: Path) -> tuple[Trace, os.stat_result] | None:
+    """None for all that is not a sampler's file. It follows no link and waits for no pipe."""
+    try:
+        descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        found = os.fstat(descriptor)
+        if stat.S_ISREG(found.st_mode) and found.st_nlink == 1 and found.st_size <= MAX_FILE_BYTES:
+            return _decode(os.read(descriptor, MAX_FILE_BYTES)), found
+    except (OSError, ValueError, RecursionError, msgspec.MsgspecError):
+        pass
+    finally:
+        os.close(descriptor)
+    return None
+
+
+def remove(file: Path) -> None:
+    with contextlib.suppress(OSError):
+        file.unlink()

@@ -1,0 +1,117 @@
+"""Finds one job's processes on this node, and reads what they have used."""
+
+import contextlib
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import psutil
+
+from glideway.client.jobwatch.cgroup import Cgroup
+
+
+class Reading(NamedTuple):
+    """All but memory are totals that never fall."""
+
+    cpu_seconds: float
+    resident_bytes: float
+    read_bytes: float | None
+    written_bytes: float | None
+
+
+class _TreeTotal:
+    """A total over process trees, which keeps what trees that have ended had used."""
+
+    def __init__(self) -> None:
+        self.total: float | None = None
+        self._highest: dict[psutil.Process, float] = {}
+
+    def update(self, trees: dict[psutil.Process, float]) -> None:
+        before = self._highest
+        self._highest = {root: max(value, before.get(root, 0)) for root, value in trees.items()}
+        for root, value in self._highest.items():
+            self.total = (self.total or 0) + value - before.get(root, 0)
+
+
+class Meter:
+    """Without a control group, a job is its slurmstepd processes and their descendants."""
+
+    def __init__(self, job_id: str, cgroup: Cgroup | None) -> None:
+        self._title, self._cgroup = f"slurmstepd: [{job_id}.", cgroup
+        self._steps: list[psutil.Process] = []
+        self._counters = _TreeTotal(), _TreeTotal(), _TreeTotal()
+
+    def job_is_here(self) -> bool:
+        if self._cgroup:
+            return bool(self._members())
+        return any(map(self._is_step, self._steps)) or bool(self._find_steps())
+
+    def read(self) -> Reading:
+        processes = self._members()
+        trees: list[dict[psutil.Process, float]] = [defaultdict(float) for _ in self._counters]
+        cpu, read, written = trees
+        resident = 0
+        for process, root in _with_roots(processes):
+            # Linux adds an ended child's CPU time and I/O to the parent that waits for it.
+            with contextlib.suppress(psutil.Error):
+                cpu[root] += sum(process.cpu_times()[:4])
+                if not self._is_step(process):
+                    resident += process.memory_info().rss
+                    io = process.io_counters()
+                    read[root] += io.read_chars
+                    written[root] += io.write_chars
+        for counter, values in zip(self._counters, trees, strict=True):
+            counter.update(values)
+        cpu_seconds, read_bytes, written_bytes = (each.total for each in self._counters)
+        return self._corrected_by_cgroup(
+            Reading(cpu_seconds or 0, resident, read_bytes, written_bytes)
+        )
+
+    def _corrected_by_cgroup(self, reading: Reading) -> Reading:
+        """A control group misses no process and counts shared pages once, but it holds us too."""
+        if self._cgroup and (seconds := self._cgroup.cpu_seconds()) is not None:
+            reading = reading._replace(cpu_seconds=seconds - sum(os.times()[:2]))
+        if self._cgroup and (resident := self._cgroup.resident_bytes()) is not None:
+            ours = psutil.Process().memory_info()
+            reading = reading._replace(resident_bytes=max(0, resident - ours.rss + ours.shared))
+        return reading
+
+    def _members(self) -> list[psutil.Process]:
+        members = []
+        for pid in self._cgroup.pids() if self._cgroup else self._descendants():
+            with contextlib.suppress(psutil.Error, OSError):
+                if os.getsid(pid) != os.getsid(0):  # the sampler has a session of its own
+                    members.append(psutil.Process(pid))
+        return members
+
+    def _descendants(self) -> set[int]:
+        pids = set()
+        for step in self._find_steps():
+            with contextlib.suppress(psutil.Error):
+                pids |= {step.pid, *(child.pid for child in step.children(recursive=True))}
+        return pids
+
+    def _find_steps(self) -> list[psutil.Process]:
+        self._steps = list(filter(self._is_step, psutil.process_iter()))
+        return self._steps
+
+    def _is_step(self, process: psutil.Process) -> bool:
+        try:
+            trusted = process.uids().real in (0, os.getuid())  # anyone can take on a title
+            return trusted and " ".join(process.cmdline()).startswith(self._title)
+        except psutil.Error:
+            return False
+
+
+def _with_roots(processes: list[psutil.Process]) -> Iterator[tuple[psutil.Process, psutil.Process]]:
+    """Each with its eldest ancestor among them. Parents come first, so none counts twice."""
+    children, pids = defaultdict(list), {process.pid for process in processes}
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            children[parent if (parent := process.ppid()) in pids else None].append(process)
+    for root in children[None]:
+        family = [root]
+        for process in family:
+            family += children[process.pid]
+            yield process, root

@@ -1,0 +1,89 @@
+"""Samples one job on one node until it ends there. It runs as the job's user."""
+
+import contextlib
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from glideway.client.jobwatch import cgroup
+from glideway.client.jobwatch.drop import Outbox
+from glideway.client.jobwatch.gpus import Gpus
+from glideway.client.jobwatch.meter import Meter, Reading
+from glideway.common.errors import ConfigError
+from glideway.common.jobwatch import Request, Sample, Trace
+
+_LOOK_SECONDS = 1.0  # between looks at whether the job is still here
+
+
+def run(drop_dir: Path, cluster: str, interval: int, lock_file: Path) -> None:
+    gpus = Gpus(os.environ)
+    job = identify(os.environ, cluster, len(gpus.names))
+    meter = Meter(job.id, cgroup.find(job.id, Path("/proc/self/cgroup").read_text()))
+    outbox, stopped = Outbox(drop_dir), threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopped.set())
+
+    def lasts_until(moment: float) -> bool:
+        while not stopped.is_set() and lock_file.exists() and meter.job_is_here():
+            if (left := moment - time.time()) <= 0:
+                return True
+            time.sleep(min(left, _LOOK_SECONDS))
+        return False
+
+    before, began = meter.read(), time.monotonic()
+    while lasts_until(tick := next_tick(time.time(), interval)):
+        reading, now = meter.read(), time.monotonic()
+        sample = to_sample(tick, now - began, before, reading, gpus.read())
+        outbox.put(replace(job, samples=[sample]))
+        before, began = reading, now
+    outbox.put(replace(job, ended=True))
+    with contextlib.suppress(OSError):
+        lock_file.unlink()
+
+
+def identify(environment: Mapping[str, str], cluster: str, visible_gpus: int) -> Trace:
+    def number(name: str) -> int:
+        text = environment.get(f"SLURM_{name}", "")
+        return int(text) if text.isdecimal() and len(text) < 10 else 0
+
+    cpus, gpus = number("CPUS_ON_NODE"), number("GPUS_ON_NODE") or visible_gpus
+    memory = number("MEM_PER_NODE") or number("MEM_PER_CPU") * cpus or number("MEM_PER_GPU") * gpus
+    node = environment.get("SLURMD_NODENAME") or socket.gethostname()
+    job = Trace(cluster, environment.get("SLURM_JOB_ID", ""), node, Request(cpus, memory, gpus))
+    try:
+        return msgspec.convert(msgspec.to_builtins(job), Trace)
+    except msgspec.ValidationError:
+        problem = "this needs a job's SLURM_JOB_ID and a cluster's name"
+        raise ConfigError(f"{problem}; let deploy/slurm/task-prolog.sh start it") from None
+
+
+def next_tick(now: float, interval: int) -> int:
+    """The same on every node, and far enough away to measure a rate."""
+    return int(now / interval + 1.5) * interval
+
+
+def to_sample(
+    tick: int,
+    seconds: float,
+    before: Reading,
+    after: Reading,
+    gpus: tuple[float | None, float | None],
+) -> Sample:
+    def rate(old: float | None, new: float | None) -> float | None:
+        return None if new is None else round(max(0, new - (old or 0)) / seconds, 3)
+
+    return Sample(
+        tick,
+        round(seconds, 3),
+        rate(before.cpu_seconds, after.cpu_seconds) or 0,
+        round(after.resident_bytes / 2**20, 1),
+        rate(before.read_bytes, after.read_bytes),
+        rate(before.written_bytes, after.written_bytes),
+        *gpus,
+    )

@@ -1,0 +1,219 @@
+"""The two ways to carry a JSON-RPC message to the server: WebSocket and POST."""
+
+import asyncio
+import http.client
+import socket
+import ssl
+import urllib.error
+import urllib.request
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+from urllib.parse import urlsplit
+
+import msgspec
+from tornado.httpclient import HTTPClientError, HTTPRequest
+from tornado.iostream import StreamClosedError
+from tornado.netutil import Resolver
+from tornado.websocket import WebSocketClientConnection, WebSocketError, websocket_connect
+
+from glideway.client.settings import ClientSettings
+from glideway.common.config import read_secret
+from glideway.common.errors import ConfigError, LinkError
+from glideway.common.running import in_daemon_thread
+from glideway.common.units import is_loopback
+
+MAX_REPLY_BYTES = 256 * 1024 * 1024  # the status of ten thousand sites
+Message = dict[str, Any]
+
+
+class ServerDownError(LinkError):
+    """Nothing listens there, so another kind of link would fare no better."""
+
+
+class Link(Protocol):
+    name: str
+
+    async def exchange(self, request: Message) -> Message: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    url: str
+    headers: dict[str, str]
+    tls: ssl.SSLContext | None
+    timeout: float
+
+    @classmethod
+    def read(cls, settings: ClientSettings, url: str) -> Self:
+        """Reads the token and the CA anew, so that either can change while we run."""
+        headers = {"Content-Type": "application/json"}
+        if settings.token_file:
+            headers["Authorization"] = f"Bearer {read_secret(settings.token_file)}"
+        tls = None
+        if url.startswith("wss:"):
+            try:
+                tls = ssl.create_default_context(cafile=settings.ca_file)
+            except OSError as error:
+                problem = f"cannot use {settings.ca_file} as `ca_file` ({error.strerror})"
+                raise ConfigError(f"{problem}; it must hold certificates as PEM") from None
+        return cls(url, headers, tls, settings.network_timeout)
+
+    @property
+    def http_url(self) -> str:
+        return "http" + self.url.removeprefix("ws")
+
+    @property
+    def exposes_token(self) -> bool:
+        return "Authorization" in self.headers and not self.tls and not self._is_loopback
+
+    @property
+    def _is_loopback(self) -> bool:
+        return is_loopback(urlsplit(self.url).hostname or "")
+
+    @property
+    def proxies(self) -> dict[str, str]:
+        """The environment's proxy for this URL, if it has one."""
+        url = urlsplit(self.http_url)
+        proxy = urllib.request.getproxies().get(url.scheme)
+        plain_loopback = not self.tls and self._is_loopback
+        if not proxy or plain_loopback or urllib.request.proxy_bypass(url.netloc):
+            return {}
+        return {url.scheme: proxy}
+
+    def failure(self, error: object) -> LinkError:
+        cause = getattr(error, "real_error", None) or getattr(error, "reason", None) or error
+        for candidate in (error, cause):
+            if isinstance(candidate, ssl.SSLCertVerificationError):
+                return LinkError(
+                    f"the certificate of {self.url} is not trusted: {candidate.verify_message}; "
+                    "check the host name, or name the server's CA in `ca_file`"
+                )
+        if isinstance(cause, ConnectionRefusedError):
+            return ServerDownError(f"cannot reach {self.url}: connection refused; is it running?")
+        return LinkError(f"cannot reach {self.url}: {str(cause) or 'no answer in time'}")
+
+    def decode(self, body: str | bytes) -> Message:
+        try:
+            return msgspec.json.decode(body, type=Message)
+        except (ValueError, RecursionError):
+            raise self.failure("its answer is not JSON-RPC; check the URL") from None
+
+
+class _Resolver(Resolver):
+    """With Tornado's own, a hung look-up would hold up our exit."""
+
+    async def resolve(
+        self, host: str, port: int, family: socket.AddressFamily = socket.AF_UNSPEC
+    ) -> list[tuple[int, Any]]:
+        found = await in_daemon_thread(
+            lambda: socket.getaddrinfo(host, port, family, socket.SOCK_STREAM)
+        )
+        return [(each[0], each[4]) for each in found]
+
+
+class WebSocketLink:
+    name = "WebSocket"
+
+    def __init__(
+        self, endpoint: Endpoint, on_notice: Callable[[Message], None], on_close: Callable[[], None]
+    ) -> None:
+        self._endpoint, self._on_notice, self._on_close = endpoint, on_notice, on_close
+        self._socket: WebSocketClientConnection | None = None
+        self._replies: asyncio.Queue[Message | None] = asyncio.Queue()
+
+    async def open(self) -> Self:
+        endpoint = self._endpoint
+        request = HTTPRequest(
+            endpoint.url,
+            headers=dict(endpoint.headers),
+            ssl_options=endpoint.tls,
+            connect_timeout=endpoint.timeout,
+            request_timeout=endpoint.timeout,
+        )
+        try:
+            self._socket = await websocket_connect(
+                request,
+                on_message_callback=self._receive,
+                ping_interval=endpoint.timeout,
+                ping_timeout=endpoint.timeout,
+                max_message_size=MAX_REPLY_BYTES,
+                resolver=_Resolver(),
+            )
+        except (OSError, ValueError, HTTPClientError, WebSocketError) as error:
+            raise endpoint.failure(error) from None
+        return self
+
+    async def exchange(self, request: Message) -> Message:
+        try:
+            async with asyncio.timeout(self._endpoint.timeout):
+                if self._socket:
+                    await self._socket.write_message(msgspec.json.encode(request))
+                    if (reply := await self._replies.get()) is not None:
+                        return reply
+        except (TimeoutError, StreamClosedError, WebSocketError) as error:
+            raise self._endpoint.failure(error) from None
+        raise self._endpoint.failure("the connection was closed")
+
+    def close(self) -> None:
+        connection, self._socket = self._socket, None
+        if connection:
+            connection.close()
+
+    def _receive(self, text: str | bytes | None) -> None:
+        try:
+            message = None if text is None else self._endpoint.decode(text)
+        except LinkError:
+            message = {}
+        if message and "method" in message:
+            self._on_notice(message)
+        elif self._replies.empty():  # one call is open at most
+            self._replies.put_nowait(message)
+        if text is None and self._socket:
+            self._on_close()
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    def redirect_request(self, *_: Any, **__: Any) -> None:
+        """A redirect would hand our token to another host."""
+
+
+class PostLink:
+    """Uses urllib, since Tornado's own HTTP client knows no proxies."""
+
+    name = "POST"
+
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
+        self._opener = urllib.request.build_opener(
+            urllib.request.ProxyHandler(endpoint.proxies),
+            urllib.request.HTTPSHandler(context=endpoint.tls),
+            _NoRedirects,
+        )
+
+    async def exchange(self, request: Message) -> Message:
+        try:
+            async with asyncio.timeout(self._endpoint.timeout):
+                return await in_daemon_thread(lambda: self._post(request))
+        except (OSError, ValueError, http.client.HTTPException) as error:
+            raise self._endpoint.failure(error) from None
+
+    def close(self) -> None:
+        """Each call has a connection of its own."""
+
+    def _post(self, message: Message) -> Message:
+        endpoint = self._endpoint
+        request = urllib.request.Request(
+            endpoint.http_url, msgspec.json.encode(message), endpoint.headers
+        )
+        try:
+            response = self._opener.open(request, timeout=endpoint.timeout)
+        except urllib.error.HTTPError as refusal:
+            if refusal.headers.get_content_type() != "application/json":
+                refusal.close()
+                raise endpoint.failure(f"HTTP {refusal.code}; check the URL") from None
+            response = refusal  # our server's refusals carry a JSON-RPC error
+        with response:
+            return endpoint.decode(response.read(MAX_REPLY_BYTES))

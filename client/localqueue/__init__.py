@@ -1,0 +1,1 @@
+"""A small batch system for this machine. `queue.LocalQueue` is its interface."""

@@ -1,0 +1,65 @@
+"""The local queue's types, and sums of resources."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from glideway.common.messages import Resources
+
+
+class Phase(StrEnum):
+    HELD = "held"
+    IDLE = "idle"
+    RUNNING = "running"
+    ENDED = "ended"
+
+
+class Outcome(StrEnum):
+    EXITED = "exited"
+    CANCELLED = "cancelled"
+    TIMEOUT = "timeout"
+    LOST = "lost"  # no exit code was left, as after a reboot
+
+
+class JobSpec(Struct, kw_only=True, frozen=True):
+    command: tuple[str, ...] = ()  # with a script: its arguments
+    script: str = ""  # run from a private file, so that its text is in no process list
+    name: str = ""
+    resources: Resources = Resources(cpus=1)
+    walltime: float | None = None
+    environment: dict[str, str] = {}  # added to what it inherits from the submitter
+    folder: str = ""  # where it runs; by default where it was submitted
+
+
+class LocalJob(Struct, kw_only=True):
+    id: int
+    name: str
+    state: Phase
+    cpus: int
+    memory_mb: int
+    gpus: int
+    walltime: float | None
+    submitted_at: float
+    eligible_at: float | None
+    started_at: float | None
+    stopping_at: float | None  # when it was asked to end
+    ended_at: float | None
+    outcome: Outcome | None
+    exit_code: int | None  # as a shell gives it: 128 + N after signal N
+    token: str  # marks its processes
+
+    @property
+    def resources(self) -> Resources:
+        return Resources(self.cpus, self.memory_mb, self.gpus)
+
+
+def fits(need: Resources, room: Resources) -> bool:
+    return need.cpus <= room.cpus and need.memory_mb <= room.memory_mb and need.gpus <= room.gpus
+
+
+def left_over(room: Resources, jobs: list[LocalJob]) -> Resources:
+    return Resources(
+        max(0, room.cpus - sum(job.cpus for job in jobs)),
+        max(0, room.memory_mb - sum(job.memory_mb for job in jobs)),
+        max(0, room.gpus - sum(job.gpus for job in jobs)),
+    )

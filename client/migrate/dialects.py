@@ -1,0 +1,113 @@
+"""How pyglidein spoke to each scheduler, and the `size_directives` that ask for the same."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from glideway.client.migrate.source import Section, Source
+from glideway.common.config import suggest
+
+_TORQUE_MEMORY = {
+    "pmem_only": "pmem={each}mb",
+    "pvmem": "pmem={each}mb,vmem={all}mb",
+    "vmem_only": "vmem={all}mb",
+    "mem_only": "mem={all}mb",
+}
+
+
+@dataclass(frozen=True)
+class Dialect:
+    scheduler: str
+    program: str
+    prefix: str  # of a directive in a job script
+    size_directives: Callable[[Section], list[str] | None]
+    name_options: tuple[str, ...] = ()
+    memory_margin: float = 1.05
+    has_memory_per_core: bool = True
+
+
+def dialect_of(source: Source) -> Dialect:
+    cluster = source["Cluster"]
+    if "scheduler" not in cluster:
+        raise cluster.refuse("scheduler", "is missing; is this a pyglidein site file?")
+    name = cluster.text("scheduler").lower()
+    if name not in _DIALECTS:
+        raise cluster.refuse("scheduler", f"is not known; {suggest(name, _DIALECTS)}")
+    return _DIALECTS[name]
+
+
+def _literal(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
+
+
+def _slurm(partition: Section) -> list[str] | None:
+    submit = partition.source["SubmitFile"]
+    if not (option := submit.text("gpu_submit")):
+        return None
+    gpus, counts = re.subn(r"%[dis]", "{gpus}", _literal(option))
+    if counts != 1:
+        raise submit.refuse("gpu_submit", "needs one %d, for the number of GPUs")
+    size = ["--nodes=1", "--ntasks-per-node={cpus}", "--mem={memory_mb}", gpus]
+    return [f"#SBATCH {option}" for option in (*size, "--time={walltime_minutes}")]
+
+
+def _torque(partition: Section) -> list[str]:
+    nodes = "nodes=1:ppn={cpus}"
+    if node_property := partition.text("node_property"):
+        nodes += f":{_literal(node_property)}"
+    if partition.flag("set_gpu_req", True):
+        requests = [nodes + "{if_no_gpus}", nodes + ":gpus={gpus}"]
+    else:
+        requests = [nodes]
+    forms = [form for key, form in _TORQUE_MEMORY.items() if partition.flag(key)]
+    # pyglidein divided a fixed size's memory among its cores only when told to.
+    undivided = partition.flag("whole_node") and "mem_per_core" not in partition
+    each = "{memory_mb}" if undivided else "{memory_per_cpu_mb}"
+    memory = (forms or ["pmem={each}mb,mem={all}mb"])[0].format(each=each, all="{memory_mb}")
+    return [f"#PBS -l {request}" for request in (*requests, memory, "walltime={walltime_hms}")]
+
+
+def _lsf(partition: Section) -> list[str]:
+    submit = partition.source["SubmitFile"]
+    host = submit.text("ref_host")
+    walltime = "{walltime_minutes}" + (f"/{_literal(host)}" if host else "")
+    options = [f"-W {walltime}", f"-M {_lsf_memory(submit)}", "-n {cpus}"]
+    own = [*submit.lines("custom_header"), *submit.lines("custom_middle")]
+    # Without a span, LSF may spread the slots over hosts. It refuses a second one.
+    if not any("span[" in text for text in (*own, partition.text("submit_command"))):
+        options.append('-R "span[hosts=1]"{if_multicore}')
+    return [f"#BSUB {option}" for option in options]
+
+
+def _lsf_memory(submit: Section) -> str:
+    per_megabyte = f"{1000 * submit.number('mem_scale', 1):.9g}"
+    if re.fullmatch("10*", per_megabyte):
+        return "{memory_mb}" + per_megabyte[1:]
+    if per_megabyte == "1024":
+        return "{memory_kb}"
+    advice = "-M now names its unit, MB; check that your LSF takes that"
+    submit.note("mem_scale", f"only 1.024 and powers of ten from 0.001 fit; {advice}", todo=True)
+    return "{memory_mb}MB"
+
+
+def _grid_engine(partition: Section) -> list[str]:
+    return [
+        "#$ -l h_rss={memory_per_cpu_mb}M",
+        "#$ -l tmpdir_size={disk_per_cpu_mb}M",
+        "#$ -l gpu={gpus}",
+        "#$ -pe multicore {cpus}{if_multicore}",
+        "#$ -l h_rt={walltime_hms}",
+    ]
+
+
+_GRID_ENGINE = Dialect("gridengine", "qsub", "#$", _grid_engine, ("-N",), has_memory_per_core=False)
+_DIALECTS = {
+    "htcondor": Dialect(
+        "htcondor", "condor_submit", "", lambda _: None, (), 1.1, has_memory_per_core=False
+    ),
+    "slurm": Dialect("slurm", "sbatch", "#SBATCH", _slurm, ("-J", "--job-name")),
+    "pbs": Dialect("torque", "qsub", "#PBS", _torque, ("-N",)),  # nodes=1:ppn=N is Torque's syntax
+    "lsf": Dialect("lsf", "bsub", "#BSUB", _lsf, ("-J",)),
+    "uge": _GRID_ENGINE,
+    "sge": _GRID_ENGINE,
+}

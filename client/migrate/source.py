@@ -1,0 +1,164 @@
+"""A pyglidein file, which remembers what was carried over and what was said about the rest."""
+
+import ast
+import configparser
+import re
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from glideway.common.config import read_text
+from glideway.common.errors import ConfigError
+
+SECTIONS = (
+    *("Mode", "Glidein", "Cluster", "SubmitFile"),
+    *("StartdChecks", "StartdLogging", "CustomEnv"),
+)
+# Indented, a directive continues a value, as in Python 2. Python 3 would take it for a comment.
+_COMMENT = re.compile(r"^(?![ \t]+#(?:PBS|SBATCH|BSUB|\$) +-)[ \t]*[#;].*", re.MULTILINE)
+_SECRET = re.compile(
+    r"(?:passw|secret|token|credential|(?:[_-]|api)key|[_-]pass)"
+    r"\w{0,30}(?<!file)(?<!dir)(?<!path)(?:\s*[=:]|\s+['\"\w])"
+    r"|://[^/\s]*@|signature=|bearer\s",
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Note:
+    key: str  # as "[Section] key"
+    text: str
+    todo: bool = False  # the admin must act before the first start
+
+    def __str__(self) -> str:
+        return f"{'TODO' if self.todo else 'Note'}: {self.key}: {self.text}"
+
+
+class Source:
+    def __init__(self, file: Path) -> None:
+        self.file = file
+        self.notes: list[Note] = []
+        self.sections: dict[str, dict[str, str]] = {}
+        self.handled: set[tuple[str, str]] = set()
+        parser = _parse(file)
+        for written in parser.sections():
+            name = next((s for s in SECTIONS if s.lower() == written.strip().lower()), written)
+            for key, value in parser[written].items():
+                ours = key if name == "CustomEnv" else key.lower()
+                self.sections.setdefault(name, {})[ours] = value.replace("%%", "%")
+                if (name, ours) != (written, key):
+                    self.note(
+                        f"[{written}] {key}",
+                        f"pyglidein ignored this spelling; it is read as [{name}] {ours}",
+                    )
+            self.sections.setdefault(name, {})
+
+    def __getitem__(self, name: str) -> "Section":
+        return Section(self, (name,))
+
+    def partition(self, name: str) -> "Section":
+        return Section(self, (name, "Cluster"))
+
+    def note(self, key: str, text: str, *, todo: bool = False) -> None:
+        self.notes.append(Note(key, text, todo))
+
+    def left_over(self) -> Iterator[tuple[str, str]]:
+        for name, keys in self.sections.items():
+            yield from ((name, key) for key in keys if (name, key) not in self.handled)
+
+
+@dataclass(frozen=True)
+class Section:
+    """Reading a key marks it as carried over. Errors never quote a value: it may be a secret."""
+
+    source: Source
+    names: tuple[str, ...]  # the first that has a key wins
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.source.sections.get(self._home(key), {})
+
+    def note(self, key: str, text: str, *, todo: bool = False) -> None:
+        self.source.handled.add((self._home(key), key))
+        self.source.note(f"[{self._home(key)}] {key}", text, todo=todo)
+
+    def refuse(self, key: str, problem: str) -> ConfigError:
+        return ConfigError(f"{self.source.file}: [{self._home(key)}] {key} {problem}")
+
+    def value(self, key: str, default: object = None) -> object:
+        """As pyglidein saw it: a Python literal, or else text."""
+        if key not in self:
+            return default
+        self.source.handled.add((self._home(key), key))
+        text = self.source.sections[self._home(key)][key]
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                value = ast.literal_eval(text)
+            str(value).encode()  # an escape may have made half a character
+        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            return text
+        return value
+
+    def lines(self, key: str) -> list[str]:
+        """Without those that seem to hold a secret."""
+        value = self.value(key, "")
+        text = value if isinstance(value, str) else self.source.sections[self._home(key)][key]
+        lines = [line.strip() for line in text.splitlines() if line.strip()]
+        safe = [line for line in lines if not _SECRET.search(f"{key}={line}")]
+        if safe != lines:
+            self.note(key, "a line may hold a secret, so it is left out; add it by hand", todo=True)
+        return safe
+
+    def text(self, key: str) -> str:
+        lines = self.lines(key)
+        if len(lines) > 1:
+            raise self.refuse(key, "must be one line; an indented line below it continues it")
+        return "".join(lines)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.value(key, default)
+        if value is None:
+            raise self.refuse(key, "is missing; add it")
+        if isinstance(value, str) and re.fullmatch(r"\d{1,9}", value):
+            return int(value)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < 1e12:
+            raise self.refuse(key, "must be a plain number, with no unit")
+        return value
+
+    def whole(self, key: str, default: int | None = None) -> int:
+        number = self.number(key, default)
+        if number != int(number):
+            self.note(key, f"is cut to the whole number {int(number)}")
+        return int(number)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.value(key, default)
+        if value and isinstance(value, str) and value.lower() not in ("true", "yes", "on"):
+            advice = "if you meant False, write it so and migrate again"
+            self.note(
+                key, f"is true here, since pyglidein took any text as true; {advice}", todo=True
+            )
+        return bool(value)
+
+    def _home(self, key: str) -> str:
+        sections = self.source.sections
+        return next((name for name in self.names if key in sections.get(name, {})), self.names[0])
+
+
+class _Parser(configparser.ConfigParser):
+    def optionxform(self, optionstr: str) -> str:
+        return optionstr
+
+
+def _parse(file: Path) -> configparser.ConfigParser:
+    # Not strict: Python 2 merged repeated sections and keys, and real files rely on it.
+    parser = _Parser(strict=False, interpolation=None, comment_prefixes=())
+    try:
+        parser.read_string(_COMMENT.sub("", read_text(file)))
+    except configparser.MissingSectionHeaderError as error:
+        problem = f"line {error.lineno} comes before any [section]; is this a pyglidein file?"
+        raise ConfigError(f"{file}: {problem}") from None
+    except configparser.ParsingError as error:
+        line = error.errors[0][0]
+        raise ConfigError(f"{file}: line {line} is neither `key = value` nor `[section]`") from None
+    return parser

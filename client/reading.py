@@ -1,0 +1,128 @@
+"""Turns one reading of the queue, good or failed, into a report."""
+
+import logging
+import secrets
+import time
+from collections.abc import Callable
+
+from glideway.client import schedulers
+from glideway.client.events import OVERLAP, fresh_events, to_finished, to_starts
+from glideway.client.metrics import MAX_PARTITIONS, summarize
+from glideway.client.settings import ClientSettings
+from glideway.client.snapshot import Snapshot
+from glideway.client.tally import Tally, advance
+from glideway.client.usage import measure
+from glideway.common import VERSION
+from glideway.common.commandlines import Overrides
+from glideway.common.errors import SchedulerError
+from glideway.common.fields import MAX_TEXT
+from glideway.common.jobs import MAX_FINISHED
+from glideway.common.messages import MAX_NOTES, Report
+from glideway.common.runner import Runner
+from glideway.common.usage import Usage, period_start
+
+log = logging.getLogger(__name__)
+_ONLY_LOCAL = "no batch system is on the PATH, so this is the `local` queue; set `scheduler`"
+
+
+class Reader:
+    def __init__(self, settings: ClientSettings) -> None:
+        self.settings = settings
+        overrides = Overrides(settings.commands, settings.command_prefix)
+        self.runner = Runner(settings.command_timeout, overrides=overrides)
+        self.scheduler_name = schedulers.resolve(settings.scheduler)
+        self.scheduler = schedulers.create(settings, self.runner)
+        self._found_nothing = (settings.scheduler, self.scheduler_name) == ("auto", "local")
+
+    def look(self) -> tuple[Report, Snapshot]:
+        """A report that stands alone, and so has no `submitted`. Raises SchedulerError."""
+        report, snapshot = _readable(*self.read(None))
+        report.total, report.partitions = summarize(snapshot, self.settings.site)
+        return report, snapshot
+
+    def next_report(self, tally: Tally | None) -> tuple[Report, Tally | None, Snapshot | None]:
+        """After a failed reading the tally stays, so the next good one covers the gap."""
+        if self._found_nothing and tally and tally.scheduler != "local":
+            problem = f"{tally.scheduler} is no longer found; check the client's PATH"
+            return self.blank_report(f"{problem}, or set `scheduler`"), tally, None
+        report, snapshot = self.read((tally.time if tally else time.time()) - OVERLAP)
+        if snapshot:
+            site = self.settings.required_site()
+            before = tally
+            tally, report.total, report.partitions = advance(before, snapshot, site)
+            tally.scheduler = self.scheduler_name
+            tally.told = self._add_events(report, snapshot, before)
+            tally.usage_period = self._add_usage(report, before.usage_period if before else 0)
+        return report, tally, snapshot
+
+    def read_usage(self, now: float) -> tuple[Usage, list[str]]:
+        """A machine report, and what is missing from it. Raises SchedulerError."""
+        report, snapshot = _readable(*self._attempt(self.scheduler.read_in_detail))
+        return Usage(now, measure(snapshot)), report.notes
+
+    def _add_usage(self, report: Report, last_period: int) -> int:
+        """Returns the last period that has its machine report."""
+        table = self.settings.machine_reports
+        if not table or (period := period_start(report.time, table.interval)) == last_period:
+            return last_period
+        try:
+            report.usage, _ = self.read_usage(report.time)
+        except SchedulerError as error:
+            report.add_note(f"the machine report must wait: {error}")
+            return last_period
+        return period
+
+    def _add_events(self, report: Report, snapshot: Snapshot, before: Tally | None) -> set[str]:
+        since, told = (before.time, before.told) if before else (snapshot.time, set())
+        started, finished, told = fresh_events(snapshot, since, told)
+        if before and not self.settings.own_jobs_only:
+            report.starts = to_starts(started, snapshot.time)
+            report.finished = to_finished(finished, self.settings.tool_pattern)
+            if len(finished) > MAX_FINISHED:
+                report.add_note(f"the times of {len(finished)} ended jobs are from a sample")
+        return told
+
+    def blank_report(self, error: str | None) -> Report:
+        return Report(
+            id=secrets.token_hex(12),
+            time=round(time.time(), 3),
+            interval=self.settings.interval,
+            scheduler=self.scheduler_name,
+            client_version=VERSION,
+            error=error and error[:MAX_TEXT],
+        )
+
+    def read(self, ended_since: float | None) -> tuple[Report, Snapshot | None]:
+        return self._attempt(lambda: self.scheduler.read(ended_since))
+
+    def _attempt(self, read: Callable[[], Snapshot]) -> tuple[Report, Snapshot | None]:
+        started = time.monotonic()
+        snapshot, error = None, None
+        try:
+            snapshot = read()
+        except SchedulerError as failure:
+            error = str(failure)
+        except Exception as failure:  # output that no adapter foresaw must not end the daemon
+            log.exception("the %s adapter failed", self.scheduler_name)
+            error = f"the adapter failed with {type(failure).__name__}; see the client's log"
+        report = self.blank_report(error)
+        report.read_seconds = round(time.monotonic() - started, 3)
+        if snapshot:
+            snapshot.all_users &= not self.settings.own_jobs_only
+            if self._found_nothing:
+                snapshot.notes.append(_ONLY_LOCAL)
+            report.notes = _notes(snapshot)
+        return report, snapshot
+
+
+def _readable(report: Report, snapshot: Snapshot | None) -> tuple[Report, Snapshot]:
+    if not snapshot:
+        raise SchedulerError(f"the queue of {report.scheduler} is unreadable: {report.error}")
+    return report, snapshot
+
+
+def _notes(snapshot: Snapshot) -> list[str]:
+    notes = [note[:MAX_TEXT] for note in snapshot.notes[: MAX_NOTES // 2]]
+    if (count := len(snapshot.partition_names())) > MAX_PARTITIONS:
+        notes.append(f"only {MAX_PARTITIONS} of {count} partitions are listed; the total has all")
+    return notes

@@ -1,0 +1,86 @@
+"""Turns the rows of `qstat` into jobs. Bad text raises ValueError."""
+
+import functools
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+
+from glideway.client.schedulers.gridengine.format import Complexes, parse_seconds, parse_tasks
+from glideway.client.schedulers.gridengine.listing import Details, Listing, Row
+from glideway.client.schedulers.parsing import apply_throttle
+from glideway.client.snapshot import Job, State
+
+
+def to_jobs(listing: Listing, complexes: Complexes, user: str) -> list[Job]:
+    """A parallel job has a row in each queue instance, or even for each slot."""
+    queues = tuple(dict.fromkeys(instance.queue for instance in listing.instances))
+    by_id = defaultdict(list)
+    for row in listing.rows:
+        by_id[row.id].append(row)
+    return [_to_job(rows, queues, complexes, user) for rows in by_id.values()]
+
+
+def with_details(jobs: list[Job], details: Mapping[str, Details]) -> Iterator[Job]:
+    """Adds submission times, and holds the tasks that exceed their array's `-tc`."""
+    active = Counter(job.origin for job in jobs if job.started_at)
+    for job in jobs:
+        submitted_at, throttle = details.get(job.origin, Details())
+        job.submitted_at = job.submitted_at or submitted_at
+        if throttle and job.state is State.IDLE:
+            room = throttle - active[job.origin]
+            active[job.origin] += job.count
+            yield from apply_throttle(job, room)
+        yield job
+
+
+def date_eligibility(
+    jobs: Iterable[Job], known: Mapping[str, float], now: float
+) -> dict[str, float]:
+    """Grid Engine keeps no time of release, so the last reading that saw a job held stands in.
+
+    Sets `eligible_at`, and returns what the next reading needs to know.
+    """
+    since: dict[State, dict[str, float]] = defaultdict(dict)
+    for job in jobs:
+        job.eligible_at = max(job.submitted_at, known.get(job.origin, 0))
+        since[job.state][job.origin] = now if job.state is State.HELD else job.eligible_at
+    return since[State.RUNNING] | since[State.HELD] | since[State.IDLE]
+
+
+def _to_job(rows: list[Row], queues: tuple[str, ...], complexes: Complexes, user: str) -> Job:
+    row = rows[0]
+    places = [each.instance.partition("@") for each in rows if each.instance]
+    slots = row.parallel_slots or sum(each.slots for each in rows)
+    size = complexes.size(row.requests, slots, len({host for _, _, host in places}) or 1)
+    in_queues = tuple(dict.fromkeys(queue for queue, _, _ in places))
+    return Job(
+        id=row.id,
+        array_id=row.number if row.tasks else "",
+        count=sum(map(len, parse_tasks(row.tasks))) if row.tasks else 1,
+        state=_state(row),
+        partitions=in_queues or _matching(row.wanted_queues, queues),
+        cpus=size.cpus,
+        memory_mb=size.memory_mb,
+        gpus=size.gpus,
+        submitted_at=row.submitted_at,
+        started_at=0 if row.waits else row.started_at,
+        walltime=parse_seconds(row.requests.get("h_rt") or row.requests.get("s_rt", "")),
+        own=row.owner == user,
+        label=row.name if row.owner == user else "",
+    )
+
+
+def _state(row: Row) -> State:
+    letters = set(row.state)
+    if row.waits:
+        return State.HELD if letters & set("hE") else State.IDLE
+    if letters & set("sST"):
+        return State.HELD
+    return State.RUNNING if letters & set("rt") else State.UNKNOWN
+
+
+@functools.lru_cache(maxsize=1024)
+def _matching(wanted: tuple[str, ...], queues: tuple[str, ...]) -> tuple[str, ...]:
+    """A job that names no queue waits for all of them."""
+    patterns = [part for each in wanted or ["*"] for part in each.partition("@")[0].split("|")]
+    return tuple(queue for queue in queues if any(fnmatchcase(queue, p or "*") for p in patterns))

@@ -1,0 +1,94 @@
+"""What qsub is given, and what its answers mean."""
+
+import math
+import re
+
+from glideway.client.glideins.launch import Launch
+from glideway.client.schedulers.gridengine.format import Complexes
+from glideway.client.schedulers.submitting import last_id
+from glideway.common.errors import RejectedError
+from glideway.common.runner import CommandError
+
+_HEAD = ("#!/bin/bash", "#$ -wd /tmp", "#$ -notify")  # a signal that can be caught, before SIGKILL
+# No later option undoes these: they add jobs, hide options from us, or queue nothing.
+_FORBIDDEN = re.compile(r"(?<!\S)(-t|-@|-C|-verify|-help|--|-w\s+[vp])(?!\S)")
+_VALUES_TAKEN = {  # every other option takes one
+    **dict.fromkeys(["-clear", "-cwd", "-h", "-hard", "-notify", "-soft", "-terse", "-V"], 0),
+    "-pe": 2,
+    "-binding": 2,
+    "-clears": 2,
+    "-adds": 3,
+    "-mods": 3,
+}
+_JOB_ID = re.compile(r"^(?:Your job(?:-array)? )?(\d+)(?:\.[\d:-]+)?(?: \(.*)?$", re.MULTILINE)
+# "Unable to run job" alone is not enough: a lost reply begins the same.
+_REFUSAL = re.compile(
+    r"job (was )?rejected|unknown resource|no suitable queues|denied:|invalid option"
+    r"|unknown option|only \d+ jobs are allowed|unable to read script file",
+    re.IGNORECASE,
+)
+
+
+def script(launch: Launch, parallel_environment: str, complexes: Complexes) -> str:
+    directives = launch.directives(_size_directives(launch, parallel_environment, complexes))
+    text = "\n".join([*_HEAD, *directives, "unset LC_ALL", launch.body])  # LC_ALL was for qsub
+    for line in re.findall(r"^#\$(.*)", text, re.MULTILINE):  # qsub heeds them anywhere
+        _check(re.sub("[\"']", "", line), "directives")
+    return text
+
+
+def command(launch: Launch) -> list[str]:
+    """Options beat directives, and later options beat earlier ones."""
+    arguments = launch.kind.submit_arguments
+    _check(" ".join(arguments), "submit_arguments")
+    _check_for_a_script(arguments)
+    return [
+        "qsub",
+        *(["-q", launch.queue] if launch.queue else []),
+        *arguments,
+        *("-terse", "-b", "n", "-sync", "n", "-r", "n", "-S", "/bin/bash", "-N", launch.tag),
+        *("-j", "y", "-o", _log_pattern(launch)),
+        *(["-t", f"1-{launch.count}"] if launch.count > 1 else []),
+    ]
+
+
+def parse_reply(output: str) -> str:
+    return last_id("qsub", _JOB_ID.findall(output), output)
+
+
+def is_refusal(error: CommandError) -> bool:
+    failed = error.code is not None and not _JOB_ID.search(error.stdout)
+    return failed and bool(_REFUSAL.search(error.stderr))
+
+
+def _size_directives(launch: Launch, parallel_environment: str, complexes: Complexes) -> list[str]:
+    memory, gpus = complexes
+    megabytes = "{memory_per_cpu_mb}" if memory.per == "slot" else "{memory_mb}"
+    share = launch.shape.gpus / (launch.shape.cpus if gpus.per == "slot" else 1)
+    return [
+        f"#$ -pe {parallel_environment} {{cpus}}{{if_multicore}}",
+        f"#$ -l {memory.name}={megabytes}M",
+        *([f"#$ -l {gpus.name}={math.floor(share * 1e5) / 1e5:g}"] if share else []),
+        "#$ -l h_rt={walltime_hms}",
+    ]
+
+
+def _check(options: str, setting: str) -> None:
+    if found := _FORBIDDEN.search(options):
+        raise RejectedError(f"with {found[0]!r}, glideins cannot be counted; mend `{setting}`")
+
+
+def _check_for_a_script(arguments: list[str]) -> None:
+    expected = 0
+    for word in arguments:
+        if re.match("-[A-Za-z]", word):
+            expected = _VALUES_TAKEN.get(word, 1)
+        elif (expected := expected - 1) < 0:
+            raise RejectedError(f"qsub would run {word!r} of `submit_arguments`; remove it")
+
+
+def _log_pattern(launch: Launch) -> str:
+    folder = str(launch.log_dir.absolute())
+    if re.search("[,:$\n]", folder):
+        raise RejectedError("Grid Engine cannot log to a path with , : or $; change `log_dir`")
+    return f"{folder}/{launch.tag}.$JOB_ID.$TASK_ID.log"

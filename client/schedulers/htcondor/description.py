@@ -1,0 +1,102 @@
+"""The submit description of a launch."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from glideway.client.glideins.launch import Launch
+from glideway.common.errors import RejectedError
+
+_SIZE = (
+    "request_cpus = {cpus}",
+    "request_memory = {memory_mb}",
+    "request_disk = {disk_mb}M",
+    "request_gpus = {gpus}",
+)
+# Only this form is taken: a `queue`, an `if` or a continued line could undo what follows it.
+_ASSIGNMENT = re.compile(r"\s*(\+?[A-Za-z_][\w.]*)\s*=\s*(.*?)(?<!\\)", re.ASCII)
+# Commands and attributes that are ours to set, as `_plain` spells them.
+_RESERVED = re.compile(
+    r"glidewaytag|executable|cmd|transferexecutable|initialdir|iwd|output|out|stdout"
+    r"|outputdestination|transferout(put.*)?|shouldtransferfiles|whentotransferoutput"
+    r"|onexit(remove|hold)|(job)?maxretries|retryuntil|(success)?checkpointexitcode|numjobstarts"
+    r"|successexitcode|periodicrelease|leave(job)?inqueue|max(idle|materialize)|(job)?materialize.*"
+)
+_MERGED = ("requirements", "periodicremove", "transferinputfiles", "transferinput")
+
+
+def script_file(launch: Launch) -> Path:
+    return launch.log_dir.absolute() / f"{launch.tag}.sh"
+
+
+def script(launch: Launch) -> str:
+    return f"#!/bin/bash\nexec 2>&1\n{launch.body}"
+
+
+def describe(launch: Launch, partition_attribute: str | None) -> str:
+    """Defaults, then the site's lines, then ours: the last assignment counts."""
+    lines = ["universe = vanilla", "getenv = false", "notification = never"]
+    lines.append("stream_output = true")  # else a removed or evicted job leaves no log
+    if partition_attribute and launch.queue:
+        quoted = re.sub(r'(["\\])', r"\\\1", launch.queue)
+        lines.append(f'MY.{partition_attribute} = "{_literal(quoted)}"')
+    merged: dict[str, list[str]] = {name: [] for name in _MERGED}
+    for key, value in _site_assignments(launch):
+        if _plain(key) in merged:
+            merged[_plain(key)] += filter(None, [value])
+        elif not _RESERVED.fullmatch(_plain(key)):
+            lines.append(f"{key} = {value}")
+    return "\n".join([*lines, *_own_lines(launch, merged), f"queue {launch.count}\n"])
+
+
+def _own_lines(launch: Launch, site: dict[str, list[str]]) -> list[str]:
+    inputs = [*map(_input, launch.inputs), *site["transferinputfiles"], *site["transferinput"]]
+    unstarted = "(MY.NumJobStarts ?: 0) == 0"
+    endings = ["(JobStatus == 1 || JobStatus == 5) && NumJobStarts > 0"]
+    if walltime := launch.shape.walltime:
+        endings.append(f"member(JobStatus, {{2, 7}}) && time() - JobCurrentStartDate > {walltime}")
+    return [
+        f'MY.GlidewayTag = "{launch.tag}"',
+        f"initialdir = {_literal(launch.log_dir.absolute())}",
+        f"executable = {_literal(script_file(launch))}",
+        f"output = {launch.tag}.$(ClusterId).$(ProcId).log",
+        "should_transfer_files = yes",
+        "when_to_transfer_output = on_exit",
+        *([f"transfer_input_files = {','.join(inputs)}"] if inputs else []),
+        'transfer_output_files = ""',
+        "on_exit_remove = true",
+        "requirements = " + " && ".join(f"({e})" for e in [unstarted, *site["requirements"]]),
+        "periodic_remove = "
+        + " || ".join(f"(({e}) is true)" for e in [*endings, *site["periodicremove"]]),
+    ]
+
+
+def _site_assignments(launch: Launch) -> Iterator[tuple[str, str]]:
+    appended = [word for word in launch.kind.submit_arguments if word not in ("-a", "-append")]
+    for setting, lines in ("directives", launch.directives(_SIZE)), ("submit_arguments", appended):
+        for line in map(str.strip, lines):
+            if not line or line.startswith("#"):
+                continue
+            match = _ASSIGNMENT.fullmatch(line)
+            if not match or match[1].lower() == "queue":
+                raise RejectedError(
+                    f"HTCondor cannot take {line!r} of `{setting}`; write `key = value`"
+                )
+            yield match[1], match[2]
+
+
+def _plain(key: str) -> str:
+    return re.sub(r"^\+|^my\.|_", "", key.lower())
+
+
+def _input(path: Path) -> str:
+    if "," in str(path.absolute()):
+        raise RejectedError(f"HTCondor cannot transfer {path}, as its path has a comma; move it")
+    return _literal(path.absolute())
+
+
+def _literal(value: object) -> str:
+    text = str(value)
+    if "$$" in text or not text.isprintable() or text.endswith(("\\", " ")):
+        raise RejectedError(f"a submit description cannot hold {text!r}; choose a plainer name")
+    return text.replace("$", "$(DOLLAR)")

@@ -1,0 +1,119 @@
+"""Calls the API server through kubectl, which knows every way to log in."""
+
+import re
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Generic, TypeVar
+from urllib.parse import urlencode, urlsplit
+
+import msgspec
+from msgspec import Struct, field
+
+from glideway.client.schedulers.cancelling import batches
+from glideway.common.errors import SchedulerError
+from glideway.common.runner import CommandError, Runner
+
+T = TypeVar("T")
+PAGE_SIZE = 1000
+_NAMES_PER_CALL = 200
+_KEEPS_PATH_SINCE = (1, 34)
+_REFUSAL = re.compile(
+    r"^(Error from server \((Forbidden|BadRequest|Invalid|NotFound|RequestEntityTooLarge)\)"
+    r"|The \w+ .*is invalid|error: You must be logged in|The connection to .* was refused)",
+    re.MULTILINE,
+)
+
+
+class Cursor(Struct):
+    token: str = field(name="continue", default="")
+
+
+class Page(Struct, Generic[T]):
+    items: list[T]
+    metadata: Cursor
+
+
+def decode(output: str | bytes, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(output, type=kind)
+    except msgspec.DecodeError:  # the exception may quote what a user wrote
+        raise SchedulerError(
+            "kubectl printed output that is cut off or not in the form asked for; "
+            "check that no wrapper changes its output"
+        ) from None
+
+
+def answered(error: CommandError, *reasons: str) -> bool:
+    """Whether the API server itself gave one of these reasons."""
+    return any(f"Error from server ({reason})" in error.stderr for reason in reasons)
+
+
+def is_refusal(error: CommandError) -> bool:
+    return error.code == 1 and bool(_REFUSAL.search(error.stderr))
+
+
+class Api:
+    """Paths are those below /api/v1."""
+
+    def __init__(self, runner: Runner, context: str | None) -> None:
+        self._runner = runner
+        self._kubectl = ["kubectl", f"--context={context}"] if context else ["kubectl"]
+
+    def get(self, path: str, **query: object) -> str:
+        return self._run("get", "--raw", self._url(path, query))
+
+    def each(self, path: str, page_type: type[Page[T]], **query: object) -> Iterator[T]:
+        """Holds one page at a time; `kubectl get pods` would gather them all before printing."""
+        query["limit"] = PAGE_SIZE
+        while True:
+            page = decode(self.get(path, **query), page_type)
+            yield from page.items
+            if not page.metadata.token:
+                return
+            if page.metadata.token == query.get("continue"):
+                raise SchedulerError("kubectl printed one page twice; check any wrapper or proxy")
+            query["continue"] = page.metadata.token
+
+    def create(self, path: str, manifest: object) -> str:
+        return self._send("create", self._url(path, {"fieldValidation": "Strict"}), manifest)
+
+    def delete_unchanged(self, path: str, uid: str, version: str) -> None:
+        """The server compares and deletes in one step. What has changed or gone is left."""
+        options = {"preconditions": {"uid": uid, "resourceVersion": version}}
+        try:
+            self._send("delete", self._url(path, {}), options)
+        except CommandError as error:
+            if not answered(error, "Conflict", "NotFound"):
+                raise
+
+    def delete_pods(self, namespace: str, names: Sequence[str]) -> None:
+        flags = f"--namespace={namespace}", "--wait=false", "--ignore-not-found"
+        for some in batches(names, _NAMES_PER_CALL):
+            self._run("delete", "pods", *flags, *some)
+
+    @cached_property
+    def _root(self) -> str:
+        """Gateways choose the cluster by the path of the server's URL. An old --raw drops it."""
+        try:
+            url = self._run("config", "view", "--minify", "-o=jsonpath={..cluster.server}")
+        except CommandError as error:
+            if "current-context must exist" not in error.stderr:
+                raise
+            return ""  # in a pod, there is no kubeconfig
+        path = urlsplit(url.strip()).path.rstrip("/") if "://" in url else ""
+        return path if path and self._release() < _KEEPS_PATH_SINCE else ""
+
+    def _release(self) -> tuple[int, ...]:
+        if not (found := re.search(r"v(\d+)\.(\d+)", self._run("version", "--client"))):
+            raise SchedulerError("`kubectl version` named no release; check any wrapper")
+        return tuple(map(int, found.groups()))
+
+    def _url(self, path: str, query: dict[str, object]) -> str:
+        return f"{self._root}/api/v1/{path}?{urlencode(query)}".rstrip("?")
+
+    def _send(self, verb: str, url: str, body: object) -> str:
+        return self._run(verb, "--raw", url, "-f", "-", stdin=msgspec.json.encode(body).decode())
+
+    def _run(self, *arguments: str, stdin: str = "") -> str:
+        # A user's kuberc could add flags, such as one that asks before deleting.
+        return self._runner.run([*self._kubectl, *arguments], env={"KUBERC": "off"}, stdin=stdin)

@@ -1,0 +1,134 @@
+"""A glidein as a pod, and the Secret that carries its script and files."""
+
+import base64
+import json
+from typing import Any
+
+from glideway.client.glideins.launch import Launch
+from glideway.client.schedulers.kubernetes.pods import TAG_LABEL
+from glideway.client.settings import KubernetesSettings, Toleration
+from glideway.common.errors import RejectedError
+
+Manifest = dict[str, Any]
+MAX_SECRET_BYTES = 2**20  # the API server's limit
+_NOBODY = 65534  # HTCondor needs an account with a name, and nearly every image has this one
+_OF_CONTAINER = {"env", "envFrom", "imagePullPolicy", "volumeMounts"}
+_FIXED = {"containers", "restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken"}
+
+
+def pod_name(launch: Launch) -> str:
+    return launch.tag.replace(".", "-")
+
+
+def pod(launch: Launch, settings: KubernetesSettings) -> Manifest:
+    _check(launch, settings)
+    container = _container(launch, settings)
+    spec = {
+        "restartPolicy": "Never",
+        "activeDeadlineSeconds": launch.shape.walltime,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            **dict.fromkeys(("runAsUser", "runAsGroup", "fsGroup"), _NOBODY),
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "nodeSelector": settings.node_selector,
+        "tolerations": list(map(_toleration, settings.tolerations)),
+        "containers": [container],
+        "volumes": [
+            {"name": "work", "emptyDir": {}},
+            {"name": "given", "secret": {"secretName": pod_name(launch), "defaultMode": 0o440}},
+        ],
+    }
+    for line in launch.directives([]):
+        for name, value in _fields(line).items():
+            target = container if name in _OF_CONTAINER else spec
+            target[name] = _merged(target.get(name), value)
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": _metadata(launch), "spec": spec}
+
+
+def secret(launch: Launch, data: dict[str, str], pod_uid: str) -> Manifest:
+    """The pod owns it, so the cluster deletes it with the pod even if this client is gone."""
+    owner = {"apiVersion": "v1", "kind": "Pod", "name": pod_name(launch), "uid": pod_uid}
+    metadata = _metadata(launch) | {"ownerReferences": [owner]}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}
+
+
+def secret_data(launch: Launch) -> dict[str, str]:
+    files = {"job": launch.body.encode()}
+    for number, path in enumerate(launch.inputs):
+        try:
+            with path.open("rb") as file:
+                files[f"input{number}"] = file.read(MAX_SECRET_BYTES + 1)
+        except OSError as error:
+            raise RejectedError(f"cannot read {path} ({error.strerror})") from None
+        if sum(map(len, files.values())) > MAX_SECRET_BYTES:
+            raise RejectedError(f"{path} does not fit in a Secret of 1 MB; put it in the image")
+    return {key: base64.b64encode(content).decode() for key, content in files.items()}
+
+
+def _check(launch: Launch, settings: KubernetesSettings) -> None:
+    if not settings.image:
+        raise RejectedError("set `kubernetes.image` to an image that has bash and HTCondor")
+    if launch.kind.submit_arguments:
+        raise RejectedError("kubernetes takes no `submit_arguments`; use `directives`")
+    if launch.kind.queue not in (None, "", settings.namespace):
+        raise RejectedError("glideins go to `kubernetes.namespace`; set that, and remove `queue`")
+
+
+def _metadata(launch: Launch) -> Manifest:
+    return {"name": pod_name(launch), "labels": {TAG_LABEL: launch.tag}}
+
+
+def _container(launch: Launch, settings: KubernetesSettings) -> Manifest:
+    shape = launch.shape
+    size = {"cpu": str(shape.cpus), "memory": f"{launch.memory_mb}Mi"}
+    if shape.disk_mb:
+        size["ephemeral-storage"] = f"{shape.disk_mb}Mi"
+    if shape.gpus:
+        size[settings.gpu_resource] = str(shape.gpus)
+    inputs = [
+        {"name": "given", "mountPath": f"/work/{path.name}", "subPath": f"input{number}"}
+        for number, path in enumerate(launch.inputs)
+    ]
+    return {
+        "name": "glidein",
+        "image": settings.image,
+        "command": ["bash", "/glideway/job"],
+        "workingDir": "/work",
+        "env": [{"name": name, "value": "/work"} for name in ("HOME", "TMPDIR")],
+        "resources": {"requests": size, "limits": size},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [
+            {"name": "work", "mountPath": "/work"},
+            {"name": "given", "mountPath": "/glideway/job", "subPath": "job"},
+            *inputs,
+        ],
+    }
+
+
+def _toleration(toleration: Toleration) -> Manifest:
+    operator = "Exists" if toleration.value is None else "Equal"
+    return {k: v for k, v in toleration._asdict().items() if v} | {"operator": operator}
+
+
+def _fields(directive: str) -> Manifest:
+    try:
+        fields: Manifest = json.loads(f"{{{directive}}}")
+    except (ValueError, RecursionError):
+        raise RejectedError(
+            "on kubernetes, each of `directives` is a field of the pod's spec in JSON, such as "
+            f"""'"priorityClassName": "low"'; mend the one that begins {directive[:20]!r}"""
+        ) from None
+    for name in _FIXED.intersection(fields):
+        raise RejectedError(f"Glideway sets a pod's {name} itself; remove it from `directives`")
+    return fields
+
+
+def _merged(ours: object, theirs: object) -> object:
+    if isinstance(ours, dict) and isinstance(theirs, dict):
+        return ours | theirs
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return ours + theirs
+    return theirs

@@ -1,0 +1,119 @@
+"""The queue that Glideway itself runs on this machine."""
+
+import contextlib
+import math
+import shlex
+import socket
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+
+from glideway.client.glideins.launch import Launch
+from glideway.client.localqueue.model import JobSpec, LocalJob, Outcome, Phase, left_over
+from glideway.client.localqueue.queue import LocalQueue
+from glideway.client.schedulers.base import Scheduler
+from glideway.client.schedulers.cancelling import ours
+from glideway.client.schedulers.submitting import inherited_environment, make_log_dir
+from glideway.client.settings import ClientSettings
+from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.common.errors import ConfigError, RejectedError, SchedulerError, StateError
+from glideway.common.messages import Resources
+from glideway.common.runner import Runner
+
+PARTITION = "main"
+
+
+class Local(Scheduler):
+    def __init__(self, settings: ClientSettings, runner: Runner) -> None:
+        super().__init__(settings, runner)
+        if (settings.tool_attribute or "name").lower() != "name":
+            raise ConfigError('local jobs have only a name; set `tool_attribute` to "name"')
+
+    @classmethod
+    def installed(cls) -> bool:
+        return True
+
+    @property
+    def queue(self) -> LocalQueue:
+        return LocalQueue(self.settings.state_dir, self.settings.local)
+
+    def read(self, ended_since: float | None) -> Snapshot:
+        with _as_scheduler_error():
+            size, jobs = self.queue.read(ended_since)
+        names_tool = bool(self.settings.tool_attribute)
+        node = Node(
+            name=socket.gethostname(),
+            partitions=(PARTITION,),
+            total=size,
+            unused=left_over(size, [job for job in jobs if job.state == Phase.RUNNING]),
+            usable=True,
+        )
+        return Snapshot(
+            time=time.time(),
+            jobs=[_job(job, names_tool) for job in jobs],
+            nodes=[node],
+            partitions={PARTITION: True},
+        )
+
+    def render(self, launch: Launch) -> str:
+        if launch.kind.submit_arguments:
+            raise RejectedError("the local scheduler takes no `submit_arguments`; remove them")
+        log = shlex.quote(str(launch.log_dir.absolute() / launch.tag))
+        redirect = f'exec >>{log}."$GLIDEWAY_LOCAL_JOB_ID".log 2>&1 || exit'
+        return "\n".join(["#!/bin/bash", redirect, *launch.directives(()), launch.body])
+
+    def submit(self, launch: Launch) -> str:
+        spec = JobSpec(
+            script=self.render(launch),
+            name=launch.tag,
+            resources=Resources(launch.shape.cpus, launch.memory_mb, launch.shape.gpus),
+            walltime=launch.shape.walltime or None,
+            environment=inherited_environment("TMPDIR"),
+            folder=tempfile.gettempdir(),
+        )
+        make_log_dir(launch)
+        with _as_scheduler_error():
+            try:
+                return str(self.queue.submit(spec, count=launch.count, inherit=False)[0])
+            except SchedulerError as error:  # raised only before the commit
+                raise RejectedError(str(error)) from None
+
+    def cancel_pending(self, jobs: Sequence[Job]) -> None:
+        self._cancel(jobs, only_pending=True)
+
+    def remove(self, jobs: Sequence[Job]) -> None:
+        self._cancel(jobs, only_pending=False)
+
+    def _cancel(self, jobs: Sequence[Job], only_pending: bool) -> None:
+        wanted = {(job.id, job.label) for job in ours(jobs)}
+        with _as_scheduler_error():
+            ids = [job.id for job in self.queue.read()[1] if (str(job.id), job.name) in wanted]
+            self.queue.cancel(ids, only_pending=only_pending)
+
+
+@contextlib.contextmanager
+def _as_scheduler_error() -> Iterator[None]:
+    try:
+        yield
+    except (StateError, OSError) as error:
+        raise SchedulerError(str(error)) from None
+
+
+def _job(job: LocalJob, names_tool: bool) -> Job:
+    return Job(
+        id=str(job.id),
+        state=State(job.state),
+        partitions=(PARTITION,),
+        cpus=job.cpus,
+        memory_mb=job.memory_mb,
+        gpus=job.gpus,
+        submitted_at=job.submitted_at,
+        eligible_at=job.eligible_at or 0,
+        started_at=job.started_at or 0,
+        ended_at=job.ended_at or 0,
+        succeeded=job.outcome == Outcome.EXITED and job.exit_code == 0,
+        walltime=math.ceil(job.walltime or 0),
+        tool_text=job.name if names_tool and job.ended_at else "",
+        own=True,
+        label=job.name,
+    )

@@ -1,0 +1,88 @@
+"""What bsub is given, and what its answers mean."""
+
+import re
+from itertools import pairwise
+
+from glideway.client.glideins.launch import Launch
+from glideway.client.schedulers.submitting import last_id
+from glideway.common.errors import RejectedError
+from glideway.common.runner import CommandError
+
+# Each is left out where the site's own options match its pattern, so their order never matters.
+_SIZE = {
+    "#BSUB -n {cpus}": r" -n ",
+    '#BSUB -R "span[hosts=1]"': r"span\[",
+    '#BSUB -R "rusage[mem={memory_mb}MB/host]"': r"rusage\[[^]]*\bmem *=",
+    "#BSUB -M {memory_mb}MB": r" -M ",
+    '#BSUB -gpu "num={gpus}:j_exclusive=yes"': r" -gpu |ngpus_",
+    "#BSUB -W {walltime_minutes}": r" -W ",
+}
+_OURS_WITH_VALUE = ("-J", "-o", "-oo", "-e", "-eo")
+# These block, run a glidein again, or queue something else than our script.
+_FORBIDDEN = re.compile(r"-(I[SXps]*|K|Q|h|V|pack|json|yaml|jsdl\w*)")
+_JOB_ID = re.compile(r"^Job <(\d+)> is submitted", re.MULTILINE)
+# "Job not submitted" alone proves nothing: bsub also says so when it loses the reply.
+_REFUSAL = re.compile(
+    r"(no such queue|queue has been closed|cannot use the queue|aborted by esub|cannot exceed"
+    r"|too (many|few) (processors|tasks)|bad (resource requirement|host name|job name|argument)"
+    r"|job array index too large|pending job threshold reached|permission denied)"
+    r".*job not submitted|(illegal|invalid) option",
+    re.IGNORECASE,
+)
+_DOUBT = re.compile(r"time.?d? ?out|connect|please wait|still trying|is submitted", re.IGNORECASE)
+
+
+def script(launch: Launch) -> str:
+    own = " ".join(["", *_options(launch.kind.directives), *launch.kind.submit_arguments, ""])
+    directives = launch.directives([line for line in _SIZE if not re.search(_SIZE[line], own)])
+    _check(_options(directives), "directives")
+    if " -cwd " not in own:
+        directives.append("#BSUB -cwd /tmp")
+    return "\n".join(["#!/bin/bash", *directives, "unset LC_ALL LSB_NTRIES", launch.body])
+
+
+def command(launch: Launch) -> list[str]:
+    """Options beat directives."""
+    arguments = _site_arguments(launch.kind.submit_arguments)
+    queue = ["-q", launch.queue] if launch.queue and "-q" not in arguments else []
+    name = launch.tag + (f"[1-{launch.count}]" if launch.count > 1 else "")
+    log = _log_pattern(launch)
+    return ["bsub", *queue, *arguments, "-rn", "-J", name, "-o", log, "-e", log]
+
+
+def parse_reply(output: str) -> str:
+    return last_id("bsub", _JOB_ID.findall(output), output)
+
+
+def is_refusal(error: CommandError) -> bool:
+    """By its words alone: LSF's exit code, 255, is also that of a broken ssh connection."""
+    return bool(_REFUSAL.search(error.stderr)) and not _DOUBT.search(error.stderr + error.stdout)
+
+
+def _options(directives: list[str]) -> list[str]:
+    lines = [line.split() for line in directives]
+    return [word for words in lines if words[:1] == ["#BSUB"] for word in words[1:]]
+
+
+def _site_arguments(arguments: list[str]) -> list[str]:
+    """Without the options that we set."""
+    _check(arguments, "submit_arguments")
+    kept = []
+    for previous, word in pairwise(["", *arguments]):
+        if not word.startswith("-") and not previous.startswith("-"):
+            raise RejectedError(f"bsub would run {word!r} of `submit_arguments`; remove it")
+        if previous not in _OURS_WITH_VALUE and word not in (*_OURS_WITH_VALUE, "-r", "-rn"):
+            kept.append(word)
+    return kept
+
+
+def _check(words: list[str], setting: str) -> None:
+    for word in filter(_FORBIDDEN.fullmatch, words):
+        raise RejectedError(f"with {word!r}, glideins cannot be counted; mend `{setting}`")
+
+
+def _log_pattern(launch: Launch) -> str:
+    folder = str(launch.log_dir.absolute())
+    if "%" in folder:
+        raise RejectedError("LSF cannot log to a path with a percent sign; change `log_dir`")
+    return f"{folder}/{launch.tag}.%J.%I.log"

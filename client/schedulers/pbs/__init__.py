@@ -1,0 +1,1 @@
+"""The PBS family: PBS Pro and OpenPBS in `pro`, Torque in `torque`, and what they share."""

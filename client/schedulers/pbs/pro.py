@@ -1,0 +1,80 @@
+"""PBS Pro 18 and later, and OpenPBS, through their commands."""
+
+import shutil
+import time
+
+from glideway.client.schedulers.cancelling import IDS_PER_CALL, batches
+from glideway.client.schedulers.parsing import noting
+from glideway.client.schedulers.pbs.family import PbsFamily
+from glideway.client.schedulers.pbs.formats import Listing, from_json, queue_from_json
+from glideway.client.schedulers.pbs.jobs import JOB_ID, Records, select_request
+from glideway.client.schedulers.pbs.nodes import Queues, pbs_nodes
+from glideway.client.schedulers.pbs.qsub import Qsub
+from glideway.client.schedulers.pbs.values import Attributes, is_true
+from glideway.client.snapshot import Job, Node, Snapshot
+from glideway.common.errors import SchedulerError
+
+MAX_HISTORY = 5 * IDS_PER_CALL
+_SELECT = "#PBS -l select=1:ncpus={cpus}:mem={memory_mb}mb"
+
+
+class Pbs(PbsFamily):
+    commands = ("qstat", "qselect", "pbsnodes", "qsub", "qhold", "qrls", "qdel")
+    product = "PBS Pro 18 or later, or OpenPBS"
+    qsub = Qsub(
+        size=(
+            _SELECT + "{if_no_gpus}",
+            _SELECT + ":ngpus={gpus}",
+            "#PBS -l walltime={walltime_hms}",
+        ),
+        options="a:A:c:C:e:fhIj:J:k:l:m:M:N:o:p:P:q:r:R:S:u:v:VW:Xz",
+        forbidden="CIJRuz",
+        flags=("-f",),  # else it leaves a process behind, which later calls go through
+    )
+    _request = staticmethod(select_request)
+
+    @classmethod
+    def installed(cls) -> bool:
+        return all(map(shutil.which, ("qstat", "pbs_rstat")))
+
+    def _list_jobs(self) -> Records:
+        return queue_from_json(self._run("qstat", "-t", "-f", "-F", "json")).each_job()
+
+    def _read_jobs(self, ended_since: float | None) -> tuple[Snapshot, Attributes]:
+        jobs = self._to_jobs(self._list_jobs())
+        # After the queue, so that a job just submitted does not seem to begin in the future.
+        status = self._qstat("-B")
+        (server,) = status.servers.values()
+        snapshot = Snapshot(time=status.timestamp, jobs=jobs, nodes=None)
+        if ended_since is not None:
+            with noting(snapshot.notes, "finished jobs are missing, also from `submitted`"):
+                self._add_history(snapshot, server, ended_since)
+        return snapshot, server
+
+    def _add_history(self, snapshot: Snapshot, server: Attributes, since: float) -> None:
+        """The whole history may hold millions of jobs, so the server picks the recent ones."""
+        if not is_true(server.get("job_history_enable")):
+            raise SchedulerError("the server keeps none (job_history_enable)")
+        changed = time.strftime("-tm.ge.%Y%m%d%H%M.%S", time.gmtime(since))
+        ids = self._run("qselect", "-H", changed).split()
+        if not all(map(JOB_ID.fullmatch, ids)):
+            raise SchedulerError("qselect printed something other than job ids")
+        for batch in batches(ids[-MAX_HISTORY:]):
+            with self._parsing("qstat"):
+                ended = self._to_jobs(self._qstat("-x", "-t", "-E", ids=tuple(batch)).each_job())
+            asked = set(batch)  # any other record is an imitation, and could replace a live job
+            ended = [job for job in ended if job.id in asked or job.array_id in asked]
+            snapshot.jobs = list({job.id: job for job in snapshot.jobs + ended}.values())
+        if len(ids) > MAX_HISTORY:
+            raise SchedulerError(f"{len(ids)} ended, and a reading takes {MAX_HISTORY}")
+
+    def _read_queues(self) -> Queues:
+        return self._qstat("-Q").queues
+
+    def _read_nodes(self, queues: Queues, jobs: list[Job]) -> list[Node]:
+        # Without -v, a host whose vnodes differ has the state "<various>".
+        listing = from_json(self._run("pbsnodes", "-a", "-v", "-F", "json"))
+        return list(pbs_nodes(listing.nodes, queues))
+
+    def _qstat(self, *options: str, ids: tuple[str, ...] = ()) -> Listing:
+        return from_json(self._run("qstat", *options, "-f", "-F", "json", *ids))

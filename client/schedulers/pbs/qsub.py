@@ -1,0 +1,95 @@
+"""What qsub is given, and what its answers mean."""
+
+import getopt
+import re
+import shlex
+from dataclasses import dataclass
+
+from glideway.client.glideins.launch import Launch
+from glideway.client.schedulers.pbs.jobs import JOB_ID, name_for
+from glideway.client.schedulers.submitting import last_id, surely_refused
+from glideway.common.errors import RejectedError
+from glideway.common.runner import CommandError
+
+_PLAIN_PATH = re.compile(r"[\w./+=%~-]+", re.ASCII)
+# Only what the server or qsub itself says before a job exists. The rest may be a lost reply.
+_REFUSAL = re.compile(
+    r"unknown (queue|resource)|queue is not enabled|no default queue|access to queue is denied"
+    r"|job (violates|exceeds) queue|would exceed|maximum number of jobs|bad [ug]id|invalid account"
+    r"|illegal (-\w value|attribute or resource value)|invalid option|directive error|usage: qsub"
+    r"|unauthorized request|rejected by all possible destinations|cannot be used with"
+    r"|cannot locate feasible nodes|administratively rejected",
+    re.IGNORECASE,
+)
+_DOUBT = re.compile(r"time(d )?out|connect|socket|end of file|premature end", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Qsub:
+    size: tuple[str, ...]  # templates of directives
+    options: str  # all that it takes, as for getopt
+    forbidden: str  # these add jobs, or hide them, their id, their log or our directives
+    flags: tuple[str, ...] = ()
+
+    def script(self, launch: Launch) -> str:
+        directives = launch.directives(self.size)
+        for line in "\n".join(directives).splitlines():
+            if line.lstrip().startswith("#PBS"):
+                self._parse(_words(line.lstrip().removeprefix("#PBS")), "directives")
+        # LC_ALL was for qsub. Being a command, that line also ends the directives.
+        return "\n".join(["#!/bin/bash", *directives, "unset LC_ALL", launch.body])
+
+    def command(self, launch: Launch) -> list[str]:
+        """Options beat directives. Those of the site's that we set too are left out."""
+        if launch.count != 1:
+            raise RejectedError("qsub queues one glidein a call")
+        options, operands = self._parse(launch.kind.submit_arguments, "submit_arguments")
+        if operands:
+            raise RejectedError(f"qsub would run {operands[0]!r} of `submit_arguments`; remove it")
+        if launch.queue and "-q" not in dict(options):
+            options += self._parse(["-q", launch.queue], "queue")[0]
+        log = _log_path(launch)
+        ours = {"-N": name_for(launch.tag), "-S": "/bin/bash", "-r": "n"}
+        ours |= {"-c": "n"}  # else qhold may checkpoint and requeue a glidein that just started
+        ours |= {"-j": "oe", "-k": "n", "-o": log, "-e": log}
+        pairs = [*(pair for pair in options if pair[0] not in ours), *ours.items()]
+        return ["qsub", *self.flags, *(word for pair in pairs for word in self._spell(*pair))]
+
+    def _spell(self, option: str, value: str) -> list[str]:
+        return [option, value] if f"{option[1]}:" in self.options else [option]
+
+    def _parse(self, words: list[str], setting: str) -> tuple[list[tuple[str, str]], list[str]]:
+        try:
+            options, operands = getopt.gnu_getopt(words, self.options)
+        except getopt.GetoptError as error:
+            raise RejectedError(f"qsub's {error}; mend `{setting}`") from None
+        for option, value in options:
+            elsewhere = option == "-q" and "@" in value
+            waits = option == "-W" and re.search(r"(?i)\b(block|interactive)=[ty1]", value)
+            if option[1] in self.forbidden or elsewhere or waits:
+                given = f"{option} {value}".strip()
+                raise RejectedError(f"with {given!r}, glideins cannot be tracked; mend `{setting}`")
+        return options, operands
+
+
+def parse_reply(output: str) -> str:
+    ids = [line for line in map(str.strip, output.splitlines()) if JOB_ID.fullmatch(line)]
+    return last_id("qsub", ids, output)
+
+
+def is_refusal(error: CommandError) -> bool:
+    return surely_refused(error, _REFUSAL, _DOUBT)
+
+
+def _words(directive: str) -> list[str]:
+    try:
+        return shlex.split(re.sub(r"""\s#[^"']*$""", "", directive))
+    except ValueError:
+        raise RejectedError("a line of `directives` has a quote that is not closed") from None
+
+
+def _log_path(launch: Launch) -> str:
+    path = f"{launch.log_dir.absolute()}/{launch.tag}.job.log"
+    if not _PLAIN_PATH.fullmatch(path):  # a colon names a host, and scp copies the file
+        raise RejectedError("PBS needs a path of letters, digits and ./_-+=%~; change `log_dir`")
+    return path

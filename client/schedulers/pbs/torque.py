@@ -1,0 +1,67 @@
+"""Torque 4 and later, through its commands."""
+
+import shutil
+import time
+
+from glideway.client.schedulers.pbs.family import PbsFamily
+from glideway.client.schedulers.pbs.formats import from_text, from_xml
+from glideway.client.schedulers.pbs.jobs import Records, nodes_request
+from glideway.client.schedulers.pbs.nodes import Queues, torque_nodes
+from glideway.client.schedulers.pbs.qsub import Qsub
+from glideway.client.schedulers.pbs.values import Attributes, is_true, number
+from glideway.client.snapshot import Job, Node, Snapshot, State
+
+
+class Torque(PbsFamily):
+    commands = ("qstat", "pbsnodes", "qsub", "qhold", "qrls", "qdel")
+    product = "Torque 4 or later"
+    qsub = Qsub(
+        size=(
+            "#PBS -l nodes=1:ppn={cpus}{if_no_gpus}",
+            "#PBS -l nodes=1:ppn={cpus}:gpus={gpus}",
+            "#PBS -l mem={memory_mb}mb",
+            "#PBS -l walltime={walltime_hms}",
+        ),
+        options="a:A:b:c:C:d:D:e:EfF:hi:Ij:J:k:K:l:L:m:M:nN:o:p:P:q:r:S:t:T:u:v:Vw:W:xXz",
+        forbidden="CIJPtuz",
+    )
+    _request = staticmethod(nodes_request)
+
+    @classmethod
+    def installed(cls) -> bool:
+        """PBS has these two as well, and Slurm may bring wrappers of their names."""
+        has = shutil.which
+        return all(map(has, ("qstat", "pbsnodes"))) and not any(map(has, ("pbs_rstat", "squeue")))
+
+    def _list_jobs(self) -> Records:
+        output = self._run("qstat", "-t", "-x")
+        if output.strip():
+            return ((job["Job_Id"], job) for job in from_xml(output, "Job"))
+        # Older releases print nothing for an empty queue, as a broken wrapper would.
+        server = self._read_server()
+        if is_true(server.get("query_other_jobs")) and int(server["total_jobs"]):
+            raise ValueError("the server has jobs")
+        return []
+
+    def _read_jobs(self, ended_since: float | None) -> tuple[Snapshot, Attributes]:
+        jobs, server = self._to_jobs(self._list_jobs()), self._read_server()
+        snapshot = Snapshot(time=time.time(), jobs=jobs, nodes=None)
+        if ended_since is not None:
+            # A queue may keep them for longer than the server does.
+            ages = (snapshot.time - job.ended_at for job in jobs if job.state is State.ENDED)
+            if max([number(server.get("keep_completed")), *ages]) < snapshot.time - ended_since:
+                snapshot.notes.append(
+                    "finished jobs may be missing, also from `submitted`: "
+                    "the server's keep_completed is shorter than the time between readings"
+                )
+        return snapshot, server
+
+    def _read_server(self) -> Attributes:
+        (server,) = from_text(self._run("qstat", "-B", "-f"), "Server").values()
+        return server
+
+    def _read_queues(self) -> Queues:
+        return from_text(self._run("qstat", "-Q", "-f"), "Queue")
+
+    def _read_nodes(self, queues: Queues, jobs: list[Job]) -> list[Node]:
+        return list(torque_nodes(from_xml(self._run("pbsnodes", "-x"), "Node"), queues, jobs))

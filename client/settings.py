@@ -1,0 +1,166 @@
+"""A site's settings. docs/settings.md describes each."""
+
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal, NamedTuple
+from urllib.parse import urlsplit
+
+from glideway.client.glideins.settings import GlideinSettings
+from glideway.common.commandlines import parse_command_line
+from glideway.common.config import between, default_state_dir
+from glideway.common.errors import ConfigError
+from glideway.common.messages import MAX_INTERVAL
+from glideway.common.names import check_name
+from glideway.common.pulsar import read_pulsar_config
+from glideway.common.units import Megabytes, Seconds
+from glideway.common.usage_settings import MachineReportSettings
+
+CommandLine = Annotated[tuple[str, ...], parse_command_line]
+_WEBSOCKET_SCHEMES = {"ws": "ws", "http": "ws", "wss": "wss", "https": "wss"}
+
+
+def parse_server_url(value: object) -> str:
+    """The WebSocket form of the server's URL. It is never quoted: it may hold a secret."""
+    url = urlsplit(str(value).strip())
+    if url.scheme not in _WEBSOCKET_SCHEMES or not url.hostname or url.port == 0:
+        raise ValueError('not a server URL; write it as "wss://HOST:PORT/jsonrpc"')
+    if "@" in url.netloc or url.query or url.fragment:
+        raise ValueError("the URL must hold no password or query; put the token in `token_file`")
+    path = url.path if url.path.strip("/") else "/jsonrpc"
+    return f"{_WEBSOCKET_SCHEMES[url.scheme]}://{url.netloc}{path}"
+
+
+def _server_urls(value: object) -> str | tuple[str, ...]:
+    given = value if isinstance(value, list | tuple) else [value]
+    urls = tuple(dict.fromkeys(map(parse_server_url, given)))
+    if not urls:
+        raise ValueError('names no server; write it as ["wss://HOST:PORT/jsonrpc"]')
+    return urls if len(urls) > 1 else urls[0]
+
+
+def _pattern(value: object) -> re.Pattern[str]:
+    try:
+        pattern = re.compile(str(value))
+    except (re.error, RecursionError, OverflowError) as error:
+        raise ValueError(f"not a regular expression ({error})") from None
+    if not pattern.groups:
+        raise ValueError(r"needs a group around the tool, as in '^g\d+_(.+)_'")
+    return pattern
+
+
+def _gridengine_name(value: object) -> str:
+    if not re.fullmatch(r"[\w*][\w.*-]*", name := str(value).strip()):
+        raise ValueError("not a name; use one that `qconf -spl` or `qconf -sc` lists")
+    return name
+
+
+def _scheduler_name(value: object) -> str:
+    from glideway.client.schedulers import check_scheduler_name  # adapters import this module
+
+    return check_scheduler_name(value)
+
+
+@dataclass(frozen=True)
+class HTCondorSettings:
+    schedd: str | None = None
+    collector: str | None = None
+    partition_attribute: str | None = None
+    machine_attribute: str | None = None  # None is `partition_attribute`
+
+
+class Toleration(NamedTuple):
+    key: str
+    value: str | None  # None is any
+    effect: str | None
+
+
+def _toleration(value: object) -> Toleration:
+    pattern = r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?"
+    if not (match := re.fullmatch(pattern, str(value), re.ASCII)):
+        raise ValueError(f'{value!r} is no taint; write "KEY", "KEY=VALUE" or "KEY:NoSchedule"')
+    return Toleration(*match.groups())
+
+
+def _namespace(value: object) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", str(value)):
+        raise ValueError(f"{value!r} is no namespace; use up to 63 small letters, digits and -")
+    return str(value)
+
+
+@dataclass(frozen=True)
+class KubernetesSettings:
+    context: str | None = None
+    namespace: Annotated[str, _namespace] = "glideway"
+    image: str | None = None
+    tolerations: list[Annotated[Toleration, _toleration]] = field(default_factory=list)
+    node_selector: dict[str, str] = field(default_factory=dict)
+    gpu_resource: str = "nvidia.com/gpu"
+
+
+@dataclass(frozen=True)
+class GridEngineSettings:
+    parallel_environment: Annotated[str, _gridengine_name] = "smp"
+    memory_resource: Annotated[str, _gridengine_name] = "h_vmem"
+    gpu_resource: Annotated[str, _gridengine_name] = "gpu"
+    accounting: bool = True
+
+
+@dataclass(frozen=True)
+class LocalSettings:
+    cpus: Annotated[int, between(1, 1e6)] | None = None
+    memory: Megabytes | None = None
+    gpus: Annotated[int, between(0, 1e3)] = 0
+
+
+@dataclass(frozen=True)
+class ClientSettings:
+    server: Annotated[str | tuple[str, ...], _server_urls] = "ws://127.0.0.1:11001/jsonrpc"
+    site: Annotated[str, check_name] | None = None
+    token_file: Path | None = None
+    ca_file: Path | None = None
+    transport: Literal["auto", "websocket", "post", "none"] = "auto"
+    pulsar_config: Path | None = None
+    scheduler: Annotated[str, _scheduler_name] = "auto"
+    state_dir: Path = field(default_factory=lambda: default_state_dir("client"))
+    interval: Annotated[Seconds, between(0.1, MAX_INTERVAL)] = 60
+    command_timeout: Annotated[Seconds, between(0.1, 3600)] = 60
+    network_timeout: Annotated[Seconds, between(0.1, 3600)] = 20
+    spool_limit: Annotated[Megabytes, between(1, 1e6)] = 100
+    own_jobs_only: bool = False
+    commands: dict[str, CommandLine] = field(default_factory=dict)
+    command_prefix: CommandLine = ()
+    tool_attribute: str | None = None  # "name" is the job's name
+    tool_pattern: Annotated[re.Pattern[str], _pattern] | None = None
+    jobwatch_dir: Path | None = None
+    glideins: GlideinSettings | None = None
+    machine_reports: MachineReportSettings | None = None
+    htcondor: HTCondorSettings = HTCondorSettings()
+    kubernetes: KubernetesSettings = field(default_factory=KubernetesSettings)
+    gridengine: GridEngineSettings = GridEngineSettings()
+    local: LocalSettings = LocalSettings()
+
+    def __post_init__(self) -> None:
+        if self.tool_pattern and not self.tool_attribute:
+            object.__setattr__(self, "tool_attribute", "name")
+        if self.pulsar_config:
+            self._fit_to_broker(self.pulsar_config)
+
+    def _fit_to_broker(self, pulsar_config: Path) -> None:
+        if self.transport != "auto":
+            raise ValueError("with `pulsar_config`, reports go to the broker; remove `transport`")
+        if self.glideins and not self.glideins.demand_file:
+            problem = "no allocation comes back through the broker of `pulsar_config`"
+            raise ValueError(f"{problem}; set `glideins.demand_file`, or remove [glideins]")
+        if self.site is None:
+            object.__setattr__(self, "site", read_pulsar_config(pulsar_config).site)
+
+    @property
+    def servers(self) -> tuple[str, ...]:
+        """In order of preference."""
+        return (self.server,) if isinstance(self.server, str) else self.server
+
+    def required_site(self) -> str:
+        if self.site is None:
+            raise ConfigError('the site has no name; give --site NAME, or set site = "NAME"')
+        return self.site

@@ -1,0 +1,111 @@
+"""The client's memory on disk: reports that wait for the server, and the tally."""
+
+import logging
+import sqlite3
+import threading
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+
+from glideway.client import clock
+from glideway.client.tally import Tally
+from glideway.common.database import explained, open_database
+from glideway.common.errors import ConfigError, StateError
+from glideway.common.lock import FolderLock
+from glideway.common.messages import Report
+
+log = logging.getLogger(__name__)
+
+MIGRATIONS = [
+    """
+    CREATE TABLE reports (position INTEGER PRIMARY KEY AUTOINCREMENT, body BLOB NOT NULL);
+    CREATE TABLE memory (name TEXT PRIMARY KEY, body BLOB NOT NULL)
+    """
+]
+
+
+class _Spooled(msgspec.Struct):
+    report: Report
+    mark: clock.ClockMark
+
+
+class Spool:
+    """Safe from any thread. Methods block, and raise StateError."""
+
+    def __init__(self, folder: Path, lock: FolderLock, max_bytes: int) -> None:
+        self.file = folder / "client.db"
+        self._lock = lock
+        self._max_bytes = max_bytes
+        self._turn = threading.Lock()
+        self._database = open_database(self.file, MIGRATIONS, alone=True)
+
+    def close(self) -> None:
+        with self._turn:
+            self._database.close()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        self._lock.check()
+        try:
+            with self._turn, explained(self.file), self._database:
+                yield self._database
+        except zlib.error as error:
+            raise StateError(
+                f"{self.file} is damaged ({error}) and was left as it is; move it away"
+            ) from None
+
+    def claim(self, site: str) -> None:
+        """Another site would send these reports, and continue these counts, as its own."""
+        with self._transaction() as database:
+            database.execute("INSERT OR IGNORE INTO memory VALUES ('site', ?)", (site,))
+            (owner,) = database.execute("SELECT body FROM memory WHERE name = 'site'").fetchone()
+        if owner != site:
+            raise ConfigError(
+                f"{self.file.parent} holds the state of site `{owner}`; give `{site}` a "
+                f"`state_dir` of its own or, to rename the site, remove {self.file.name}"
+            )
+
+    def tally(self) -> Tally | None:
+        with self._transaction() as database:
+            row = database.execute("SELECT body FROM memory WHERE name = 'tally'").fetchone()
+            return msgspec.json.decode(zlib.decompress(row[0]), type=Tally) if row else None
+
+    def add(self, report: Report, tally: Tally | None) -> None:
+        """One commit for both, so that no crash counts a submission twice or loses it."""
+        with self._transaction() as database:
+            body = _pack(_Spooled(report, clock.mark()))
+            database.execute("INSERT INTO reports VALUES (NULL, ?)", (body,))
+            if tally:
+                database.execute("REPLACE INTO memory VALUES ('tally', ?)", (_pack(tally),))
+            dropped = database.execute(
+                """DELETE FROM reports WHERE position IN (SELECT position FROM (
+                       SELECT position, sum(length(body)) OVER (ORDER BY position DESC) AS bytes
+                       FROM reports) WHERE bytes > ?)""",
+                (self._max_bytes,),
+            ).rowcount
+        if dropped:
+            log.warning("the spool is full (`spool_limit`): dropped the %d oldest reports", dropped)
+
+    def oldest(self, limit: int) -> list[tuple[int, Report]]:
+        with self._transaction() as database:
+            rows = database.execute("SELECT * FROM reports ORDER BY position LIMIT ?", (limit,))
+            now = clock.mark()
+            return [(position, _unpack_report(body, now)) for position, body in rows]
+
+    def remove_through(self, position: int) -> None:
+        with self._transaction() as database:
+            database.execute("DELETE FROM reports WHERE position <= ?", (position,))
+
+
+def _pack(value: msgspec.Struct) -> bytes:
+    return zlib.compress(msgspec.json.encode(value), level=1)
+
+
+def _unpack_report(body: bytes, now: clock.ClockMark) -> Report:
+    """Dated by the clock as it is set now, since that is what the server will correct."""
+    spooled = msgspec.json.decode(zlib.decompress(body), type=_Spooled)
+    spooled.report.time += now.step_since(spooled.mark)
+    return spooled.report

@@ -1,0 +1,183 @@
+"""Calls the server's methods, at the best server and over the best link that work."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+import jsonrpcclient
+import msgspec
+
+from glideway.client.links import Endpoint, Link, Message, PostLink, ServerDownError, WebSocketLink
+from glideway.client.settings import ClientSettings
+from glideway.common.errors import LinkError, RpcError
+from glideway.common.glideins import Allocation
+from glideway.common.messages import Hello, Receipt, Report, ReportCall, Welcome
+from glideway.common.running import Trouble, in_daemon_thread
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+_RETRY_WEBSOCKET_AFTER = 900
+_CHOOSE_AGAIN_AFTER = 5  # intervals
+
+
+class Uplink:
+    """One call at a time. After a LinkError, the next call connects anew."""
+
+    def __init__(self, settings: ClientSettings, on_close: Callable[[], None] = lambda: None):
+        self._settings, self._on_close = settings, on_close
+        self._link: Link | None = None
+        self._url, self.standby = settings.servers[0], False  # of the latest link
+        self._detour = Trouble(log, "back at the active server")
+        self._opened = 0.0
+        self._turn = asyncio.Lock()
+        self._pushed: tuple[Allocation, float] | None = None
+        # Kept against the monotonic clock, so that a jump of ours shows at once.
+        self._server_epoch = time.time() - time.monotonic()
+
+    @property
+    def link_name(self) -> str | None:
+        """How we are connected, if we are."""
+        return self._link.name if self._link else None
+
+    @property
+    def clock_offset(self) -> float:
+        """Our clock less the server's."""
+        return round(time.time() - time.monotonic() - self._server_epoch, 3)
+
+    async def call(self, method: str, params: object, result: type[T]) -> T:
+        async with self._turn:
+            return await self._call(await self._connected(), method, params, result)
+
+    async def connect(self) -> None:
+        async with self._turn:
+            await self._connected()
+
+    async def send(self, report: Report) -> Receipt:
+        async with self._turn:
+            link = await self._connected()
+            params = ReportCall(self._settings.required_site(), report, self.clock_offset)
+            asked = time.time()
+            receipt = await self._call(link, "report", params, Receipt)
+            self._compare_clocks(asked, receipt.time)
+            return receipt
+
+    def take_pushed(self) -> Allocation | None:
+        """The latest allocation that this link brought, with the time that it has left."""
+        pushed, self._pushed = self._pushed, None
+        if not pushed:
+            return None
+        allocation, received = pushed
+        allocation.valid_for -= time.monotonic() - received
+        return allocation
+
+    def close(self) -> None:
+        link, self._link, self._pushed = self._link, None, None
+        if link:
+            link.close()
+
+    async def _connected(self) -> Link:
+        age = time.monotonic() - self._opened
+        if age > _RETRY_WEBSOCKET_AFTER and isinstance(self._link, PostLink):
+            self.close()
+        first_choice = self._url == self._settings.servers[0] and not self.standby
+        # A server that becomes a standby closes its WebSockets; over POST we have to ask.
+        settled = first_choice and isinstance(self._link, WebSocketLink)
+        has_choice = len(self._settings.servers) > 1
+        if has_choice and not settled and age > _CHOOSE_AGAIN_AFTER * self._settings.interval:
+            self.close()
+        return self._link or await self._choose()
+
+    async def _choose(self) -> Link:
+        """The first server that answers as active, or else the first standby."""
+        servers = self._settings.servers
+        if len(servers) == 1:
+            return await self._greet(servers[0])
+        standbys, problems = [], []
+        for url in servers:
+            try:
+                link = await self._greet(url)
+            except (LinkError, RpcError) as error:
+                problems.append(f"{url}: {error}" if isinstance(error, RpcError) else str(error))
+                continue
+            if not self.standby:
+                self._detour.update("; ".join([f"using {url}", *problems]) if problems else None)
+                return link
+            self.close()
+            standbys.append(url)
+        if not standbys:
+            raise LinkError("; ".join(problems))
+        self._detour.update("; ".join([f"using the standby {standbys[0]}", *problems]))
+        return await self._greet(standbys[0])
+
+    async def _greet(self, url: str) -> Link:
+        self._url = url
+        link = await self._open()
+        try:
+            asked = time.time()
+            welcome = await self._call(link, "hello", Hello(self._settings.site), Welcome)
+        except BaseException:
+            link.close()
+            raise
+        self._compare_clocks(asked, welcome.time)
+        self._link, self._opened, self.standby = link, time.monotonic(), welcome.standby
+        return link
+
+    async def _open(self) -> Link:
+        endpoint = await in_daemon_thread(lambda: Endpoint.read(self._settings, self._url))
+        transport = self._settings.transport
+        if transport == "none":
+            raise LinkError('`transport` is "none", so no server is called')
+        if transport == "websocket" or (transport == "auto" and not endpoint.proxies):
+            try:
+                return await WebSocketLink(endpoint, self._notice, self._closed_by_peer).open()
+            except LinkError as error:
+                if transport == "websocket" or isinstance(error, ServerDownError):
+                    raise
+        return PostLink(endpoint)
+
+    def _notice(self, message: Message) -> None:
+        if message["method"] == "allocation":  # a later server may send others
+            self._pushed = None
+            with contextlib.suppress(msgspec.ValidationError):
+                self._pushed = msgspec.convert(message.get("params"), Allocation), time.monotonic()
+
+    def _closed_by_peer(self) -> None:
+        self._link = self._pushed = None
+        self._on_close()
+
+    async def _call(self, link: Link, method: str, params: object, result: type[T]) -> T:
+        request = jsonrpcclient.request(method, msgspec.to_builtins(params))
+        try:
+            reply = jsonrpcclient.parse(await link.exchange(request))
+            if isinstance(reply, jsonrpcclient.Error):
+                cause = reply.data if isinstance(reply.data, str) else reply.message
+                raise RpcError(reply.code, f"the server refused `{method}`: {cause}")
+            if not isinstance(reply, jsonrpcclient.Ok) or reply.id != request["id"]:
+                raise KeyError("id")
+            return msgspec.convert(reply.result, result)
+        except (KeyError, TypeError, msgspec.ValidationError):
+            self.close()
+            problem = f"{self._url} gave an answer that is not Glideway's"
+            raise LinkError(f"{problem}; check the URL") from None
+        except (LinkError, asyncio.CancelledError):  # a late reply would meet the next call
+            self.close()
+            raise
+
+    def _compare_clocks(self, asked: float, server_time: float) -> None:
+        """The server read its clock during the call. Take the least offset which that allows."""
+        now = time.time()
+        offset = min(max(0.0, asked - server_time), now - server_time)
+        self._server_epoch = now - offset - time.monotonic()
+
+
+def call(settings: ClientSettings, method: str, params: object, result: type[T]) -> T:
+    """One call on a connection of its own, for code without an event loop."""
+
+    async def once() -> T:
+        with contextlib.closing(Uplink(settings)) as uplink:
+            return await uplink.call(method, params, result)
+
+    return asyncio.run(once())
