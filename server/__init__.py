@@ -1,0 +1,1 @@
+"""The central service: stores the reports of sites and forwards them."""

@@ -1,0 +1,96 @@
+"""The server's life: listen, serve, stop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+import socket
+import ssl
+import sys
+
+from tornado.httpserver import HTTPServer
+from tornado.netutil import bind_sockets
+
+from glideway.common.errors import ConfigError
+from glideway.common.lock import FolderLock
+from glideway.common.running import until_signalled
+from glideway.common.units import Address, is_loopback
+from glideway.server.application import Application
+from glideway.server.service import Service
+from glideway.server.settings import ServerSettings
+
+log = logging.getLogger(__name__)
+_STRANGERS_BYTES = 16384  # of a body; a POST raises the limit once it knows its caller
+_THREAD_TURN_SECONDS = 0.0005  # at Python's 5 ms, a call may wait that long for a busy thread
+_YOUNG_OBJECTS = 10_000  # at Python's 700, the collector keeps walking the calls in flight
+
+
+def run(settings: ServerSettings) -> None:
+    tls = tls_context(settings)
+    gc.freeze()  # the modules are never garbage
+    gc.set_threshold(_YOUNG_OBJECTS)
+    sys.setswitchinterval(_THREAD_TURN_SECONDS)
+    with FolderLock(settings.state_dir):
+        asyncio.run(_serve(settings, listen(settings.listen), tls))
+
+
+def listen(address: Address) -> list[socket.socket]:
+    try:
+        return bind_sockets(address.port, address.host, backlog=4096)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot listen on {address}: {error.strerror}; choose another with --listen"
+        ) from None
+
+
+def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    if not settings.tls_cert:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password=b"")
+    except OSError as error:
+        raise ConfigError(
+            f"cannot use `tls_cert` {settings.tls_cert} with its key ({error.strerror}); "
+            "both must be readable PEM files that belong together, without a passphrase"
+        ) from None
+    return context
+
+
+async def _serve(
+    settings: ServerSettings, sockets: list[socket.socket], tls: ssl.SSLContext | None
+) -> None:
+    _allow_many_sockets()
+    with contextlib.closing(Service(settings)) as service:
+        server = HTTPServer(
+            Application(service),
+            ssl_options=tls,
+            max_body_size=_STRANGERS_BYTES,
+            idle_connection_timeout=60,
+            body_timeout=60,
+        )
+        server.add_sockets(sockets)
+        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _renew_tls, server, settings)
+        address = Address(settings.listen.host, sockets[0].getsockname()[1])
+        log.info("listening on %s://%s/jsonrpc", "wss" if tls else "ws", address)
+        if not tls and not is_loopback(address.host):
+            log.warning("tokens travel unencrypted; set `tls_cert`, or put a TLS proxy in front")
+        try:
+            await until_signalled(service.run())
+        finally:
+            server.stop()
+
+
+def _renew_tls(server: HTTPServer, settings: ServerSettings) -> None:
+    try:
+        server.ssl_options = tls_context(settings)
+    except ConfigError as error:
+        log.error("%s; the old certificate stays", error)
+
+
+def _allow_many_sockets() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

@@ -1,0 +1,1 @@
+"""Decides what the sites should do."""

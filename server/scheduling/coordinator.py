@@ -1,0 +1,197 @@
+"""Keeps the demand and each site's supply, and allocates anew whenever either changes."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from glideway.common.allocate import allocate
+from glideway.common.glideins import Allocation, Cohort, Demand, Downtime, Grant, Need, Supply
+from glideway.server.scheduling import downtimes
+from glideway.server.sites import STALE_AFTER
+
+log = logging.getLogger(__name__)
+
+# Another copy of a site's client takes over only when the first can no longer be submitting.
+TAKEOVER_SECONDS = 120
+_VALID_SECONDS = 30  # beyond two of the site's intervals
+_TICK_SECONDS = 5
+_REST = 3  # times as long as a round took
+
+
+@dataclass
+class _Seat:
+    supply: Supply
+    heard_at: float
+    pushed: Allocation | None = None
+
+    def silent_for(self, now: float) -> float:
+        return now - self.heard_at - STALE_AFTER * self.supply.interval
+
+
+class Coordinator:
+    def __init__(
+        self,
+        max_age: float,
+        plans: dict[str, list[Downtime]],
+        push: Callable[[dict[str, Allocation]], None],
+        other_waiting: Callable[[float], Sequence[tuple[float, int]]],
+    ) -> None:
+        self._max_age, self._push, self._other_waiting = max_age, push, other_waiting
+        self.downtimes = plans
+        self.demand: Demand | None = None
+        self.pause: str | None = None  # why no site is granted anything
+        self._seats: dict[str, _Seat] = {}
+        self._asking: list[tuple[str, Supply, asyncio.Future[Allocation]]] = []
+        self._changed = asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def current_demand(self) -> Demand | None:
+        fresh = self.demand and abs(time.time() - self.demand.time) < self._max_age
+        return self.demand if fresh else None
+
+    def demand_to_serve(self) -> Demand | None:
+        return None if self.pause else self.current_demand()
+
+    def set_demand(self, demand: Demand) -> None:
+        self.demand = demand
+        self.wake()
+
+    def set_needs(self, needs: list[Need]) -> None:
+        """Without a pool the jobs' ages are unknown, so they count from a shape's first mention."""
+        now, before = time.time(), self.current_demand()
+        since = {need.shape: before.time - need.age for need in before.needs} if before else {}
+        aged = [replace(n, age=max(n.age, now - since.get(n.shape, now - 1))) for n in needs]
+        self.set_demand(Demand(now, [need for need in aged if need.count]))
+
+    def is_rival(self, site: str, supply: Supply) -> bool:
+        seat = self._seats.get(site)
+        active = seat and seat.silent_for(time.time()) < TAKEOVER_SECONDS
+        return bool(seat and active and seat.supply.ledger != supply.ledger)
+
+    def reported(self, site: str, supply: Supply | None, at: float) -> None:
+        seat = self._seats.get(site)
+        if supply is None:
+            return
+        # A report from before the site's latest call must not undo what that call was granted.
+        if not seat or seat.supply.ledger != supply.ledger or supply.serial >= seat.supply.serial:
+            self._seats[site] = _Seat(supply, at)
+            self.wake()
+
+    def forget(self, site: str) -> None:
+        self._seats.pop(site, None)
+        self.downtimes.pop(site, None)
+
+    async def ask(self, site: str, supply: Supply) -> Allocation:
+        if self.is_rival(site, supply):
+            return _paused(supply, "another client of this site is active")
+        self._seats[site] = _Seat(supply, time.time())
+        answer: asyncio.Future[Allocation] = asyncio.get_running_loop().create_future()
+        self._asking.append((site, supply, answer))
+        self.wake()
+        return await answer
+
+    async def rehearse(self, site: str, supply: Supply) -> Allocation:
+        async with self._turn:
+            return (await self._allocate({site: supply}))[site]
+
+    async def run(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _TICK_SECONDS)
+            async with self._turn:
+                self._changed.clear()
+                started = time.monotonic()
+                await self._round()
+                took = time.monotonic() - started
+            await asyncio.sleep(max(0.05, _REST * took))
+
+    async def _round(self) -> None:
+        asking, self._asking = self._asking, []
+        allocations = await self._allocate({site: supply for site, supply, _ in asking})
+        for site, supply, answer in asking:
+            allocation = allocations.pop(site, None) or _paused(supply, "the site asked twice")
+            if not answer.done():
+                answer.set_result(allocation)
+            if (seat := self._seats.get(site)) and any(g.start for g in allocation.grants):
+                seat.supply = _as_if_started(supply, allocation.grants)
+        news = {}
+        for site, allocation in allocations.items():
+            seat, essence = self._seats.get(site), _essence(allocation)
+            if seat and seat.supply.serial == allocation.serial and seat.pushed != essence:
+                seat.pushed, news[site] = essence, allocation
+        self._push(news)
+
+    async def _allocate(self, given: dict[str, Supply]) -> dict[str, Allocation]:
+        now = time.time()
+        live = {site: s.supply for site, s in self._seats.items() if s.silent_for(now) < 2} | given
+        open_for = {
+            site: downtimes.apply(supply, self.downtimes.get(site, []), now)
+            for site, supply in live.items()
+        }
+        if not live or not (demand := self.demand_to_serve()):
+            cause = self.pause or ("the demand is too old" if self.demand else "no demand is known")
+            return {
+                site: _paused(supply, pause or cause, _closed_kinds(live[site], supply))
+                for site, (supply, pause) in open_for.items()
+            }
+        supplies = {site: supply for site, (supply, _) in open_for.items()}
+        try:
+            grants = await asyncio.to_thread(allocate, demand, supplies, self._other_waiting(now))
+        except Exception:  # monitoring must outlive a fault in allocation
+            log.exception("allocation failed")
+            return {site: _paused(each, "allocation failed") for site, each in live.items()}
+        left = demand.time + self._max_age - time.time()
+        return {
+            site: Allocation(
+                ledger=supply.ledger,
+                serial=supply.serial,
+                valid_for=min(left, 2 * supply.interval + _VALID_SECONDS),
+                grants=grants.get(site, []),
+                claimed=[
+                    s.tag for c in supply.cohorts for s in c.starting if s.tag in demand.claimed
+                ],
+                pause=pause,
+            )
+            for site, (supply, pause) in open_for.items()
+        }
+
+
+def _closed_kinds(offered: Supply, allowed: Supply) -> set[str]:
+    return {offer.kind for offer in offered.offers} - {offer.kind for offer in allowed.offers}
+
+
+def _paused(supply: Supply, reason: str, closed: Container[str] = ()) -> Allocation:
+    """Starts nothing. Waiting glideins stay, unless a downtime has closed their kind."""
+    return Allocation(
+        ledger=supply.ledger,
+        serial=supply.serial,
+        valid_for=2 * supply.interval + _VALID_SECONDS,
+        grants=[Grant(c.kind, c.shape, 0, 0) for c in supply.cohorts if c.kind in closed],
+        pause=reason,
+    )
+
+
+def _essence(allocation: Allocation) -> Allocation:
+    """Without what changes merely because time passes."""
+    grants = [replace(grant, demand_age=bool(grant.demand_age)) for grant in allocation.grants]
+    return replace(allocation, valid_for=0, grants=grants)
+
+
+def _as_if_started(supply: Supply, grants: list[Grant]) -> Supply:
+    """Until the site reports, nobody else must be given the same jobs."""
+    cohorts = {(cohort.kind, cohort.shape): cohort for cohort in supply.cohorts}
+    for grant in grants:
+        if grant.start:
+            cohort = cohorts.get((grant.kind, grant.shape), Cohort(grant.kind, grant.shape))
+            waiting = [*cohort.waiting, (0, grant.start)]
+            cohorts[grant.kind, grant.shape] = replace(cohort, waiting=waiting)
+    offers = [replace(offer, room=0) for offer in supply.offers]
+    return replace(supply, serial=supply.serial + 1, offers=offers, cohorts=list(cohorts.values()))

@@ -1,0 +1,1 @@
+"""Where will this job finish soonest?"""

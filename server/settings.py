@@ -1,0 +1,123 @@
+"""The server's settings. docs/settings.md describes each."""
+
+import re
+from dataclasses import dataclass, field
+from ipaddress import IPv4Network, IPv6Network, ip_network
+from pathlib import Path
+from typing import Annotated
+
+from glideway.common.config import between, default_state_dir
+from glideway.common.names import check_name
+from glideway.common.units import Address, HostPort, HttpUrl, Megabytes, Seconds, is_loopback
+from glideway.common.usage_settings import MachineReportSettings
+
+STATSD_NAMESPACE = "stats.gauges"
+Network = IPv4Network | IPv6Network
+
+
+def _metric_prefix(value: object) -> str:
+    if not re.fullmatch(r"[\w-]{1,64}(\.[\w-]{1,64}){0,7}", str(value), re.ASCII):
+        raise ValueError(f"{value!r} is not a prefix; use letters, digits, - and _ between dots")
+    return str(value)
+
+
+def _network(value: object) -> Network:
+    try:
+        return ip_network(str(value).strip(), strict=False)
+    except ValueError:
+        example = 'write numbers, such as "192.0.2.7" or "192.0.2.0/24"'
+        raise ValueError(f"{value!r} is not an address or a network; {example}") from None
+
+
+def _nested(one: str, other: str) -> bool:
+    return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
+
+
+@dataclass(frozen=True)
+class Location:
+    latitude: Annotated[float, between(-90, 90)] | None = None
+    longitude: Annotated[float, between(-180, 180)] | None = None
+
+    def __post_init__(self) -> None:
+        if (self.latitude is None) != (self.longitude is None):
+            raise ValueError("needs both `latitude` and `longitude`, or neither")
+
+
+@dataclass(frozen=True)
+class Destination(Location):
+    """A name by which a job router knows a site, or one partition of it."""
+
+    site: Annotated[str, check_name] | None = None  # None is the destination's own name
+    partition: str | None = None
+    max_walltime: Seconds | None = None
+
+
+@dataclass(frozen=True)
+class InfluxSettings:
+    url: HttpUrl
+    ca_file: Path | None = None
+    database: str | None = None
+    user: str | None = None
+    password_file: Path | None = None
+    org: str | None = None
+    bucket: str | None = None
+    token_file: Path | None = None
+
+    def __post_init__(self) -> None:
+        first = (self.database, self.user, self.password_file)
+        second = (self.org, self.bucket, self.token_file)
+        if not (self.database or all(second)) or (any(first) and any(second)):
+            raise ValueError(
+                "needs either `database` (InfluxDB 1.x) or `org`, `bucket` and `token_file` (2.x)"
+            )
+        if bool(self.user) != bool(self.password_file):
+            raise ValueError("needs both `user` and `password_file`, or neither")
+
+
+@dataclass(frozen=True)
+class ServerSettings:
+    listen: HostPort = Address("127.0.0.1", 11001)  # noqa: RUF009
+    state_dir: Path = field(default_factory=lambda: default_state_dir("server"))
+    standby_for: HttpUrl | None = None
+    no_auth: bool = False
+    public_pages: bool = False
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    allowed_origins: list[str] = field(default_factory=list)
+    retention: Annotated[Seconds, between(1, 1e9)] = 35 * 86400
+    history_limit: Annotated[Megabytes, between(1, 1e9)] = 4096
+    max_calls_per_second: Annotated[float, between(0.1, 1e9)] = 50
+    max_series_per_site: Annotated[int, between(100, 1e6)] = 5000
+    statsd: HostPort | None = None
+    carbon: HostPort | None = None
+    prefix: Annotated[str, _metric_prefix] = "glideway"
+    influxdb: InfluxSettings | None = None
+    galaxy_job_conf: Path | None = None
+    machine_reports: MachineReportSettings = field(default_factory=MachineReportSettings)
+    collector: str | None = None
+    job_constraint: str | None = None
+    job_user: str | None = None
+    demand_interval: Annotated[Seconds, between(0.1, 3600)] = 30
+    demand_max_age: Annotated[Seconds, between(1, 86400)] = 300
+    statistics_window: Annotated[Seconds, between(86400, 3660 * 86400)] = 90 * 86400
+    destinations: dict[Annotated[str, check_name], Destination] = field(default_factory=dict)
+    object_stores: dict[Annotated[str, check_name], Location] = field(default_factory=dict)
+    transfer_rate: Annotated[Megabytes, between(1, 1e9)] = 100  # a second, over a short distance
+    router_addresses: list[Annotated[Network, _network]] = field(default_factory=list)
+    pyglidein_addresses: list[Annotated[Network, _network]] = field(default_factory=list)
+    pyglidein_namespace: Annotated[str, _metric_prefix] = "pyglidein"
+
+    def __post_init__(self) -> None:
+        if self.no_auth and not is_loopback(self.listen.host):
+            raise ValueError(
+                f"--no-auth works only on loopback, not on {self.listen}; "
+                "listen on 127.0.0.1, or make tokens with `glideway token add`"
+            )
+        ours = f"{STATSD_NAMESPACE}.{self.prefix}" if self.carbon else self.prefix
+        if self.pyglidein_addresses and _nested(ours, self.pyglidein_namespace):
+            raise ValueError(
+                "`pyglidein_namespace` overlaps `prefix`, so pyglidein's clients could write "
+                "a site's series; change one of them"
+            )
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("`tls_key` needs `tls_cert` too")

@@ -1,0 +1,113 @@
+"""Feeds one sink from the report log. The log is the backlog, and a saved cursor is the state."""
+
+import contextlib
+import logging
+import threading
+import time
+from typing import Self
+
+from glideway.common.errors import GlidewayError
+from glideway.common.messages import SinkStatus
+from glideway.server.sinks.base import Sink
+from glideway.server.store import Store
+
+log = logging.getLogger(__name__)
+
+BATCH_REPORTS = 100
+FIRST_RETRY_SECONDS = 0.5
+LAST_RETRY_SECONDS = 15.0
+_GATHER_SECONDS = 0.1  # so that a busy server sends batches, not single reports
+_IDLE_SECONDS = 1.0
+_STOP_SECONDS = 2.0
+
+
+class Forwarder:
+    """A thread that owns its sink and its store."""
+
+    def __init__(self, name: str, sink: Sink, store: Store) -> None:
+        self.name = name
+        self._sink = sink
+        self._store = store
+        self._sent = self._confirmed = store.cursor(name)
+        self._last = store.last_position()
+        self._error: str | None = None
+        self._retry_delay = self._retry_at = 0.0
+        self._woken = threading.Event()
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name=f"sink-{name}", daemon=True)
+
+    def start(self) -> Self:
+        self._thread.start()
+        return self
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def set_standby(self, standby: bool) -> None:
+        self._sink.standby = standby
+
+    def status(self) -> SinkStatus:
+        backlog = max(0, self._last - self._sent)
+        return SinkStatus(self.name, self._error or self._sink.warning, backlog)
+
+    def stop(self) -> None:
+        """A sink that hangs is left behind: the next start sends what it had not confirmed."""
+        self._stopping.set()
+        self._woken.set()
+        self._thread.join(_STOP_SECONDS)
+
+    def _run(self) -> None:
+        with contextlib.closing(self._store), contextlib.closing(self._sink):
+            while not self._stopping.is_set():
+                self._woken.clear()
+                if not self._attempt():
+                    self._stopping.wait(_GATHER_SECONDS)
+                    self._woken.wait(0 if self._stopping.is_set() else _IDLE_SECONDS)
+            self._attempt()  # what came last should not wait for the next start
+
+    def _attempt(self) -> bool:
+        """Says whether there is more to send at once."""
+        try:
+            self._last = self._store.last_position()
+            if time.monotonic() < self._retry_at:
+                return False
+            more = self._send_batch()
+            self._save_confirmed()
+        except Exception as error:  # even a bug must show in the status, and be retried
+            self._fail(error)
+            return False
+        if self._error:
+            log.info("%s takes reports again", self.name)
+        self._error, self._retry_delay = None, 0
+        return more
+
+    def _send_batch(self) -> bool:
+        reports = self._store.reports_after(self._sent, BATCH_REPORTS)
+        if not reports:
+            return False
+        self._sink.send(reports)
+        if pruned := reports[0].position - self._sent - 1:
+            log.warning(
+                "%d reports were pruned before %s took them; "
+                "raise `retention` or `history_limit` to outlast longer outages",
+                pruned,
+                self.name,
+            )
+        self._sent = reports[-1].position
+        return len(reports) == BATCH_REPORTS
+
+    def _save_confirmed(self) -> None:
+        position = self._sink.confirm(self._sent)
+        if position > self._confirmed:
+            self._store.save_cursor(self.name, position)
+            self._confirmed = position
+
+    def _fail(self, error: Exception) -> None:
+        expected = isinstance(error, GlidewayError)
+        cause = str(error) if expected else f"internal error: {error!r}"
+        if cause != self._error:
+            log.warning("%s: %s; reports wait for it", self.name, cause, exc_info=not expected)
+        self._sink.close()
+        self._sent, self._error = self._confirmed, cause
+        self._retry_delay = min(2 * self._retry_delay or FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS)
+        self._retry_at = time.monotonic() + self._retry_delay

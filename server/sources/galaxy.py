@@ -1,0 +1,64 @@
+"""The Pulsar sites in Galaxy's job_conf.yml, and the destinations that lead to them."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from glideway.common.errors import ConfigError
+from glideway.common.pulsar import Broker, parse_broker, read_yaml
+from glideway.server.settings import Destination, ServerSettings
+
+
+@dataclass
+class JobConf:
+    brokers: dict[str, Broker] = field(default_factory=dict)  # by site
+    problems: dict[str, str] = field(default_factory=dict)  # by runner; each is left out
+    sites: dict[str, str] = field(default_factory=dict)  # by Galaxy's destination id
+
+    def with_destinations(self, settings: ServerSettings) -> ServerSettings:
+        """The settings win; a destination there that names no site gets Galaxy's."""
+        destinations = dict(settings.destinations)
+        for name, site in self.sites.items():
+            given = destinations.get(name, Destination())
+            destinations[name] = replace(given, site=given.site or site)
+        return replace(settings, destinations=destinations)
+
+
+def read_job_conf(file: Path | None) -> JobConf:
+    conf = JobConf()
+    if file is None:
+        return conf
+    content, site_of_runner = read_yaml(file), {}
+    for name, runner in _entries(content.get("runners")).items():
+        if runner.get("amqp_url") and "pulsar" in f"{name} {runner.get('load')}".lower():
+            try:
+                site_of_runner[name] = _add(conf, parse_broker(runner, "amqp_url", file.parent))
+            except ValueError as error:
+                conf.problems[name] = f"{file}: {error}"
+    if not conf.brokers and not conf.problems:
+        raise ConfigError(f"{file} has no Pulsar runner with an `amqp_url` under `runners`")
+    execution = content.get("execution")
+    environments = execution.get("environments") if isinstance(execution, dict) else None
+    for name, environment in _entries(environments).items():
+        if site := site_of_runner.get(str(environment.get("runner"))):
+            conf.sites[name] = site
+    return conf
+
+
+def _add(conf: JobConf, broker: Broker) -> str:
+    """The runners of one Pulsar's managers share its queue."""
+    first = conf.brokers.setdefault(broker.site, broker)
+    if (first.address, first.virtual_host) != (broker.address, broker.virtual_host):
+        problem = f"{broker} would speak for the site {broker.site!r}, as {first} does"
+        raise ValueError(f"{problem}; rename one of the virtual hosts")
+    return broker.site
+
+
+def _entries(section: object) -> dict[str, dict[Any, Any]]:
+    """Galaxy takes a mapping by id, or a list whose entries each have an `id`."""
+    if isinstance(section, list):
+        return {
+            str(each["id"]): each for each in section if isinstance(each, dict) and "id" in each
+        }
+    pairs = section.items() if isinstance(section, dict) else ()
+    return {str(name): each for name, each in pairs if isinstance(each, dict)}

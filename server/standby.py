@@ -1,0 +1,78 @@
+"""Whether this server is the active one: the one that allocates, and reads the brokers."""
+
+import asyncio
+import logging
+import ssl
+from collections.abc import Callable
+from typing import Literal
+
+import msgspec
+from tornado.httpclient import AsyncHTTPClient, HTTPClientError
+
+from glideway.common.errors import RpcError
+from glideway.common.messages import ErrorCode, NoParameters
+from glideway.common.running import Trouble
+from glideway.server.access import Caller
+
+log = logging.getLogger(__name__)
+PAUSE = "the server is a standby"
+_ASK_SECONDS, _TIMEOUT_SECONDS = 1, 5
+
+
+class Health(msgspec.Struct):
+    role: Literal["active", "standby"]
+
+
+class Standby:
+    """Without a `primary` we are always active. With one, from a promotion until it is back."""
+
+    def __init__(self, primary: str | None, on_change: Callable[[], None]) -> None:
+        self._primary, self._on_change = primary, on_change
+        self.active = asyncio.Event()
+        if not primary:
+            self.active.set()
+
+    @property
+    def pause(self) -> str | None:
+        """Why no glidein is granted, if that is so."""
+        return None if self.active.is_set() else PAUSE
+
+    async def promote(self, caller: Caller, _: NoParameters) -> None:
+        caller.act_as_admin()
+        if not self._primary:
+            raise RpcError(ErrorCode.FORBIDDEN, "this server is no standby; name the standby's URL")
+        if await role_of(self._primary) == "active":
+            raise RpcError(ErrorCode.FORBIDDEN, f"{self._primary} is active; stop it first")
+        log.warning("promoted by %s: active until %s is", caller.name, self._primary)
+        self.active.set()
+        self._on_change()
+
+    async def run(self) -> None:
+        trouble = Trouble(log, f"{self._primary} is active")
+        while self._primary:
+            is_active = await role_of(self._primary) == "active"
+            trouble.update(None if is_active else f"{self._primary} does not answer as active")
+            if is_active and self.active.is_set():
+                log.warning("standing back for %s", self._primary)
+                self.active.clear()
+                self._on_change()
+            await asyncio.sleep(_ASK_SECONDS)
+
+
+async def role_of(server: str) -> str | None:
+    """None if no Glideway server answers there."""
+    url = server.rstrip("/").removesuffix("/jsonrpc") + "/health"
+    # We send no secret, and an answer can only make us stand back. If certificates were checked,
+    # an expired one would make a live server look dead, and both would allocate.
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+    client = AsyncHTTPClient(force_instance=True, max_body_size=4096)
+    try:
+        reply = await client.fetch(
+            url, ssl_options=tls, follow_redirects=False, request_timeout=_TIMEOUT_SECONDS
+        )
+        return msgspec.json.decode(reply.body, type=Health).role
+    except (OSError, ValueError, RecursionError, HTTPClientError):
+        return None
+    finally:
+        client.close()

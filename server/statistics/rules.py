@@ -1,0 +1,112 @@
+"""Which jobs count where, and which figures are shown. Pure functions."""
+
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from glideway.common.statistics import (
+    DestinationState,
+    ImportedQueue,
+    ImportedRow,
+    Row,
+    Spread,
+    Summary,
+)
+from glideway.server.settings import Destination
+from glideway.server.statistics.index import ALL
+from glideway.server.store import SiteRecord
+
+Figures = TypeVar("Figures", Row, Summary)
+ENOUGH_JOBS = 100
+
+
+def place_of(name: str, destinations: Mapping[str, Destination]) -> tuple[str, str | None]:
+    """The site and partition that a destination stands for."""
+    mapped = destinations.get(name)
+    return (mapped.site or name, mapped.partition) if mapped else (name, None)
+
+
+def destinations_of(site: str, destinations: Mapping[str, Destination]) -> dict[str, str | None]:
+    """The names under which a site's jobs count, each with its partition."""
+    places = {name: place_of(name, destinations) for name in (site, *destinations)}
+    return {name: partition for name, (owner, partition) in places.items() if owner == site}
+
+
+def choose(reported: Figures | None, imported: Figures | None) -> Figures | None:
+    """Quantiles cannot be added, and both may tell of the same jobs. So one source is shown."""
+    if reported is None or imported is None:
+        return reported or imported
+    succeeded = reported.count - getattr(reported, "failed", 0)
+    if succeeded >= min(imported.count, ENOUGH_JOBS):
+        return reported
+    return replace(imported, dataset_bytes=reported.dataset_bytes)
+
+
+def summarize(row: Row) -> Summary | None:
+    wait, run = row.queue_time, row.run_time
+    if run is None:
+        return None
+    count = row.count - row.failed
+    return Summary(count, wait.median, wait.p95, run.median, run.p95, row.dataset_bytes)
+
+
+def with_totals(imported: Iterable[ImportedRow]) -> list[Row]:
+    """Adds estimates for all tools of each destination, and all destinations of each tool."""
+    groups: defaultdict[tuple[str, str], list[ImportedRow]] = defaultdict(list)
+    for row in imported:
+        groups[row.destination, ALL].append(row)
+        if row.tool != ALL:
+            groups[row.destination, row.tool] = [row]
+            groups[ALL, row.tool].append(row)
+    return [_blend_rows(*key, rows) for key, rows in groups.items()]
+
+
+def _blend_rows(destination: str, tool: str, rows: Sequence[ImportedRow]) -> Row:
+    waits = _blend([(row.queue_time, row.count) for row in rows])
+    runs = _blend([(row.run_time, row.count) for row in rows])
+    return Row(destination, tool, sum(row.count for row in rows), waits, runs, source="gxadmin")
+
+
+def _blend(parts: Sequence[tuple[Spread, int]]) -> Spread:
+    """The mean and the extremes are exact. A quantile is that of the middle job's row."""
+    if len(parts) == 1:
+        return parts[0][0]
+
+    def middle(figure: str) -> float:
+        ordered = sorted((float(getattr(spread, figure)), count) for spread, count in parts)
+        ends = list(accumulate(count for _, count in ordered))
+        return ordered[bisect_left(ends, ends[-1] / 2)][0]
+
+    mean = sum(spread.avg * count for spread, count in parts) / sum(count for _, count in parts)
+    least, most = min(each.min for each, _ in parts), max(each.max for each, _ in parts)
+    return Spread(round(mean, 6), least, middle("median"), middle("p95"), middle("p99"), most)
+
+
+def state_of(
+    name: str,
+    record: SiteRecord | None,
+    partition: str | None,
+    imported: ImportedQueue | None,
+    now: float,
+) -> DestinationState:
+    """The queue comes from the newer of the site's report and the import."""
+    state = DestinationState(name)
+    if record:
+        report = record.latest
+        if section := report.total if partition is None else report.partitions.get(partition):
+            age = round(max(0, now - report.time), 1)
+            if section.capacity:
+                state.capacity, state.capacity_age = section.capacity, age
+            if section.jobs:
+                state.source, state.age = "reported", age
+                state.queued, state.running = section.jobs.idle, section.jobs.running
+    if imported:
+        age = round(max(0, now - imported.time), 1)
+        if state.age is None or age < state.age:
+            state.queued, state.running = imported.queued, imported.running
+            state.source, state.age = "gxadmin", age
+    return state

@@ -1,0 +1,233 @@
+"""The server's database: each site's latest state, and a bounded log of reports."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from glideway.common.database import explained, open_database
+from glideway.common.errors import ConfigError
+from glideway.common.glideins import Failure
+from glideway.common.messages import Report
+
+T = TypeVar("T")
+MIGRATIONS = [
+    """
+    CREATE TABLE tokens (
+        name TEXT PRIMARY KEY, role TEXT NOT NULL, digest TEXT NOT NULL UNIQUE,
+        created REAL NOT NULL);
+    CREATE TABLE token_version AS SELECT 0 AS changes;
+    CREATE TABLE sites (name TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE reports (
+        position INTEGER PRIMARY KEY AUTOINCREMENT, site TEXT NOT NULL, id TEXT NOT NULL,
+        time REAL NOT NULL, received REAL NOT NULL, body BLOB NOT NULL, UNIQUE (site, id));
+    CREATE INDEX reports_by_time ON reports (site, time);
+    CREATE TABLE downtimes (site TEXT PRIMARY KEY, plans BLOB NOT NULL);
+    CREATE TABLE predictors (
+        site TEXT NOT NULL, partition TEXT NOT NULL, state BLOB NOT NULL,
+        PRIMARY KEY (site, partition));
+    CREATE TABLE watched_jobs (
+        site TEXT NOT NULL, cluster TEXT NOT NULL, id TEXT NOT NULL, last REAL NOT NULL,
+        state BLOB NOT NULL, samples BLOB NOT NULL, PRIMARY KEY (site, cluster, id));
+    CREATE INDEX watched_jobs_by_time ON watched_jobs (last);
+    CREATE TABLE charted_jobs (site TEXT PRIMARY KEY, day INTEGER NOT NULL, count INTEGER NOT NULL);
+    CREATE TABLE cursors (sink TEXT PRIMARY KEY, position INTEGER NOT NULL);
+    CREATE TABLE statistics (
+        destination TEXT NOT NULL, tool TEXT NOT NULL, source TEXT NOT NULL,
+        summary BLOB NOT NULL, detail BLOB NOT NULL, PRIMARY KEY (destination, tool, source));
+    CREATE TABLE job_days (
+        destination TEXT NOT NULL, tool TEXT NOT NULL, day INTEGER NOT NULL, tally BLOB NOT NULL,
+        PRIMARY KEY (destination, tool, day));
+    CREATE INDEX job_days_by_day ON job_days (day);
+    CREATE TABLE job_ids (position INTEGER PRIMARY KEY, digest INTEGER NOT NULL UNIQUE);
+    CREATE TABLE imports (query TEXT PRIMARY KEY, time REAL NOT NULL, body BLOB);
+    CREATE TABLE statistics_notes (
+        destination TEXT NOT NULL, note TEXT NOT NULL, day INTEGER NOT NULL,
+        PRIMARY KEY (destination, note))
+    """
+]
+_PRUNE_ROWS = 500
+_PAGE_BYTES = 512 * 1024
+_BULK_ROWS = 100
+_KNOWN_REPORTS = (
+    "SELECT site, id FROM (VALUES {}) CROSS JOIN reports ON site = column1 AND id = column2"
+)
+_decode_report = msgspec.json.Decoder(Report).decode
+
+
+class SiteRecord(msgspec.Struct):
+    """What we keep of a site however long it is silent."""
+
+    name: str
+    latest: Report  # here and in the log, a report's `time` is by our clock
+    clock_offset: float = 0
+    partitions_seen: dict[str, float] = {}  # the names that have series, and when last used
+    notes: list[str] = []
+    failures: list[Failure] = []  # the latest few
+
+
+class LoggedReport(msgspec.Struct):
+    position: int  # rises by one with each report that is stored
+    site: str
+    report: Report
+
+
+class Store:
+    """One connection, for one thread at a time. Methods block, and raise StateError."""
+
+    FILE_NAME = "server.db"
+
+    def __init__(self, state_dir: Path) -> None:
+        self.file = state_dir / self.FILE_NAME
+        self._database = open_database(self.file, MIGRATIONS)
+        self._nested = False
+
+    @classmethod
+    def existing_file(cls, state_dir: Path) -> Path:
+        """For commands that must not create a database in a mistyped folder."""
+        if not os.access(file := state_dir / cls.FILE_NAME, os.F_OK):
+            problem = f"no server's database is in {state_dir}"
+            raise ConfigError(f"{problem}; check --state-dir and the user")
+        return file
+
+    def close(self) -> None:
+        self._database.close()
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        """One that is opened within another is part of it."""
+        outer, self._nested = self._nested, True
+        try:
+            with explained(self.file), nullcontext() if outer else self._database:
+                yield self._database
+        finally:
+            self._nested = outer
+
+    def sites(self) -> list[SiteRecord]:
+        with self.transaction() as database:
+            rows = database.execute("SELECT record FROM sites")
+            return [msgspec.json.decode(record, type=SiteRecord) for (record,) in rows]
+
+    def append(self, entries: Sequence[tuple[SiteRecord, Report]], now: float) -> list[bool]:
+        """Commits reports, each with its site's new record. Says which were not known before."""
+        keys = [(record.name, report.id) for record, report in entries]
+        added, reports, records = [], [], {}
+        with self.transaction() as database:
+            # Not INSERT OR IGNORE, which would use up a position.
+            known = set(_in_bulk(database, _KNOWN_REPORTS, keys))
+            for key, (record, report) in zip(keys, entries, strict=True):
+                added.append(key not in known)
+                if added[-1]:
+                    known.add(key)
+                    reports.append((None, *key, report.time, now, msgspec.json.encode(report)))
+                    records[record.name] = msgspec.json.encode(record)
+            _in_bulk(database, "INSERT INTO reports VALUES {}", reports)
+            _in_bulk(database, "REPLACE INTO sites VALUES {}", list(records.items()))
+        return added
+
+    def forget(self, site: str) -> None:
+        """Its reports stay until they are pruned, since the sinks may yet need them."""
+        with self.transaction() as database:
+            database.execute("DELETE FROM sites WHERE name = ?", (site,))
+            database.execute("DELETE FROM predictors WHERE site = ?", (site,))
+            database.execute("DELETE FROM downtimes WHERE site = ?", (site,))
+            database.execute("DELETE FROM watched_jobs WHERE site = ?", (site,))
+
+    def history(self, site: str, since: float, limit: int) -> list[msgspec.Raw]:
+        """Reports as JSON. A page ends early once it holds `_PAGE_BYTES`."""
+        page, size = [], 0
+        with self.transaction() as database:
+            rows = database.execute(
+                "SELECT body FROM reports WHERE site = ? AND time > ? ORDER BY time LIMIT ?",
+                (site, since, limit),
+            )
+            while size < _PAGE_BYTES and (row := rows.fetchone()):
+                page.append(msgspec.json.decode(row[0], type=msgspec.Raw))  # a garbled one fails
+                size += len(row[0])
+            rows.close()
+        return page
+
+    def bodies(self, site: str, since: float) -> Iterator[bytes]:
+        """A site's reports as JSON, oldest first, however many."""
+        with self.transaction() as database:
+            query = "SELECT body FROM reports WHERE site = ? AND time > ? ORDER BY time"
+            yield from (body for (body,) in database.execute(query, (site, since)))
+
+    def prune(self, received_before: float, max_bytes: int) -> int:
+        """Drops some of the oldest reports if they are past a limit. Call until it returns 0."""
+        with self.transaction() as database:
+            (used_bytes,) = database.execute(
+                "SELECT (page_count - freelist_count) * page_size"
+                " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+            ).fetchone()
+            return database.execute(
+                "DELETE FROM reports WHERE (? OR received < ?)"
+                " AND position < (SELECT min(position) FROM reports) + ?",
+                (used_bytes > max_bytes, received_before, _PRUNE_ROWS),
+            ).rowcount
+
+    def reports_after(self, position: int, limit: int) -> list[LoggedReport]:
+        with self.transaction() as database:
+            rows = database.execute(
+                "SELECT position, site, body FROM reports WHERE position > ?"
+                " ORDER BY position LIMIT ?",
+                (position, limit),
+            )
+            return [LoggedReport(at, site, _decode_report(body)) for at, site, body in rows]
+
+    def last_position(self) -> int:
+        with self.transaction() as database:
+            (last,) = database.execute("SELECT max(position) FROM reports").fetchone()
+            return last or 0
+
+    def cursor(self, sink: str) -> int:
+        """The position up to which a sink has everything."""
+        with self.transaction() as database:
+            row = database.execute("SELECT position FROM cursors WHERE sink = ?", (sink,))
+            return int((row.fetchone() or [0])[0])
+
+    def save_cursor(self, sink: str, position: int) -> None:
+        with self.transaction() as database:
+            database.execute("INSERT OR REPLACE INTO cursors VALUES (?, ?)", (sink, position))
+
+
+def _in_bulk(
+    database: sqlite3.Connection, statement: str, rows: Sequence[tuple[object, ...]]
+) -> list[Any]:
+    """Runs the statement with the rows in place of its {}, and returns what it finds.
+
+    Python switches threads at each statement, which on a busy server costs more than the work.
+    """
+    found: list[Any] = []
+    for start in range(0, len(rows), _BULK_ROWS):
+        part = rows[start : start + _BULK_ROWS]
+        marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
+        found += database.execute(statement.format(marks), [v for row in part for v in row])
+    return found
+
+
+class StoreThread:
+    """Lets the event loop use a store without waiting for the disk."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._thread = ThreadPoolExecutor(1, "store")
+        self.queued = 0
+
+    async def run(self, work: Callable[[Store], T]) -> T:
+        self.queued += 1
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, self._store)
+        finally:
+            self.queued -= 1
+
+    def close(self, last_work: Callable[[Store], None] = lambda _: None) -> None:
+        self._thread.shutdown()
+        last_work(self._store)
+        self._store.close()

@@ -1,0 +1,1 @@
+"""The server's own pages: HTML and SVG made here, and one small script for live updates."""

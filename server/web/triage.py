@@ -1,0 +1,53 @@
+"""What is wrong, in the order in which an operator should hear it."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from glideway.common.messages import SiteStatus, Status
+from glideway.common.wording import describe_downtime, describe_failure
+
+Level = Literal["bad", "warn", "note"]
+_LEVELS: list[Level] = ["bad", "warn", "note"]
+_RECENT_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Problem:
+    level: Level
+    text: str
+
+
+def of_site(site: SiteStatus, now: float) -> list[Problem]:
+    """The worst first."""
+    found = [Problem("warn" if site.state == "stale" else "bad", site.cause)] if site.cause else []
+    if site.state == "online":
+        if site.total and site.total.closed:
+            found.append(Problem("bad", "it starts no jobs: every partition is closed"))
+        paused = [each.limit for each in site.decisions if each.limit.startswith("back-off")]
+        failed = [describe_failure(f) for f in site.failures if now - f.time < _RECENT_SECONDS]
+        found += [Problem("warn", text) for text in paused[:1] or failed[-1:]]
+        found += [Problem("warn", note) for note in site.notes]
+    return found + [Problem("note", describe_downtime(plan)) for plan in site.downtimes]
+
+
+def of_server(status: Status) -> list[Problem]:
+    found = [
+        Problem(
+            "bad", f"{sink.name}: {sink.error}" + f" ({sink.backlog} wait)" * bool(sink.backlog)
+        )
+        for sink in status.sinks
+        if sink.error
+    ]
+    if demand := status.demand:
+        found += [Problem("bad", "The demand is too old to start glideins.")] * demand.too_old
+        found += [Problem("warn", note) for note in demand.notes[:5]]
+    return found
+
+
+def worst_first(status: Status) -> list[tuple[SiteStatus, list[Problem]]]:
+    judged = [(site, of_site(site, status.time)) for site in status.sites]
+    return sorted(judged, key=lambda pair: _LEVELS.index(pair[1][0].level) if pair[1] else 3)
+
+
+def is_trouble(problems: list[Problem]) -> bool:
+    return bool(problems) and problems[0].level != "note"
