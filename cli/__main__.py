@@ -1,0 +1,3 @@
+from glideway.cli.main import main
+
+main()

@@ -1,0 +1,41 @@
+"""`glideway backup` and `glideway promote`."""
+
+from pathlib import Path
+
+import click
+
+from glideway.cli import options
+from glideway.cli.remote import ask
+from glideway.client.settings import ClientSettings
+from glideway.common.config import load
+from glideway.common.errors import ConfigError
+from glideway.common.messages import NoParameters
+from glideway.server.backup import back_up
+from glideway.server.settings import ServerSettings
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@options.config
+@options.state_dir
+def backup(file: Path, config: Path | None, **flags: object) -> None:
+    """Copy the server's database to FILE, also while the server runs.
+
+    Run it on the server's machine, as its user. Only a checked copy replaces an earlier one.
+    """
+    content = back_up(load(ServerSettings, config, flags).state_dir, file)
+    click.echo(f"Saved {click.format_filename(file)}: {content}.")
+
+
+@click.command()
+@options.calls_server
+def promote(config: Path | None, **flags: object) -> None:
+    """Let a standby allocate, until it restarts or the other server is back.
+
+    Make sure first that the other server is stopped, and not only out of reach.
+    """
+    server, *others = load(ClientSettings, config, flags).servers
+    if others:
+        raise ConfigError("several servers are named; give the standby alone with --server")
+    ask(config, flags, "promote", NoParameters(), object)
+    click.echo(f"{server} is active.")

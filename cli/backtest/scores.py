@@ -1,0 +1,68 @@
+"""Scores predictions against the logged waits, beside a baseline."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from math import ceil
+from statistics import fmean, median
+
+from msgspec import Struct
+
+from glideway.cli.backtest.swf import LoggedJob
+from glideway.server.scheduling.prediction.situation import level
+
+Prediction = tuple[float, float]  # p50 and p95
+DAY = 86400
+_WINDOW = 90 * DAY
+
+
+class Score(Struct):
+    score: float
+    p95_coverage: float
+
+
+class Scores(Struct):
+    jobs: int
+    scored_jobs: int
+    glideway: Score | None  # None if the log tells no wait
+    baseline: Score | None
+    ratio: float | None
+
+
+def baseline(jobs: Sequence[LoggedJob]) -> list[Prediction]:
+    """From the jobs that started in the 90 days before the day of submission."""
+    starts = sorted((job.submit + job.wait, job.wait) for job in jobs if job.wait is not None)
+    by_day = {}
+    for day in {job.submit // DAY for job in jobs}:
+        first, last = (bisect_left(starts, (day * DAY - back,)) for back in (_WINDOW, 0))
+        waits = sorted(wait for _, wait in starts[first:last]) or [0]
+        by_day[day] = median(waits), waits[ceil(0.95 * len(waits)) - 1]
+    return [by_day[job.submit // DAY] for job in jobs]
+
+
+def scored(
+    jobs: Sequence[LoggedJob], predictions: Sequence[Prediction]
+) -> list[tuple[float, Prediction]]:
+    """The known waits of the last 80% of jobs, each with its prediction."""
+    pairs = list(zip(jobs, predictions, strict=True))[len(jobs) // 5 :]
+    return [(job.wait, prediction) for job, prediction in pairs if job.wait is not None]
+
+
+def error(wait: float, prediction: Prediction) -> float:
+    return abs(level(prediction[0]) - level(wait))
+
+
+def compare(
+    jobs: Sequence[LoggedJob], ours: Sequence[Prediction], base: Sequence[Prediction]
+) -> Scores:
+    if not (pairs := scored(jobs, ours)):
+        return Scores(len(jobs), 0, None, None, None)
+    mine, theirs = _score(pairs), _score(scored(jobs, base))
+    ratio = mine.score / theirs.score if theirs.score else None
+    return Scores(len(jobs), len(pairs), mine, theirs, ratio)
+
+
+def _score(pairs: Sequence[tuple[float, Prediction]]) -> Score:
+    return Score(
+        score=fmean(error(*pair) for pair in pairs),
+        p95_coverage=fmean(wait <= p95 for wait, (_, p95) in pairs),
+    )

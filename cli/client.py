@@ -1,0 +1,53 @@
+"""`glideway client`."""
+
+from pathlib import Path
+
+import click
+
+from glideway.cli import options
+from glideway.client import daemon
+from glideway.client.glideins.loop import rehearse
+from glideway.client.reading import Reader
+from glideway.client.settings import ClientSettings
+from glideway.common.config import load
+from glideway.common.names import printable
+from glideway.common.wording import describe_decision
+
+
+@click.command()
+@options.config
+@options.server_url
+@options.site
+@options.scheduler
+@options.state_dir
+@options.token_file
+@options.ca_file
+@options.pulsar_config
+@click.option("--interval", metavar="S", help="Time between reports.  [default: 60]")
+@click.option("--once", is_flag=True, help="Report once and exit, for cron.")
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Print a report or, with [glideins], a cycle's decisions and scripts. Changes nothing.",
+)
+def client(config: Path | None, once: bool, dry_run: bool, **flags: object) -> None:
+    """Report this site's queue to a server, and run its glideins.
+
+    Run it on a submit host. Reports that the server does not acknowledge wait on disk.
+    """
+    settings = load(ClientSettings, config, flags)
+    options.start_logging(quiet=once)  # cron mails whatever is printed
+    if not dry_run:
+        daemon.run(settings, once=once)
+        return
+    reader = Reader(settings)
+    report, snapshot = reader.look()
+    if not settings.glideins:
+        options.print_json(report)
+        return
+    decisions, launches = rehearse(reader.scheduler, snapshot)
+    for decision in decisions:
+        click.echo(printable(describe_decision(decision)))
+    for launch in launches:
+        click.echo(f"\n# ---- {launch.count} of this would be submitted as {launch.tag}")
+        click.echo(reader.scheduler.render(launch))

@@ -1,0 +1,159 @@
+"""`glideway demo`: a server and several sites on this machine, live on screen."""
+
+import math
+import os
+import shlex
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+import msgspec
+from rich.console import Console, Group
+from rich.live import Live
+from rich.text import Text
+
+from glideway.cli.demo_pool import REAL_INTERVAL, DemoPool, choose_address, open_pool
+from glideway.cli.demo_workload import SITES
+from glideway.cli.tables import status_view
+from glideway.common.errors import GlidewayError
+from glideway.common.messages import Status
+from glideway.common.units import Address, parse_address, parse_duration
+
+_START_SECONDS = 60
+_PLAIN_SECONDS = 5  # between tables, where there is no terminal
+
+
+@click.command()
+@click.option("--duration", type=parse_duration, metavar="TIME", help='Stop after, say, "30s".')
+@click.option("--json", "as_json", is_flag=True, help="Print a status object a line.")
+@click.option("--listen", type=parse_address, metavar="HOST:PORT", help="The server's address.")
+@click.option("--statsd", type=parse_address, metavar="HOST:PORT", help="Send gauges to statsd.")
+@click.option("--carbon", type=parse_address, metavar="HOST:PORT", help="Send points to Carbon.")
+def demo(
+    duration: float | None,
+    as_json: bool,
+    listen: Address | None,
+    statsd: Address | None,
+    carbon: Address | None,
+) -> None:
+    """Run a server and sample sites on this machine.
+
+    The sites queue and run a sample workload of sleeping processes, and start sleeping
+    glideins for a sample demand. If this machine has a batch system,
+    one more site reads its queue and changes nothing. Ctrl-C removes everything.
+    """
+    sinks = [f"--{name}={at}" for name, at in (("statsd", statsd), ("carbon", carbon)) if at]
+    stop = _StopSignals()
+    with open_pool(choose_address(listen)) as pool:
+        click.echo(_introduction(pool), err=as_json)
+        pool.start_server(sinks)
+        statuses = _watch(pool, stop, math.inf if duration is None else duration)
+        try:
+            (_print_json if as_json else _print_tables)(statuses)
+        except BrokenPipeError:
+            _discard_output()
+        except (GlidewayError, OSError):
+            if not stop.received:  # Ctrl-C and a hang-up reach our children and terminal too
+                raise
+
+
+class _StopSignals:
+    """Notes a signal where raising could cut the start or the clean-up short."""
+
+    def __init__(self) -> None:
+        self.received = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+                signal.signal(number, self._note)
+
+    def _note(self, *_: object) -> None:
+        self.received = True
+        if not sys.stdout.isatty():
+            _discard_output()  # frees a write that waits on a full pipe
+
+    def sleep(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.received and time.monotonic() < deadline:
+            time.sleep(0.05)
+
+
+def _discard_output() -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+def _watch(pool: DemoPool, stop: _StopSignals, duration: float) -> Iterator[Status]:
+    """The duration counts from when all sample sites have reported."""
+    pool.feed(0)
+    _wait_for_sites(pool, stop, set())  # clients that found no server would back off
+    if not stop.received:
+        pool.start_sites()
+    _wait_for_sites(pool, stop, {site.name for site in SITES})
+    start = time.monotonic()
+    while not stop.received:
+        pool.check()
+        yield pool.status()
+        if (elapsed := time.monotonic() - start) >= duration:
+            return
+        pool.feed(elapsed)
+        pool.set_demand(elapsed)
+        stop.sleep(min(1, duration - elapsed))
+
+
+def _wait_for_sites(pool: DemoPool, stop: _StopSignals, names: set[str]) -> None:
+    deadline = time.monotonic() + _START_SECONDS
+    while not stop.received:
+        pool.check()
+        try:
+            if not (missing := names - {site.site for site in pool.status().sites if site.time}):
+                return
+            problem = f"no report from {', '.join(sorted(missing))}"
+        except GlidewayError as error:
+            problem = str(error)
+        if time.monotonic() > deadline:
+            raise GlidewayError(f"the demo did not start within {_START_SECONDS} s: {problem}")
+        stop.sleep(0.2)
+
+
+def _introduction(pool: DemoPool) -> str:
+    lines = ["Starting a server and sample sites. Ctrl-C stops and removes them."]
+    if name := pool.real_scheduler:
+        lines.append(f"real-{name} is this machine's own queue, only read, each {REAL_INTERVAL} s.")
+    lines.append(f"The dashboard is at {pool.pages}")
+    lines.append(f"Try in another terminal: {_program()} status --server {pool.url}\n")
+    return "\n".join(lines)
+
+
+def _program() -> str:
+    """What to type for `glideway`, whose virtual environment may not be active."""
+    beside_python = Path(sys.executable).with_name("glideway")
+    if shutil.which("glideway") or not beside_python.exists():
+        return "glideway"
+    return shlex.quote(str(beside_python))
+
+
+def _print_json(statuses: Iterator[Status]) -> None:
+    for status in statuses:
+        click.echo(msgspec.json.encode(status))
+
+
+def _print_tables(statuses: Iterator[Status]) -> None:
+    console = Console()
+    label = Text(
+        "Sample workload: the sample-* sites and the demand are made up.\n"
+        "Their jobs and glideins are real processes, which only sleep."
+    )
+    views = (Group(label, status_view(status)) for status in statuses)
+    if console.is_terminal and not console.is_dumb_terminal:
+        with Live(console=console, auto_refresh=False) as live:
+            for view in views:
+                live.update(view, refresh=True)
+        return
+    for second, view in enumerate(views):
+        if second % _PLAIN_SECONDS == 0:
+            with console.capture() as table:
+                console.print(view)
+            click.echo(table.get())

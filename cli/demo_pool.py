@@ -1,0 +1,132 @@
+"""The demo's server and sites: real processes, in a folder that lasts as long as they do."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from glideway.cli.demo_workload import SITES, SampleSite, Workload, sample_demand
+from glideway.client import schedulers, uplink
+from glideway.client.settings import ClientSettings
+from glideway.common.errors import ConfigError, GlidewayError
+from glideway.common.messages import DemandCall, Status
+from glideway.common.units import Address, is_loopback
+from glideway.server.settings import ServerSettings
+
+SAMPLE_INTERVAL = 1
+REAL_INTERVAL = 60  # a real scheduler serves other people too
+_PATIENCE_SECONDS = 15
+
+
+def choose_address(wanted: Address | None) -> Address:
+    """By default the server's usual address, or a free port if that one is taken."""
+    if wanted and not is_loopback(wanted.host):
+        raise ConfigError("--listen: the demo has no tokens, so it needs loopback; use 127.0.0.1")
+    try:
+        return _probe(wanted or ServerSettings.listen)
+    except OSError as error:
+        if wanted:
+            problem = f"cannot listen on {wanted} ({error.strerror})"
+            raise ConfigError(f"--listen: {problem}; leave it out to get a free port") from None
+        return _probe(Address(ServerSettings.listen.host, 0))
+
+
+def _probe(address: Address) -> Address:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    with socket.create_server(address, family=family) as listener:
+        return Address(address.host, listener.getsockname()[1])
+
+
+class DemoPool:
+    def __init__(self, address: Address, folder: Path) -> None:
+        self.url = f"ws://{address}/jsonrpc"
+        self.pages = f"http://{address}/"
+        scheduler = schedulers.resolve("auto")
+        self.real_scheduler = None if scheduler == "local" else scheduler
+        self._caller = ClientSettings(server=self.url, network_timeout=5)
+        self._address, self._folder = address, folder
+        self._processes: dict[str, subprocess.Popen[bytes]] = {}
+        self._workloads = [Workload(site, folder / site.name) for site in SITES]
+
+    def start_server(self, flags: list[str]) -> None:
+        self._start("server", "server", "--listen", str(self._address), "--no-auth", *flags)
+
+    def start_sites(self) -> None:
+        for site in SITES:
+            config = self._write_config(site)
+            self._start_client(site.name, "local", SAMPLE_INTERVAL, "--config", str(config))
+        if self.real_scheduler:
+            self._start_client(f"real-{self.real_scheduler}", self.real_scheduler, REAL_INTERVAL)
+
+    def feed(self, elapsed: float) -> None:
+        for workload in self._workloads:
+            workload.feed(elapsed)
+
+    def set_demand(self, elapsed: float) -> None:
+        uplink.call(self._caller, "set_demand", DemandCall(sample_demand(elapsed)), object)
+
+    def status(self) -> Status:
+        return uplink.call(self._caller, "status", {}, Status)
+
+    def check(self) -> None:
+        """Raises if one of our processes has ended."""
+        for name, process in self._processes.items():
+            if process.poll() is not None:
+                log = (self._folder / f"{name}.log").read_text(errors="replace")
+                last_words = log.strip().rpartition("\n")[2] or f"exit code {process.returncode}"
+                raise GlidewayError(f"the demo's {name} stopped: {last_words}")
+
+    def close(self) -> None:
+        self._stop_processes()
+        self._stop_jobs()
+
+    def _write_config(self, site: SampleSite) -> Path:
+        file, size = self._folder / f"{site.name}.toml", site.size
+        local = f"[local]\ncpus = {size.cpus}\nmemory = {size.memory}\ngpus = {size.gpus}\n"
+        file.write_text(local + site.glidein_settings(self._folder))
+        return file
+
+    def _start_client(self, site: str, scheduler: str, interval: int, *flags: str) -> None:
+        where = ("--server", self.url, "--site", site, "--scheduler", scheduler)
+        self._start(site, "client", *where, "--interval", str(interval), *flags)
+
+    def _start(self, name: str, *arguments: str) -> None:
+        command = [sys.executable, "-P", "-m", "glideway.cli", *arguments]
+        with (self._folder / f"{name}.log").open("wb") as log:
+            self._processes[name] = subprocess.Popen(
+                [*command, "--state-dir", str(self._folder / name)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    def _stop_processes(self) -> None:
+        for process in self._processes.values():
+            process.terminate()
+        for process in self._processes.values():
+            try:
+                process.wait(_PATIENCE_SECONDS)
+            except subprocess.TimeoutExpired:
+                process.kill()
+                process.wait()
+
+    def _stop_jobs(self) -> None:
+        for workload in self._workloads:
+            workload.cancel()
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for workload in self._workloads:
+            while workload.queue.is_active() and time.monotonic() < deadline:
+                time.sleep(0.05)
+
+
+@contextmanager
+def open_pool(address: Address) -> Iterator[DemoPool]:
+    with (
+        tempfile.TemporaryDirectory(prefix="glideway-demo-") as folder,
+        closing(DemoPool(address, Path(folder))) as pool,
+    ):
+        yield pool

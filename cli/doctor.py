@@ -1,0 +1,69 @@
+"""`glideway doctor`."""
+
+from dataclasses import fields
+from pathlib import Path
+
+import click
+
+from glideway.cli import options, tables
+from glideway.client import doctor as site_doctor
+from glideway.client.settings import ClientSettings
+from glideway.common.config import field_name, load, read_toml
+from glideway.server import doctor as server_doctor
+from glideway.server.settings import ServerSettings
+
+_COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
+
+
+@click.command()
+@click.argument("role", type=click.Choice(["site", "server"]), required=False)
+@options.config
+@options.state_dir
+@options.server_url
+@options.site
+@options.scheduler
+@options.token_file
+@options.ca_file
+@options.pulsar_config
+@options.listen
+@options.statsd
+@options.carbon
+@options.collector
+@click.option(
+    "--save",
+    type=click.Path(path_type=Path, readable=False),
+    metavar="FILE",
+    help="Save the scheduler's commands and output, with names replaced, for a bug report.",
+)
+@options.as_json
+def doctor(
+    role: str | None, config: Path | None, save: Path | None, as_json: bool, **flags: object
+) -> None:
+    """Check a site's or a server's set-up, and say how to mend it.
+
+    Without `site` or `server`, the settings show which is meant. Exits with 1 if a check fails.
+    """
+    if (role or _role(config, flags)) == "server":
+        found = list(server_doctor.findings(load(ServerSettings, config, flags)))
+    else:
+        site = load(ClientSettings, config, flags)
+        found = list(site_doctor.findings(site, save))
+        if site.machine_reports:
+            found += server_doctor.machine_report_findings(site.machine_reports)
+    if as_json:
+        options.print_json(found)
+    else:
+        rows = [(f.check, tables.plain(f.result, _COLOURS[f.result]), f.detail) for f in found]
+        tables.show(tables.simple_table(["Check", "Result", "Detail"], rows))
+    if any(finding.result == "failed" for finding in found):
+        raise SystemExit(1)
+
+
+def _role(config: Path | None, flags: dict[str, object]) -> str:
+    given = {name for name, value in flags.items() if value is not None}
+    given |= {field_name(key) for key in (read_toml(config) if config else ())}
+    for_server, for_site = (
+        sum(field.name in given for field in fields(kind))
+        for kind in (ServerSettings, ClientSettings)
+    )
+    return "server" if for_server > for_site else "site"

@@ -1,0 +1,62 @@
+"""Flags and output that several commands share. A flag's name is that of its setting."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+import click
+import msgspec
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+config = click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="A TOML file of settings; flags win over it.",
+)
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+state_dir = click.option(
+    "--state-dir", metavar="DIR", help="Where state is kept.  [default: in ~/.local/state/glideway]"
+)
+server_url = click.option(
+    "--server",
+    metavar="URL",
+    multiple=True,
+    callback=lambda _context, _option, urls: urls or None,
+    help="The server; repeat it for a standby.  [default: ws://127.0.0.1:11001/jsonrpc]",
+)
+token_file = click.option("--token-file", metavar="FILE", help="A file that holds the token.")
+ca_file = click.option("--ca-file", metavar="FILE", help="The CA of the server's certificate.")
+site = click.option("--site", metavar="NAME", help="This site's name.")
+pulsar_config = click.option(
+    "--pulsar-config", metavar="FILE", help="Pulsar's app.yml, to report through its broker."
+)
+scheduler = click.option(
+    "--scheduler",
+    metavar="NAME",
+    help="slurm, htcondor, gridengine, pbs, torque, lsf, kubernetes, local or auto (the default).",
+)
+listen = click.option(
+    "--listen", metavar="HOST:PORT", help="The address to serve.  [default: 127.0.0.1:11001]"
+)
+statsd = click.option("--statsd", metavar="HOST:PORT", help="statsd, for live gauges.")
+carbon = click.option("--carbon", metavar="HOST:PORT", help="Carbon's line port, for late points.")
+collector = click.option("--collector", metavar="HOST", help="The pool whose idle jobs are demand.")
+
+
+def calls_server(command: Command) -> Command:
+    return config(server_url(token_file(ca_file(command))))
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def start_logging(*, quiet: bool = False) -> None:
+    logging.basicConfig(
+        level=logging.WARNING if quiet else logging.INFO,
+        format="%(asctime)s %(levelname)s %(message)s",
+        datefmt="%Y-%m-%dT%H:%M:%S%z",
+    )

@@ -1,0 +1,66 @@
+"""`glideway rank`."""
+
+from pathlib import Path
+
+import click
+
+from glideway.cli import options, tables
+from glideway.cli.remote import ask
+from glideway.common.names import check_name, printable
+from glideway.common.ranking import Dataset, Estimate, JobQuery, RankCall, Ranking
+from glideway.common.units import format_duration, parse_duration, parse_size
+
+
+def _dataset(text: str) -> Dataset:
+    store, _, size = text.rpartition("=")
+    if not store:
+        raise ValueError(f'{text!r} names no store; write STORE=SIZE, as in "s3-eu=20GB"')
+    return Dataset(printable(store), parse_size(size) << 20)
+
+
+@click.command()
+@click.argument("candidates", nargs=-1, type=check_name, metavar="[CANDIDATE]...")
+@click.option("--tool", type=printable, metavar="ID", help="The job's tool.")
+@click.option("--cpus", type=click.IntRange(1, 10**9), metavar="N")
+@click.option("--memory", type=parse_size, metavar="SIZE", help='As in "8 GB".')
+@click.option("--gpus", type=click.IntRange(0, 10**9), metavar="N")
+@click.option("--walltime", type=parse_duration, metavar="TIME", help="The time that it asks for.")
+@click.option(
+    "--dataset", "datasets", type=_dataset, multiple=True, metavar="STORE=SIZE", help="An input."
+)
+@click.option("--dry-run", is_flag=True, help="No job will follow, so do not allow for one.")
+@options.calls_server
+@options.as_json
+def rank(
+    candidates: tuple[str, ...],
+    tool: str | None,
+    cpus: int | None,
+    memory: int | None,
+    gpus: int | None,
+    walltime: float | None,
+    datasets: tuple[Dataset, ...],
+    dry_run: bool,
+    config: Path | None,
+    as_json: bool,
+    **flags: object,
+) -> None:
+    """Show where a job would finish soonest.
+
+    The candidates are sites or destinations; by default all. Needs a reader's token.
+    """
+    job = JobQuery(tool, cpus, memory, gpus, walltime, list(datasets))
+    ranking = ask(config, flags, "rank", RankCall(job, list(candidates) or None, dry_run), Ranking)
+    if as_json:
+        options.print_json(ranking)
+        return
+    rows = [
+        (each.site, _span(each.wait), _span(each.run), format_duration(each.transfer), each.reason)
+        for each in ranking.ranked
+    ]
+    rows += [(each.site, "-", "-", "-", f"excluded: {each.reason}") for each in ranking.excluded]
+    headers = ["Destination", "Wait (p95)", "Run (p95)", "Transfer", "Reason"]
+    tables.show(tables.simple_table(headers, rows))
+
+
+def _span(estimate: Estimate) -> str:
+    return f"{format_duration(estimate.p50)} ({format_duration(estimate.p95)})"

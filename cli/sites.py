@@ -1,0 +1,69 @@
+"""An operator's commands for one site: `drain`, `undrain` and `forget`."""
+
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+
+import click
+
+from glideway.cli import options
+from glideway.cli.remote import ask
+from glideway.common.glideins import Downtime
+from glideway.common.messages import DrainCall, SiteCall
+from glideway.common.names import check_name, printable
+from glideway.common.units import parse_duration
+from glideway.common.wording import describe_downtime
+
+_site = click.argument("site", type=check_name, metavar="SITE")
+
+
+def _moment(text: str) -> float:
+    if text.startswith("+"):
+        return time.time() + parse_duration(text[1:])
+    try:
+        moment = datetime.fromisoformat(text)
+    except ValueError:
+        raise ValueError(f'{text!r} is not a time; write "2027-01-31 08:00" or "+2h"') from None
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+@click.command()
+@_site
+@click.option("--from", "start", type=_moment, metavar="TIME", help="[default: now]")
+@click.option("--until", "end", type=_moment, metavar="TIME", help="[default: until undrain]")
+@click.option("--reason", default="", help="Shown in `status`, and in the site's log.")
+@options.calls_server
+def drain(
+    site: str,
+    start: float | None,
+    end: float | None,
+    reason: str,
+    config: Path | None,
+    **flags: object,
+) -> None:
+    """Give a site no more glideins, now or for a planned downtime.
+
+    Waiting glideins are cancelled, and running ones finish. Before a downtime, none starts that
+    would run into it. A TIME is "2027-01-31 08:00" (UTC unless it names an offset), or "+2h".
+    """
+    call = DrainCall(site, start or 0, end, printable(reason))
+    for plan in ask(config, flags, "drain", call, list[Downtime]):
+        click.echo(printable(f"{site}: {describe_downtime(plan)}"))
+
+
+@click.command()
+@_site
+@options.calls_server
+def undrain(site: str, config: Path | None, **flags: object) -> None:
+    """End a site's drain, and call off its downtimes."""
+    ask(config, flags, "undrain", SiteCall(site), object)
+    click.echo(f"{site} takes glideins again.")
+
+
+@click.command()
+@_site
+@options.calls_server
+def forget(site: str, config: Path | None, **flags: object) -> None:
+    """Take a retired site off the server's list. Revoke its token too."""
+    ask(config, flags, "forget", SiteCall(site), object)
+    click.echo(f"{site} is forgotten, unless it still has a token or reports again.")

@@ -1,0 +1,47 @@
+"""`glideway status`."""
+
+from pathlib import Path
+
+import click
+
+from glideway.cli import options, tables
+from glideway.cli.remote import ask
+from glideway.common.errors import ConfigError
+from glideway.common.influx_sites import status_lines
+from glideway.common.messages import Status, StatusQuery
+from glideway.common.names import check_name
+
+
+@click.command()
+@options.calls_server
+@click.option(
+    "--site",
+    "only",
+    type=check_name,
+    metavar="NAME",
+    help="Show this site alone, with more detail.",
+)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["table", "json", "influx"], case_sensitive=False),
+    default="table",
+    show_default=True,
+)
+@options.as_json
+def status(
+    config: Path | None, only: str | None, form: str, as_json: bool, **flags: object
+) -> None:
+    """Show each site's state, metrics and age.
+
+    A reader's token sees all sites; a site's token sees that site.
+    """
+    answer = ask(config, flags, "status", StatusQuery(only), Status)
+    if only and not answer.sites:
+        raise ConfigError(f"the server shows no site named {only!r}; leave out --site to list them")
+    if as_json or form == "json":
+        options.print_json(answer)
+    elif form == "influx":  # as bytes, so UTF-8 in any locale
+        click.echo("".join(f"{line}\n" for line in status_lines(answer)).encode(), nl=False)
+    else:
+        tables.show(tables.status_view(answer, detail=bool(only)))

@@ -1,0 +1,135 @@
+"""Tables for people. Text from sites is never read as markup or terminal codes."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich import box
+from rich.console import Console, Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from glideway.common.messages import Report, Section, SiteStatus, Status
+from glideway.common.names import printable
+from glideway.common.units import format_duration
+from glideway.common.wording import (
+    describe_decision,
+    describe_downtime,
+    describe_failure,
+    describe_needs,
+)
+
+_COLOURS = {"unreadable": "red", "offline": "red", "stale": "yellow", "online": "green"}
+_METRICS = ["Run", "Idle", "Held", "Idle time\nmin/avg/max", "Free\nCPUs", "Free\nGPUs"]
+_UNKNOWN = "?"
+
+
+def show(view: RenderableType) -> None:
+    console = Console()
+    if not console.is_terminal:
+        console.width = 200  # a pipe gets whole lines
+    console.print(view)
+
+
+def plain(text: object, style: str = "") -> Text:
+    return Text(printable(str(text)), style=style)
+
+
+def simple_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    table = _table(headers)
+    for row in rows:
+        table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
+    return table
+
+
+def report_view(report: Report) -> RenderableType:
+    table = _table([f"Partition ({report.scheduler})"], _METRICS)
+    for name, section in report.partitions.items():
+        table.add_row(plain(name), *_cells(section))
+    table.add_row("total", *_cells(report.total), style="bold")
+    return Group(table, *(plain(f"Note: {note}", "yellow") for note in report.notes))
+
+
+def status_view(status: Status, *, detail: bool = False) -> RenderableType:
+    """Sites in trouble come first, and the causes follow the table."""
+    sites = sorted(status.sites, key=lambda site: list(_COLOURS).index(site.state))
+    table = _table(["Site", "State"], ["Age", "New", *_METRICS])
+    table.columns[1].no_wrap = True
+    for site in sites:
+        style = "" if site.state == "online" else "dim"
+        age = "-" if site.age is None else format_duration(site.age).split()[0]
+        state = Text(site.state, _COLOURS[site.state])
+        table.add_row(plain(site.site), state, age, *_site_cells(site.total), style=style)
+        for name, section in site.partitions.items() if detail else ():
+            table.add_row(plain(f"  {name}"), "", "", *_site_cells(section), style=style)
+    remarks = [remark for site in sites for remark in _remarks(site)]
+    remarks += [
+        plain(f"sink {sink.name}: {sink.error} ({sink.backlog} reports wait)", "red")
+        for sink in status.sinks
+        if sink.error
+    ]
+    glideins = _glidein_view(status, detail)
+    return Group(table if sites else Text("No site has reported yet."), *remarks, *glideins)
+
+
+def _glidein_view(status: Status, detail: bool) -> Iterator[RenderableType]:
+    if demand := status.demand:
+        age = "never read" if demand.age is None else f"{format_duration(demand.age)} old"
+        line = f"\nDemand: {describe_needs(demand.needs)}, {age}"
+        yield Text(f"{line}; it starts nothing", "red") if demand.too_old else Text(line)
+        yield from (plain(note, "yellow") for note in demand.notes)
+    if not (sites := [site for site in status.sites if site.decisions]):
+        return
+    table = _table(["Glideins at"], ["Run", "Idle", "Useful"])
+    table.add_column("Latest decisions")
+    for site in sites:
+        ours = site.total and site.total.glideins
+        share = "-" if not ours or ours.useful_share is None else f"{ours.useful_share:.0%}"
+        counts = (ours.running, ours.idle) if ours else (None, None)
+        decisions = map(describe_decision, site.decisions[: None if detail else 3])
+        table.add_row(plain(site.site), *map(_count, counts), share, Group(*map(plain, decisions)))
+    yield from ("", table)
+    for site in sites:
+        for failure in site.failures[None if detail else -1 :]:
+            ago = format_duration(max(0, status.time - failure.time))
+            yield plain(f"{site.site}, {ago} ago: {describe_failure(failure)}", "yellow")
+            yield from (plain(f"  | {x}", "dim") for x in failure.log_tail.splitlines() if detail)
+
+
+def _table(labels: Sequence[str], numbers: Sequence[str] = ()) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for header in labels:
+        table.add_column(header, overflow="fold")
+    for header in numbers:
+        table.add_column(header, justify="right", no_wrap=True)
+    return table
+
+
+def _site_cells(section: Section | None) -> list[str]:
+    submitted = section.jobs.submitted if section and section.jobs else None
+    return [_count(submitted), *_cells(section)]
+
+
+def _cells(section: Section | None) -> list[str]:
+    section = section or Section()
+    queue, room = [_UNKNOWN] * 4, [_UNKNOWN] * 2
+    if jobs := section.jobs:
+        times = (jobs.min_idle_time, jobs.avg_idle_time, jobs.max_idle_time)
+        waits = "/".join(_UNKNOWN if t is None else format_duration(t).split()[0] for t in times)
+        queue = [*map(_count, (jobs.running, jobs.idle, jobs.held)), waits if jobs.idle else "-"]
+    if capacity := section.capacity:
+        amounts = capacity.cpus, capacity.gpus
+        room = [f"{_short(a.free)}/{_short(a.total)}" if a.total else "-" for a in amounts]
+    return queue + room
+
+
+def _count(value: int | None) -> str:
+    return _UNKNOWN if value is None else str(value)
+
+
+def _short(value: int) -> str:
+    return f"{value / 1000:.0f}k" if value >= 10_000 else str(value)
+
+
+def _remarks(site: SiteStatus) -> list[Text]:
+    remarks = [plain(f"{site.site}: {site.cause}", _COLOURS[site.state])] if site.cause else []
+    notes = [*map(describe_downtime, site.downtimes), *site.notes]
+    return remarks + [plain(f"{site.site}: {note}", "yellow") for note in notes]
