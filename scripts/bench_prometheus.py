@@ -1,0 +1,50 @@
+"""How long a scrape takes, and the longest that it holds up the server's event loop."""
+
+import asyncio
+import gzip
+import sys
+import tempfile
+import time
+from contextlib import closing
+from pathlib import Path
+
+from tornado.httpclient import AsyncHTTPClient
+
+from glideway.server.application import Application
+from glideway.server.service import Service
+from glideway.server.settings import ServerSettings
+from glideway.server.store import SiteRecord
+
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+from tests.full_report import full_report
+from tests.support import free_port
+
+
+async def measure(sites: int, folder: Path) -> str:
+    with closing(Service(ServerSettings(state_dir=folder, no_auth=True))) as service:
+        for name in map(str, range(sites)):
+            service.intake.records[name] = SiteRecord(name, full_report())
+        port = free_port()
+        server = Application(service).listen(port, "127.0.0.1")
+        began, longest = time.monotonic(), 0.0
+        scrape = AsyncHTTPClient().fetch(
+            f"http://127.0.0.1:{port}/metrics",
+            headers={"Accept-Encoding": "gzip"},
+            decompress_response=False,
+            request_timeout=120,
+        )
+        while not scrape.done():
+            before = time.monotonic()
+            await asyncio.sleep(0.001)
+            longest = max(longest, time.monotonic() - before)
+        took = time.monotonic() - began
+        server.stop()
+    lines = gzip.decompress(scrape.result().body).count(b"\n")
+    pause = f"longest pause {longest * 1000:.0f} ms ({longest / took:.1%})"
+    return f"{sites:,} sites: {lines:,} lines in {took:.2f} s; {pause}"
+
+
+if __name__ == "__main__":
+    for count in (100, 10_000):
+        with tempfile.TemporaryDirectory() as temporary:
+            print(asyncio.run(measure(count, Path(temporary))))

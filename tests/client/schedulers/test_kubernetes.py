@@ -1,0 +1,245 @@
+import json
+from dataclasses import replace
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from glideway.client.metrics import summarize
+from glideway.client.schedulers import kubernetes
+from glideway.client.schedulers.kubernetes import Kubernetes, manifests, pods
+from glideway.client.schedulers.kubernetes.api import Page, decode
+from glideway.client.schedulers.kubernetes.objects import Machine, Pod, PodSpec
+from glideway.client.schedulers.kubernetes.quantities import amounts, thousandths
+from glideway.client.settings import ClientSettings, KubernetesSettings
+from glideway.client.tags import new_tag
+from glideway.common.config import load
+from glideway.common.errors import ConfigError, RejectedError, SchedulerError
+from glideway.common.glideins import Shape
+from glideway.common.messages import Amount
+from glideway.common.runner import CommandError
+from tests.client.schedulers.launches import launch
+from tests.client.schedulers.standins import Cluster, stand_in
+from tests.client.schedulers.standins.kubernetes import stamp
+from tests.support import shared_data, write_command
+
+SETTINGS = KubernetesSettings(image="worker")
+
+
+@pytest.fixture
+def system():
+    return stand_in("kubernetes", Cluster())
+
+
+def configured(folder, table):
+    (folder / "site.toml").write_text(f"[kubernetes]\n{table}")
+    return load(ClientSettings, folder / "site.toml").kubernetes
+
+
+def capture(name):
+    return shared_data(f"captures/kubernetes/{name}.json").read_text()
+
+
+def read_captures(system, folder, table=""):
+    system.get = lambda path, _: capture(path)
+    return system.adapter(folder, kubernetes=configured(folder, table)).read(0)
+
+
+def test_captured_pods(system, tmp_path):
+    jobs = read_captures(system, tmp_path).jobs
+    states = [(job.state, job.succeeded) for job in jobs]
+    assert states == [("ended", True), ("idle", False), ("ended", False), ("running", False)]
+    assert (jobs[0].ended_at - jobs[0].started_at, jobs[1].started_at) == (300, 0)
+    assert {job.partitions for job in jobs} == {("user1",)}
+
+
+def test_captured_nodes(system, tmp_path):
+    for machine in decode(capture("nodes"), Page[Machine]).items:
+        allocatable = amounts(machine.status.allocatable)
+        assert (allocatable["cpu"], allocatable["memory"]) == (7910, 31127824 * 1024 * 1000)
+    capacity = summarize(read_captures(system, tmp_path))[0].capacity
+    assert (capacity.cpus, capacity.memory_mb) == (Amount(14, 0), Amount(2 * 30398, 0))
+
+
+@pytest.mark.parametrize(
+    ("table", "usable"),
+    [
+        ('tolerations = ["type"]', 2),
+        ('tolerations = ["other", "type=hound:NoSchedule"]', 2),
+        ('tolerations = ["type=", "type=cat", "type:NoExecute"]', 0),
+        ('tolerations = ["type"]\nnode_selector = { "example.org/pool" = "batch" }', 0),
+    ],
+)
+def test_tolerations_and_selectors(system, tmp_path, table, usable):
+    assert sum(node.usable for node in read_captures(system, tmp_path, table).nodes) == usable
+
+
+@pytest.mark.parametrize("ready", ["False", "Unknown"])
+def test_a_node_that_is_not_ready_offers_nothing(system, tmp_path, ready):
+    system.edit_output = lambda output: output.replace('"True"', f'"{ready}"')
+    assert summarize(system.adapter(tmp_path).read(None))[0].capacity.cpus == Amount(64, 0)
+
+
+@pytest.mark.parametrize("line", ['tolerations = ["a:Never"]', 'namespace = "../nodes"'])
+def test_bad_settings_are_named(tmp_path, line):
+    with pytest.raises(ConfigError, match=f"kubernetes.{line.split()[0]}"):
+        configured(tmp_path, line)
+
+
+def test_forms_of_quantities():
+    forms = {"100m": 100, ".5": 500, "+2.": 2000, "1500u": 2, "1n": 1, "1.5Ki": 1536000}
+    forms |= {"12e2": 1200000, "1E3": 10**6, "1E": 10**21, "1Ei": 1000 * 2**60, "1e-3": 1, "0": 0}
+    assert {text: thousandths(text) for text in forms} == forms
+
+
+@pytest.mark.parametrize("text", ["", "Mi", "1K", "1 Gi", "1e999999999", "1.2.3", "NaN"])
+def test_what_is_no_quantity_is_refused(text):
+    with pytest.raises(SchedulerError):
+        thousandths(text)
+
+
+millicores = st.integers(0, 10**6)
+
+
+@given(st.lists(st.tuples(millicores, st.booleans())), st.lists(millicores), millicores)
+def test_a_pod_asks_for_the_most_that_it_ever_runs_at_once(inits, mains, overhead):
+    def container(cpu, sidecar=False):
+        return {"resources": {"requests": {"cpu": f"{cpu}m"}}, "restartPolicy": "Always" * sidecar}
+
+    spec = {
+        "initContainers": [container(*init) for init in inits],
+        "containers": list(map(container, mains)),
+        "overhead": {"cpu": f"{overhead}e-3"},
+    }
+    steps = [cpu for cpu, _ in inits] + [sum(mains)]
+    moments = [cpu + sum(c for c, stays in inits[:n] if stays) for n, cpu in enumerate(steps)]
+    assert pods.requests(msgspec.convert(spec, PodSpec))["cpu"] == max(moments) + overhead
+
+
+@pytest.mark.parametrize(
+    ("phase", "stage", "placed_for", "state"),
+    [
+        ("Pending", {"waiting": {"reason": "ContainerCreating"}}, 60, "idle"),
+        ("Pending", {"waiting": {"reason": "ContainerCreating"}}, 1000, "held"),
+        ("Pending", {"waiting": {"reason": "ErrImagePull"}}, 60, "held"),
+        ("Pending", {"waiting": {"reason": "InvalidImageName"}}, 60, "held"),
+        ("Pending", {"waiting": {"reason": "CreateContainerConfigError"}}, 60, "held"),
+        ("Pending", {"running": {"startedAt": stamp(5)}}, 1000, "running"),
+        ("Running", {"waiting": {"reason": "CrashLoopBackOff"}}, 60, "running"),
+        ("Unknown", {}, 60, "unknown"),
+    ],
+)
+def test_states(system, phase, stage, placed_for, state):
+    pod, now = system.pod(*system.cluster.add("idle")), system.cluster.now
+    pod["status"] = {"phase": phase, "startTime": stamp(now - placed_for)}
+    pod["status"]["initContainerStatuses"] = [{"state": stage}]
+    assert pods.state_of(msgspec.convert(pod, Pod), now) == state
+
+
+def test_a_failed_later_page_makes_the_queue_unknown(system, tmp_path):
+    def expire(command):
+        if "continue=" in command[-1]:
+            raise CommandError("kubectl", "failed", 1, "Error from server (Expired): too old")
+
+    system.cluster.add("idle", tasks=1001)
+    assert len(system.adapter(tmp_path).read(None).jobs) == 1001
+    system.before_call = expire
+    with pytest.raises(SchedulerError, match="Expired"):
+        system.adapter(tmp_path).read(None)
+
+
+def test_pages_that_never_end_are_an_error(system, tmp_path):
+    system.get = lambda *_: '{"metadata": {"continue": "again"}, "items": []}'
+    with pytest.raises(SchedulerError, match="twice"):
+        system.adapter(tmp_path).read(None)
+
+
+@pytest.mark.parametrize(("minor", "root"), [(33, "/k8s/c1"), (34, "")])
+def test_a_gateways_path_is_added_where_kubectl_drops_it(system, tmp_path, minor, root):
+    system.server, system.minor = "https://rancher.example.org/k8s/c1", minor
+    system.adapter(tmp_path).read(None)
+    assert system.calls[-1][-1] == f"{root}/api/v1/nodes?limit=1000"
+
+
+def test_own_jobs_only_names_no_other_namespace(system, tmp_path):
+    system.cluster.add("running", queue="alice", cpus=4)
+    total, partitions = summarize(system.adapter(tmp_path, own_jobs_only=True).read(None))
+    assert (list(partitions), total.capacity.cpus.free) == (["glideway"], 60)
+
+
+@pytest.mark.parametrize("variable", ["KUBECONFIG", "KUBERNETES_SERVICE_HOST"])
+def test_kubectl_alone_is_not_a_cluster(tmp_path, monkeypatch, variable):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    write_command(tmp_path, "kubectl", "exit 1")
+    assert not Kubernetes.installed()
+    monkeypatch.setenv(variable, "set")
+    assert Kubernetes.installed()
+
+
+def test_directives_add_to_the_pod(tmp_path):
+    directives = [
+        '"volumes": [{"name": "cvmfs"}], "volumeMounts": [{"name": "cvmfs"}]',
+        '"securityContext": {"runAsUser": 7}',
+    ]
+    glidein = launch(tmp_path, shape=Shape(2, 1000, 50, 1, 600), directives=directives)
+    spec = manifests.pod(glidein, replace(SETTINGS, gpu_resource="amd.com/gpu"))["spec"]
+    (container,) = spec["containers"]
+    assert [volume["name"] for volume in spec["volumes"]] == ["work", "given", "cvmfs"]
+    assert container["volumeMounts"][-1] == {"name": "cvmfs"}
+    assert spec["securityContext"].items() >= {"runAsUser": 7, "runAsNonRoot": True}.items()
+    size = {"cpu": "2", "memory": "1050Mi", "ephemeral-storage": "50Mi", "amd.com/gpu": "1"}
+    assert container["resources"] == {"requests": size, "limits": size}
+    fixed = "restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken"
+    assert [spec[name] for name in fixed] == ["Never", 600, False]
+
+
+@pytest.mark.parametrize(
+    ("kind", "image", "cause"),
+    [
+        ({}, None, "kubernetes.image"),
+        ({"directives": ["#SBATCH --account=x"]}, "worker", "in JSON"),
+        ({"directives": ['"restartPolicy": "Always"']}, "worker", "restartPolicy"),
+        ({"submit_arguments": ["-v"]}, "worker", "submit_arguments"),
+        ({"queue": "other"}, "worker", "kubernetes.namespace"),
+    ],
+)
+def test_what_a_pod_cannot_be_is_refused_before_any_call(system, tmp_path, kind, image, cause):
+    glidein = launch(tmp_path)
+    adapter = system.adapter(tmp_path, kubernetes=KubernetesSettings(image=image))
+    with pytest.raises(RejectedError, match=cause):
+        adapter.submit(replace(glidein, kind=replace(glidein.kind, **kind)))
+    assert system.calls == []
+
+
+def test_inputs_must_exist_and_fit(system, tmp_path):
+    glidein = launch(tmp_path, inputs=(tarball := tmp_path / "condor.tar.gz",))
+    with pytest.raises(RejectedError, match="cannot read"):
+        system.adapter(tmp_path).submit(glidein)
+    tarball.write_bytes(bytes(2**20))
+    with pytest.raises(RejectedError, match="put it in the image"):
+        system.adapter(tmp_path).submit(glidein)
+    assert system.calls == []
+
+
+def test_the_token_is_in_no_argument_or_rendering(system, tmp_path):
+    (token := tmp_path / "pool.token").write_text("sesame")
+    adapter, glidein = system.adapter(tmp_path), launch(tmp_path, inputs=(token,))
+    adapter.submit(glidein)
+    shown, encoded = json.dumps(system.calls) + adapter.render(glidein), "c2VzYW1l"
+    assert manifests.secret_data(glidein)["input0"] == encoded
+    assert "sesame" not in shown and encoded not in shown
+
+
+def test_logs_are_fetched_a_few_at_a_time_and_only_ours(system, tmp_path, monkeypatch):
+    monkeypatch.setattr(kubernetes, "LOGS_PER_CYCLE", 3)
+    cluster, adapter = system.cluster, system.adapter(tmp_path)
+    others = cluster.add("done", own=True, name=new_tag("another-site", "main"))
+    others += cluster.add("running", own=True, name=new_tag("cedar", "main"))
+    others += cluster.add("done", own=True, name="mine")
+    for _ in range(5):
+        cluster.add("failed", own=True, name=new_tag("cedar", "main"))
+    for fetched in (3, 5, 5):
+        adapter.fetch_logs(adapter.read(None), tmp_path / "logs")
+        assert len(list((tmp_path / "logs").iterdir())) == fetched
+    assert cluster.tasks == others

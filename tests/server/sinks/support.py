@@ -1,0 +1,85 @@
+"""A report log to feed sinks from, and listeners that can be stopped at a chosen moment."""
+
+import contextlib
+import socket
+import threading
+import time
+import uuid
+
+from glideway.common.messages import QueueMetrics, Report, Section
+from glideway.common.units import Address
+from glideway.server.store import SiteRecord
+from tests.support import free_port
+
+
+def section(**metrics):
+    return Section(jobs=QueueMetrics(**{"running": 0, "idle": 0, **metrics}))
+
+
+def report(age=0, partitions=None, **metrics):
+    return Report(
+        id=uuid.uuid4().hex,
+        time=time.time() - age,
+        total=section(**metrics),
+        partitions=partitions or {},
+    )
+
+
+def append(store, site, *reports):
+    store.append([(SiteRecord(site, each), each) for each in reports], time.time())
+
+
+class Listener:
+    """Keeps the lines that come to a loopback port."""
+
+    def __init__(self, kind=socket.SOCK_STREAM, port=None):
+        self.kind, self.address = kind, Address("127.0.0.1", port or free_port())
+        self.lines = []
+        self.reading = threading.Event()
+        self.reading.set()
+        self._open = []
+
+    def start(self):
+        listener = socket.socket(type=self.kind)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(self.address)
+        self._running = True
+        if self.kind == socket.SOCK_STREAM:
+            listener.listen()
+        self._serve(self._accept if self.kind == socket.SOCK_STREAM else self._receive, listener)
+        return self
+
+    def stop(self):
+        self._running = False
+        self.reading.set()
+        while self._open:
+            connection, thread = self._open.pop(0)
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+            thread.join()
+
+    def having(self, text):
+        return [line for line in self.lines if text in line]
+
+    def _serve(self, work, connection):
+        def run():
+            with connection, contextlib.suppress(OSError):
+                work(connection)
+
+        thread = threading.Thread(target=run, daemon=True)
+        thread.start()
+        self._open.append((connection, thread))
+
+    def _accept(self, listener):
+        while self._running:
+            self._serve(self._read, listener.accept()[0])
+
+    def _read(self, connection):
+        self.reading.wait()
+        with connection.makefile() as stream:
+            for line in stream:
+                self.lines.append(line.rstrip("\n"))
+
+    def _receive(self, listener):
+        while self._running:
+            self.lines += listener.recv(65536).decode().splitlines()

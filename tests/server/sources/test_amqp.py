@@ -1,0 +1,152 @@
+import contextlib
+import json
+
+import msgspec
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from glideway.common.errors import ConfigError, StateError
+from glideway.common.messages import MAX_MESSAGE_BYTES, Amount, Capacity, ReportCall, Section
+from glideway.server.settings import Destination, ServerSettings
+from glideway.server.sites import state_of
+from glideway.server.sources.amqp_aside import KEPT, SetAside
+from glideway.server.sources.amqp_messages import BadMessageError, read_message
+from glideway.server.sources.galaxy import read_job_conf
+from tests.builders import NOW, report
+from tests.pulsar import FIELDS, producer_message
+
+JOB_CONF = """
+runners:
+  local: {load: "galaxy.jobs.runners.local:LocalJobRunner"}
+  pulsar_embedded: {load: "galaxy.jobs.runners.pulsar:PulsarEmbeddedJobRunner"}
+  pulsar_it: &italy {amqp_url: "pyamqp://u:s3cret@mq//pulsar/it02", manager: production}
+  pulsar_it_test: {<<: *italy, manager: test}
+  belgium:
+    load: galaxy.jobs.runners.pulsar:PulsarMQJobRunner
+    amqp_url: pyamqp://u:s3cret@mq//pulsar/be03
+  pulsar_twin: {amqp_url: "pyamqp://u:s3cret@other//pulsar/it02"}
+  pulsar_broken: {amqp_url: "s3cret"}
+execution:
+  environments:
+    - {id: here, runner: local}
+    - {id: rome, runner: pulsar_it}
+    - {id: rome_test, runner: pulsar_it_test}
+    - {id: ghent, runner: belgium}
+    - {id: twin, runner: pulsar_twin}
+"""
+
+
+def read(message):
+    body = message if isinstance(message, bytes) else json.dumps(message).encode()
+    return read_message(body, "it02", "it02")
+
+
+def read_line(**changes):
+    return read(producer_message("it02", **{"querytime": NOW, **changes})).report
+
+
+def test_the_producers_line_gives_capacity_and_no_job_counts():
+    capacity = Capacity(Amount(64, 40), Amount(256000, 200000), Amount(2, 1))
+    assert (read_line().time, read_line().total) == (NOW, Section(capacity=capacity))
+    assert read_line(destinationd_id=None).total == Section(capacity=capacity)
+
+
+def test_only_the_same_reading_has_the_same_id():
+    assert read_line().id == read_line().id != read_line(querytime=NOW + 0.5).id
+
+
+def test_the_producer_is_offline_after_600_seconds():
+    assert state_of(read_line(), NOW + 599.9)[0] == "online"
+    assert state_of(read_line(), NOW + 600.1)[0] == "offline"
+
+
+def test_sums_over_no_slots_are_empty():
+    assert read_line(unclaimed_cpus="").total.capacity.cpus == Amount(64, 0)
+    assert read_line(total_detected_cpus="").total.capacity.cpus == Amount(64, 40)
+    nothing = read_line(**dict.fromkeys(FIELDS, ""))
+    assert (nothing.total, state_of(nothing, NOW)[0]) == (None, "unreadable")
+
+
+def test_a_virtual_host_with_a_space_names_its_site():
+    body = json.dumps(producer_message("a%20b")).encode()
+    assert read_message(body, "a b", "a%20b").site == "a b"
+
+
+@pytest.mark.parametrize(
+    ("message", "cause"),
+    [
+        (b"\xff", "no report"),
+        (b'{"a":' + b"[" * 100_000, "no report"),
+        (b" " * (MAX_MESSAGE_BYTES + 1), "the limit is"),
+        ({"condor_metrics": "weather degrees=3"}, "the measurement"),
+        (producer_message("be03"), "speaks for 'be03'"),
+        (msgspec.to_builtins(ReportCall("be03", report())), "speaks for 'be03'"),
+        (producer_message("it02", querytime=None), "`querytime` is missing"),
+        (producer_message("it02", unclaimed_cpus=None), "`unclaimed_cpus` is missing"),
+        (producer_message("it02", unclaimed_cpus=-1), "not a number"),
+        (producer_message("it02", total_memory="9" * 400), "not a number"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_messages(message, cause):
+    with pytest.raises(BadMessageError, match=cause):
+        read(message)
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from([*FIELDS, "querytime", "destinationd_id"]),
+        st.none() | st.text() | st.integers() | st.floats(),
+        max_size=3,
+    )
+)
+def test_a_line_is_refused_or_gives_a_report_that_reads_back(changes):
+    with contextlib.suppress(BadMessageError):
+        call = read(producer_message("it02", **{"querytime": NOW, **changes}))
+        assert msgspec.json.decode(msgspec.json.encode(call), type=ReportCall) == call
+        assert call.site == "it02"
+
+
+def test_what_is_set_aside_is_bounded(tmp_path):
+    aside = SetAside(tmp_path, "../it02")
+    assert aside.summary() is None
+    for _ in range(2):
+        aside.add(b"x" * 2 * MAX_MESSAGE_BYTES, "it is\nlarge")
+    (file,) = aside.folder.iterdir()
+    assert file.parents[1] == tmp_path / "set-aside"
+    assert file.read_bytes() == b"it is\\nlarge\n" + b"x" * MAX_MESSAGE_BYTES
+    for number in range(KEPT + 5):
+        aside.add(b"%d" % number, "it is a number")
+    assert aside.summary().startswith(f"{KEPT} set aside")
+    assert not file.exists()
+
+
+def test_a_message_that_cannot_be_set_aside_is_an_error(tmp_path):
+    (tmp_path / "set-aside").touch()
+    with pytest.raises(StateError, match="cannot write"):
+        SetAside(tmp_path, "it02").add(b"x", "bad")
+
+
+def test_job_conf_gives_one_queue_a_site_and_galaxys_destinations(tmp_path):
+    (tmp_path / "job_conf.yml").write_text(JOB_CONF)
+    conf = read_job_conf(tmp_path / "job_conf.yml")
+    assert {site: broker.address.host for site, broker in conf.brokers.items()} == {
+        "it02": "mq",
+        "be03": "mq",
+    }
+    assert conf.problems.keys() == {"pulsar_twin", "pulsar_broken"}
+    assert "s3cret" not in repr(conf)
+    own = {"rome": Destination(41.9, 12.5), "ghent": Destination(site="tier1")}
+    assert conf.with_destinations(ServerSettings(destinations=own)).destinations == {
+        "rome": Destination(41.9, 12.5, site="it02"),
+        "rome_test": Destination(site="it02"),
+        "ghent": Destination(site="tier1"),
+    }
+
+
+@pytest.mark.parametrize("text", ["runners:", "runners: [1]", "runners: {local: {workers: 4}}"])
+def test_a_job_conf_without_pulsar_is_refused(tmp_path, text):
+    (tmp_path / "job_conf.yml").write_text(text)
+    with pytest.raises(ConfigError, match="no Pulsar runner"):
+        read_job_conf(tmp_path / "job_conf.yml")

@@ -1,0 +1,78 @@
+import pytest
+
+from glideway.common.glideins import Decision, Failure, Shape
+from glideway.server import tokens
+from glideway.server.web import overview
+from tests.builders import report, request
+
+pytestmark = pytest.mark.gen_test(timeout=60)
+
+
+@pytest.fixture
+def fetch(http_server, http_client, http_port):
+    def fetch(path, body=None, **headers):
+        options = {"method": "GET" if body is None else "POST", "body": body, "headers": headers}
+        url = f"http://127.0.0.1:{http_port}/{path}"
+        return http_client.fetch(url, raise_error=False, follow_redirects=False, **options)
+
+    return fetch
+
+
+@pytest.mark.parametrize("path", ["", "site?name=cedar", "rank", "job?site=cedar"])
+async def test_pages_need_a_readers_token(fetch, peer, path):
+    for headers in ({}, peer("cedar").headers, {"Cookie": "glideway_token=gw_wrong"}):
+        reply = await fetch(path, **headers)
+        assert (reply.code, b"cedar" in reply.body) == (401, False)
+
+
+async def test_the_cookie_opens_pages_only_and_ends_with_its_token(fetch, peer, store):
+    form = f"token={peer('operator', 'admin').secret}"
+    assert (await fetch("sign-in", form, Origin="https://other.example.org")).code == 403
+    cookie = (await fetch("sign-in", form)).headers["Set-Cookie"]
+    assert "HttpOnly" in cookie
+    headers = {"Cookie": cookie.partition(";")[0]}
+    assert (await fetch("", **headers)).code == 200
+    assert (await peer(**headers).post(request("status"))).code == 401
+    tokens.revoke(store, "operator")
+    assert (await fetch("", **headers)).code == 401
+
+
+@pytest.mark.parametrize("server_settings", [{"public_pages": True}], indirect=True)
+async def test_the_public_sees_pages_but_no_logs_and_no_methods(fetch, peer):
+    failed = report(decisions=[Decision("main", None, "demand")])
+    failed.failures = [Failure(failed.time, "main", Shape(), "died early", 1, "/home/alice")]
+    await peer("cedar").ask(request("report", {"site": "cedar", "report": failed}))
+    public = (await fetch("site?name=cedar")).body
+    assert (b"died early" in public, b"alice" in public) == (True, False)
+    assert b"alice" in (await fetch("site?name=cedar", **peer("r", "reader").headers)).body
+    assert (await peer().post(request("status"))).code == 401
+
+
+@pytest.mark.parametrize(
+    ("path", "code"),
+    [
+        ("site?name=nobody", 404),
+        ("site?name=silent&partition=none", 404),
+        ("site?name=silent", 200),
+        ("site?name=silent&span=year", 400),
+        ("site?name=%ff", 400),
+        ("job?id=1", 404),
+        ("?page=-1&find=%00", 200),
+        ("rank?cpus=many&memory=1e999&walltime=999999999999d", 200),
+        ("static/..%2fbase.py", 404),
+    ],
+)
+async def test_odd_addresses_get_an_answer(fetch, peer, path, code):
+    peer("silent")
+    assert (await fetch(path, **peer("r", "reader").headers)).code == code
+
+
+async def test_viewers_share_a_survey_that_was_slow_to_make(fetch, peer, monkeypatch):
+    monkeypatch.setattr(overview, "_WORTH_KEEPING", 0)
+    monkeypatch.setattr(overview, "_REST", 10**9)
+    reader = peer("operator", "reader").headers
+    assert (await fetch("", **reader)).code == 200
+    await peer("cedar").ask(request("report", {"site": "cedar", "report": report()}))
+    assert b"cedar" not in (await fetch("", **reader)).body
+    assert b"cedar" in (await fetch("site?name=cedar", **reader)).body
+    assert (await fetch("")).code == 401

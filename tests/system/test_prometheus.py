@@ -1,0 +1,126 @@
+"""Real Prometheus scrapes a server with the files in deploy/prometheus."""
+
+import json
+import shutil
+import subprocess
+import time
+import urllib.parse
+import urllib.request
+
+import pytest
+
+from glideway.client.settings import ClientSettings
+from glideway.client.uplink import call
+from glideway.common.glideins import Need, Shape
+from glideway.common.messages import DemandCall, Receipt, ReportCall
+from tests.full_report import ODD_NAMES, full_report
+from tests.support import ROOT, Server, eventually, free_port, glideway
+from tests.system.graphite import Service
+
+DEPLOY = ROOT / "deploy" / "prometheus"
+SITE = 'Zürich, "main" site'
+
+
+def promtool(*arguments, **options):
+    done = subprocess.run(
+        ["promtool", *map(str, arguments)], capture_output=True, timeout=120, **options
+    )
+    assert done.returncode == 0, (done.stdout + done.stderr).decode()
+
+
+def add_token(server, name, role):
+    file = server.state_dir / f"{role}.token"
+    added = glideway("token", "add", name, "--role", role, "--state-dir", server.state_dir)
+    file.write_text(added.stdout)
+    return ClientSettings(server=server.url, token_file=file)
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("server"), "--carbon", f"127.0.0.1:{free_port()}")
+    try:
+        server.start()
+        for name, age in ((SITE, 0), ("silent", 3600)):
+            report = full_report(ODD_NAMES, time=time.time() - age)
+            call(add_token(server, name, "site"), "report", ReportCall(name, report), Receipt)
+        demand = DemandCall([Need(Shape(), 12)])
+        call(add_token(server, "root", "admin"), "set_demand", demand, object)
+        server.token_file = add_token(server, "prometheus", "reader").token_file
+        yield server
+    finally:
+        server.kill()
+
+
+@pytest.fixture(scope="module")
+def folder(server, tmp_path_factory):
+    folder = shutil.copytree(DEPLOY, tmp_path_factory.mktemp("prometheus") / "etc")
+    shutil.copy(server.token_file, folder / "glideway.token")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def query(server, folder):
+    """query(expression, label) is {the label's value: the number}."""
+    text = (folder / "prometheus.yml").read_text().replace("scheme: https", "scheme: http")
+    text = text.replace("glideway.example.org:11001", f"127.0.0.1:{server.port}")
+    text = text.replace(": 1m", ": 2s").replace(": 50s", ": 2s")
+    (folder / "quick.yml").write_text(f"global: {{evaluation_interval: 1s}}\n{text}")
+    port = free_port()
+    flags = [f"--config.file={folder}/quick.yml", f"--storage.tsdb.path={folder}/data"]
+    command = ["prometheus", *flags, f"--web.listen-address=127.0.0.1:{port}"]
+    prometheus = Service(folder / "log", port, command)
+
+    def query(expression, label="site"):
+        form = urllib.parse.urlencode({"query": expression})
+        with urllib.request.urlopen(f"http://127.0.0.1:{port}/api/v1/query?{form}") as reply:
+            found = json.load(reply)["data"]["result"]
+        return {each["metric"].get(label): float(each["value"][1]) for each in found}
+
+    try:
+        prometheus.start()
+        eventually(lambda: "ready to receive" in prometheus.log_file.read_text(), timeout=60)
+        eventually(lambda: query("up", "job") == {"glideway": 1}, timeout=60)
+        yield query
+    finally:
+        prometheus.kill()
+
+
+def test_values_and_odd_names_come_back_right(query):
+    def latest(series, label="site"):  # one scrape may time out on a loaded machine
+        return query(f"last_over_time({series}[5m])", label)
+
+    assert latest('glideway_site_jobs{state="idle"}') == {SITE: 25}
+    assert latest("glideway_site_free_memory_bytes") == {SITE: 40_000 * 2**20}
+    assert latest("glideway_partition_free_cpus", "partition") == dict.fromkeys(ODD_NAMES, 10)
+    assert latest('glideway_site_state{state="offline"}') == {SITE: 0, "silent": 1}
+    assert latest("glideway_site_report_age_seconds")["silent"] >= 3600
+    assert latest("glideway_site_glideins_backing_off", "kind") == {"cpu": 0, "gpu": 1}
+    assert latest("glideway_reports_stored_total") == {None: 2}
+    assert latest("glideway_demand_idle_jobs") == {None: 12}
+    assert latest("glideway_sink_backlog_reports", "sink") == {"graphite": 2}
+
+
+def test_the_alerts_conditions_match_what_the_server_exports(query):
+    def pending(alert, label="site"):
+        return set(query(f'ALERTS{{alertname="{alert}"}}', label))
+
+    eventually(lambda: pending("GlidewaySiteSilent") == {"silent"}, timeout=60)
+    eventually(lambda: pending("GlidewayGlideinsFailing") == {SITE})
+    eventually(lambda: pending("GlidewaySinkBehind", "sink") == {"graphite"})
+
+
+def test_promtool_passes_the_metrics(server):
+    headers = {"Authorization": f"Bearer {server.token_file.read_text().strip()}"}
+    request = urllib.request.Request(f"http://127.0.0.1:{server.port}/metrics", headers=headers)
+    with urllib.request.urlopen(request, timeout=30) as reply:
+        text = reply.read()
+    assert b"glideway_partition_glideins_useful_ratio{" in text
+    promtool("check", "metrics", input=text)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["check config prometheus.yml", "check rules alerts.yml", "test rules alerts_test.yml"],
+)
+def test_promtool_passes_the_deployed_files(folder, arguments):
+    promtool(*arguments.split(), cwd=folder)
