@@ -40,13 +40,13 @@ class Factory:
         self._brakes = Brakes(self.ledger, self._settings, client.interval)
         self._jobs: dict[str, list[Job]] = {}
         self._others: list[Job] = []
-        self._log_trouble = Trouble(log, "the glideins' logs are fetched again")
+        self._tidy_trouble = Trouble(log, "tidying up after glideins works again")
         self._obstacle: str | None = None
         self.failures: list[Failure] = []  # since the latest observe()
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
         if not dry_run:
-            self._fetch_logs(snapshot)
+            self._tidy_up(snapshot)
             self.logs.scan()
             for tag in stop.take_removed_tags(self._client.state_dir):
                 if entry := self.ledger.entries.get(tag):
@@ -118,13 +118,13 @@ class Factory:
         if failure:
             raise failure
 
-    def _fetch_logs(self, snapshot: Snapshot) -> None:
+    def _tidy_up(self, snapshot: Snapshot) -> None:
         try:
-            self._scheduler.fetch_logs(snapshot, self.logs.folder)
+            self._scheduler.tidy_up(snapshot, self.logs.folder)
         except SchedulerError as error:
-            self._log_trouble.update(f"cannot fetch the glideins' logs: {error}")
+            self._tidy_trouble.update(f"cannot tidy up after glideins: {error}")
         else:
-            self._log_trouble.update(None)
+            self._tidy_trouble.update(None)
 
     def _submit(self, work: list[tuple[Decision, Launch]], untried: set[str], end: float) -> None:
         """Takes a tag out of `untried` for as long as its glideins may exist."""

@@ -86,8 +86,8 @@ class Scheduler(ABC):
     def remove(self, jobs: Sequence[Job]) -> None:
         """Ends our own jobs from the latest reading, running or not. Gone ones are no error."""
 
-    def fetch_logs(self, snapshot: Snapshot, log_dir: Path) -> None:  # noqa: B027
-        """Where the batch system keeps the logs: moves those of ended glideins into the folder.
+    def tidy_up(self, snapshot: Snapshot, log_dir: Path) -> None:  # noqa: B027
+        """Called once a cycle at a site that runs glideins, with the latest reading.
 
-        Called once a cycle at a site that runs glideins, so it may also tidy up after them.
+        Where the batch system keeps the logs, it moves those of ended glideins into the folder.
         """

@@ -186,7 +186,7 @@ def whole_life(cluster, log_dir):
     cluster.finish(ended, "last words")
     scheduler.cancel_pending(queued(scheduler, glideins[1]))
     scheduler.remove(queued(scheduler, glideins[2]))
-    scheduler.fetch_logs(snapshot := scheduler.read(None), log_dir)
+    scheduler.tidy_up(snapshot := scheduler.read(None), log_dir)
     assert names(cluster, "pods") == set()
     return "\n".join(snapshot.notes + logs(glideins[0]))
 

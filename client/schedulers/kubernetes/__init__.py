@@ -79,7 +79,8 @@ class Kubernetes(Scheduler):
     def remove(self, jobs: Sequence[Job]) -> None:
         self._delete(self._find(jobs))
 
-    def fetch_logs(self, snapshot: Snapshot, log_dir: Path) -> None:
+    def tidy_up(self, snapshot: Snapshot, log_dir: Path) -> None:
+        """Saves the logs of ended pods, and deletes those pods."""
         prefix = tag_prefix(self.settings.required_site())
         ended = [j for j in snapshot.jobs if j.state is State.ENDED and j.label.startswith(prefix)]
         found = [p for p in self._find(ended) if p.finished and not p.metadata.deletion_timestamp]

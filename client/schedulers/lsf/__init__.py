@@ -112,8 +112,8 @@ class Lsf(Scheduler):
     def remove(self, jobs: Sequence[Job]) -> None:
         self._kill(list(self._states(jobs)))
 
-    def fetch_logs(self, snapshot: Snapshot, log_dir: Path) -> None:
-        """No logs to fetch. It resumes again, since a slow bstop may land after its bresume."""
+    def tidy_up(self, snapshot: Snapshot, log_dir: Path) -> None:
+        """Resumes again, since a slow bstop may land after its bresume."""
         touched = [job for job in ours(snapshot.jobs) if job.id in self._stopped]
         suspended = [job.id for job in touched if job.state is State.HELD and job.started_at]
         self._signal("bresume", suspended)

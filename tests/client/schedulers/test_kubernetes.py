@@ -240,6 +240,6 @@ def test_logs_are_fetched_a_few_at_a_time_and_only_ours(system, tmp_path, monkey
     for _ in range(5):
         cluster.add("failed", own=True, name=new_tag("cedar", "main"))
     for fetched in (3, 5, 5):
-        adapter.fetch_logs(adapter.read(None), tmp_path / "logs")
+        adapter.tidy_up(adapter.read(None), tmp_path / "logs")
         assert len(list((tmp_path / "logs").iterdir())) == fetched
     assert cluster.tasks == others

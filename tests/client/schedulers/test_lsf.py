@@ -235,7 +235,7 @@ def test_a_glidein_that_bstop_caught_running_is_resumed_despite_a_fault(
         adapter.cancel_pending(queued(adapter, glidein))
     assert task.state == {"bjobs": "running", "bresume": "suspended"}[broken]
     system.before_call = lambda command: None
-    adapter.fetch_logs(adapter.read(None), tmp_path)
+    adapter.tidy_up(adapter.read(None), tmp_path)
     assert task.state == "running"
 
 
