@@ -37,6 +37,7 @@ class CommandError(SchedulerError):
         last_words = " ".join(stderr.split())[-300:]
         super().__init__(f"{program} {problem}" + (f": {last_words}" if last_words else ""))
         self.code = code
+        self.exited = code is not None  # stays true if the code may be ssh's own, and is dropped
         self.stderr = stderr
         self.stdout = stdout
 

@@ -45,7 +45,7 @@ def run_each(run: Run, commands: Commands, gone: re.Pattern[str]) -> None:
         try:
             run(*command)
         except CommandError as error:
-            if error.code is None or not _says_only(gone, error):
+            if not (error.exited and _says_only(gone, error)):
                 raise
 
 

@@ -1,10 +1,12 @@
 """Sites that wrap their scheduler's commands, and packages that bring a scheduler."""
 
 import os
+import re
 
 import pytest
 
 from glideway.client.reading import Reader
+from glideway.client.schedulers.cancelling import run_each
 from glideway.client.settings import ClientSettings
 from glideway.common.commandlines import Overrides, parse_command_line
 from glideway.common.errors import ConfigError
@@ -59,6 +61,15 @@ def test_a_lost_ssh_connection_leaves_the_outcome_unknown(commands):
     with pytest.raises(CommandError) as caught:
         Runner(10, overrides=Overrides(prefix=["ssh", "login1"])).run(["sbatch"])
     assert caught.value.code is None
+
+
+def test_over_ssh_a_job_that_is_gone_is_no_error_even_with_code_255(commands):
+    runner, gone = Runner(10, overrides=Overrides(prefix=["ssh", "login1"])), re.compile("finished")
+    write_command(commands, "ssh", "echo 'Job has already finished' >&2; exit 255")
+    run_each(lambda *words: runner.run(words), [["bkill", "7"]], gone)
+    write_command(commands, "ssh", "printf 'finished\\nConnection closed' >&2; exit 255")
+    with pytest.raises(CommandError, match="Connection closed"):
+        run_each(lambda *words: runner.run(words), [["bkill", "7"]], gone)
 
 
 def test_over_ssh_our_jobs_are_those_of_the_remote_account(commands):

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from glideway.client.glideins.launch import Launch
 from glideway.client.schedulers.base import Scheduler
-from glideway.client.schedulers.cancelling import NOT_HELD, batches, ours, try_each
+from glideway.client.schedulers.cancelling import NOT_HELD, batches, ours, run_each, try_each
 from glideway.client.schedulers.lsf import bsub
 from glideway.client.schedulers.lsf.format import MEGABYTES, parse_records, parse_settings
 from glideway.client.schedulers.lsf.hosts import Host, Table, parse_queues, parse_table, to_nodes
@@ -132,9 +132,7 @@ class Lsf(Scheduler):
         return try_each(self._run, ([program, *some] for some in batches(ids)), _GONE)
 
     def _kill(self, ids: Sequence[str]) -> None:
-        """Not `run_each`: over ssh, LSF's exit code of 255 looks like no exit code at all."""
-        if failure := self._signal("bkill", ids):
-            raise failure
+        run_each(self._run, (["bkill", *some] for some in batches(ids)), _GONE)
 
     def _list(self, fields: Iterable[str], user: str, *options: str) -> list[Row]:
         try:

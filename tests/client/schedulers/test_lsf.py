@@ -239,6 +239,17 @@ def test_a_glidein_that_bstop_caught_running_is_resumed_despite_a_fault(
     assert task.state == "running"
 
 
+def test_a_bkill_that_hangs_after_a_harmless_complaint_has_failed(system, adapter, tmp_path):
+    def hang(command):
+        if command[0] == "bkill":
+            raise CommandError("bkill", "gave no answer", None, "Job <7>: Job has already finished")
+
+    adapter.submit(glidein := launch(tmp_path))
+    system.before_call = hang
+    with pytest.raises(SchedulerError, match="no answer"):
+        adapter.remove(queued(adapter, glidein))
+
+
 @pytest.mark.parametrize(
     ("stderr", "sure"),
     [
