@@ -22,6 +22,7 @@ State = tuple[tuple[str, str], object, list[str]]  # whose it is, its value, and
 def states(store: Store, destinations: Mapping[str, Destination], now: float) -> Iterator[State]:
     reports = {record.name: record.latest for record in store.sites()}
     invited = {token.name for token in tokens.by_digest(store).values() if token.role == "site"}
+    invited |= {each.site for each in destinations.values() if each.site}  # Pulsar's have no token
     found: dict[str, SiteState] = dict.fromkeys(invited, "offline")
     found |= {site: sites.state_of(report, now)[0] for site, report in reports.items()}
     for site, state in found.items():

@@ -15,7 +15,7 @@ from glideway.common.influx_sites import status_lines
 from glideway.common.messages import SinkStatus, SiteStatus, Status
 from glideway.common.statistics import ImportedRow, QueueImport, QueueRow, Spread
 from glideway.server import tokens
-from glideway.server.settings import InfluxSettings, ServerSettings
+from glideway.server.settings import Destination, InfluxSettings, ServerSettings
 from glideway.server.sinks import influxdb, influxdb_periodic
 from glideway.server.sinks.influxdb_api import InfluxApi
 from glideway.server.statistics.keeper import Keeper
@@ -124,6 +124,14 @@ def test_a_state_is_written_when_it_changes_and_again_after_a_fault(
     assert (states(), states()) == (["online"], [])
     sink.close()
     assert states() == ["online"]
+
+
+def test_a_destinations_site_is_offline_before_its_first_report(store):
+    destinations = {"pulsar_be": Destination(site="be"), "imported": Destination()}
+    found = {key: state for key, state, _ in influxdb_periodic.states(store, destinations, 0)}
+    assert {key: state for key, state in found.items() if key[0] == "site"} == {
+        ("site", "be"): "offline"
+    }
 
 
 @pytest.mark.parametrize("page_rows", [1, 2, 3, 100])
