@@ -20,6 +20,7 @@ from glideway.server.scheduling.ranking.predictors import Place, Predictors
 from glideway.server.scheduling.ranking.rule import UNKNOWN_RUN, Option, order
 from glideway.server.settings import Destination, Location, ServerSettings
 from glideway.server.statistics import Statistics
+from glideway.server.statistics.rules import place_of
 from glideway.server.store import SiteRecord
 
 _UNMAPPED = Destination()
@@ -98,11 +99,11 @@ class Router:
         self, name: str, question: Question, expected: Callable[[], set[str]], vouched: bool
     ) -> Option | Excluded:
         destination = self._settings.destinations.get(name, _UNMAPPED)
-        site = destination.site or name
+        site, partition = place_of(name, self._settings.destinations)
         if (limit := destination.max_walltime) and question.walltime > limit:
             return Excluded(name, f"it allows jobs of {format_duration(limit)} at most")
         if record := self._records.get(site):
-            found = self._reported(name, destination.partition or "", record, question)
+            found = self._reported(name, partition or "", record, question)
         elif destination.site or site in expected():
             return Excluded(name, f"offline: the site {site} has never reported")
         else:
@@ -155,8 +156,8 @@ class Router:
 
     def _load_key(self, name: str, now: float) -> tuple[Place, float]:
         """Where a destination's jobs are counted, and since when no report shows them."""
-        destination = self._settings.destinations.get(name, _UNMAPPED)
-        site, partition = destination.site or name, destination.partition or ""
+        site, partition = place_of(name, self._settings.destinations)
+        partition = partition or ""
         if not (record := self._records.get(site)):
             return (site, partition), now - _UNREPORTED_LOAD_SECONDS
         report = record.latest
