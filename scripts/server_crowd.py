@@ -25,6 +25,7 @@ INTERVAL = 60
 JOIN_AT_ONCE = 500
 MAX_CORES, MAX_MEGABYTES, MAX_RETURN_SECONDS = 0.5, 1000, 120
 MAX_RANK_SECONDS, MAX_OVERVIEW_SECONDS = 0.05, 1
+MIN_SERVED = 0.95
 _LINK_ERRORS = (OSError, HTTPClientError, StreamClosedError, WebSocketError, TypeError)
 
 
@@ -33,7 +34,7 @@ class Crowd:
 
     def __init__(self, server, reporter, supplies):
         self._server, self._reporter, self._supplies = server, reporter, supplies
-        self._sites, self.allocation_waits = [], []
+        self._sites, self.allocations = [], []  # each call's wait, and the pause it was told
         self.heard, self.reports = {}, 0  # when each site last connected
 
     async def join(self, names):
@@ -82,8 +83,9 @@ class Crowd:
     async def _ask(self, connection, name):
         if supply := self._supplies.get(name):
             started = time.monotonic()
-            await call(connection, "allocation", {"site": name, "supply": supply})
-            self.allocation_waits.append(time.monotonic() - started)
+            answer = await call(connection, "allocation", {"site": name, "supply": supply})
+            self.allocations.append((time.monotonic() - started, answer["pause"]))
+            supply.serial += any(grant["start"] for grant in answer["grants"])
 
     async def _report(self, connection, name):
         await self._reporter.send(connection, name, self._supplies.get(name))
@@ -143,6 +145,16 @@ async def offer_glideins(server, count):
     return with_grants_waiting(demand, supplies)
 
 
+def judge_allocations(allocations):
+    waits, limit = [wait for wait, _ in allocations], ClientSettings.network_timeout
+    served = sum(not pause for _, pause in allocations) / len(allocations)
+    text = (
+        f"  an allocation in {statistics.median(waits):.1f} s, slowest {max(waits):.1f}"
+        f" (goal: {limit}); {served:.1%} of the calls got one (goal: {MIN_SERVED:.0%})"
+    )
+    return verdict(text, max(waits) < limit and served >= MIN_SERVED)
+
+
 async def measure(count, *, restart=False, glideins=False):
     """Returns the cores and megabytes used, and whether the goals were met."""
     names, statsd = [f"site{number}" for number in range(count)], await Statsd().start()
@@ -152,6 +164,9 @@ async def measure(count, *, restart=False, glideins=False):
         supplies = await offer_glideins(server, count) if glideins else {}
         crowd = Crowd(server, Reporter(busy_report(), statsd), supplies)
         await crowd.join(names)
+        if glideins:
+            await asyncio.sleep(INTERVAL)  # until a round has known all sites
+            crowd.allocations.clear()
         cpu, started, before = server.cpu(), time.monotonic(), crowd.reports
         ranks, pages = await watch(server, names)
         cores = (server.cpu() - cpu) / (time.monotonic() - started)
@@ -180,9 +195,7 @@ async def measure(count, *, restart=False, glideins=False):
             verdict(f"  {statsd.arrived:,} of {statsd.expected:,} gauges arrived", missing <= 0),
         ]
         if glideins:
-            slowest, limit = max(crowd.allocation_waits), ClientSettings.network_timeout
-            text = f"  an allocation in {statistics.median(crowd.allocation_waits):.1f} s"
-            met.append(verdict(f"{text}, slowest {slowest:.1f} (goal: {limit})", slowest < limit))
+            met.append(judge_allocations(crowd.allocations))
         if restart:
             stopped = time.monotonic()
             await asyncio.to_thread(server.restart)
@@ -217,4 +230,5 @@ async def crowd(count):
     cpu, memory = many[0] / few[0], many[1] / few[1]
     text = f"ten times the sites: {cpu:.1f} times the CPU, {memory:.1f} times the memory (goal: 10)"
     linear = verdict(text, max(cpu, memory) <= 10)
-    return all([linear, few[2], many[2], (await measure(count // 10, glideins=True))[2]])
+    busy = [await measure(number, glideins=True) for number in (count // 10, count)]
+    return all([linear, *(met for _, _, met in (few, many, *busy))])

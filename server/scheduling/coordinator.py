@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
@@ -21,6 +21,9 @@ TAKEOVER_SECONDS = 120
 _VALID_SECONDS = 30  # beyond two of the site's intervals
 _TICK_SECONDS = 5
 _REST = 3  # times as long as a round took
+# A call waits for up to two rounds and a rest. After a slower round than this, its site might give
+# up first, so calls get what that round found.
+SLOW_ROUND_SECONDS = 2.0
 
 
 @dataclass
@@ -31,6 +34,21 @@ class _Seat:
 
     def silent_for(self, now: float) -> float:
         return now - self.heard_at - STALE_AFTER * self.supply.interval
+
+
+@dataclass
+class _Round:
+    took: float = 0
+    ended_at: float = 0  # monotonic
+    unasked: dict[str, Allocation] = field(default_factory=dict)  # for sites that had not called
+
+    def take(self, site: str, supply: Supply) -> Allocation | None:
+        """The site's allocation, once, unless that has expired or the site has submitted since."""
+        found = self.unasked.pop(site, None)
+        if not found or (found.ledger, found.serial) != (supply.ledger, supply.serial):
+            return None
+        left = found.valid_for - (time.monotonic() - self.ended_at)
+        return replace(found, valid_for=left) if left > 0 else None
 
 
 class Coordinator:
@@ -47,6 +65,7 @@ class Coordinator:
         self.pause: str | None = None  # why no site is granted anything
         self._seats: dict[str, _Seat] = {}
         self._asking: list[tuple[str, Supply, asyncio.Future[Allocation]]] = []
+        self._last = _Round()
         self._changed = asyncio.Event()
         self._turn = asyncio.Lock()
 
@@ -93,9 +112,11 @@ class Coordinator:
         if self.is_rival(site, supply):
             return _paused(supply, "another client of this site is active")
         self._seats[site] = _Seat(supply, time.time())
+        self.wake()
+        if self._last.took > SLOW_ROUND_SECONDS:
+            return self._hand_out(site, supply, self._from_last_round(site, supply))
         answer: asyncio.Future[Allocation] = asyncio.get_running_loop().create_future()
         self._asking.append((site, supply, answer))
-        self.wake()
         return await answer
 
     async def rehearse(self, site: str, supply: Supply) -> Allocation:
@@ -108,26 +129,44 @@ class Coordinator:
                 await asyncio.wait_for(self._changed.wait(), _TICK_SECONDS)
             async with self._turn:
                 self._changed.clear()
-                started = time.monotonic()
-                await self._round()
-                took = time.monotonic() - started
-            await asyncio.sleep(max(0.05, _REST * took))
+                self._last = await self._round()
+            await asyncio.sleep(max(0.05, _REST * self._last.took))
 
-    async def _round(self) -> None:
+    async def _round(self) -> _Round:
+        started = time.monotonic()
         asking, self._asking = self._asking, []
         allocations = await self._allocate({site: supply for site, supply, _ in asking})
         for site, supply, answer in asking:
             allocation = allocations.pop(site, None) or _paused(supply, "the site asked twice")
+            self._hand_out(site, supply, allocation)
             if not answer.done():
                 answer.set_result(allocation)
-            if (seat := self._seats.get(site)) and any(g.start for g in allocation.grants):
-                seat.supply = _as_if_started(supply, allocation.grants)
         news = {}
         for site, allocation in allocations.items():
             seat, essence = self._seats.get(site), _essence(allocation)
             if seat and seat.supply.serial == allocation.serial and seat.pushed != essence:
                 seat.pushed, news[site] = essence, allocation
         self._push(news)
+        ended = time.monotonic()
+        return _Round(ended - started, ended, allocations)
+
+    def _hand_out(self, site: str, supply: Supply, allocation: Allocation) -> Allocation:
+        if (seat := self._seats.get(site)) and any(grant.start for grant in allocation.grants):
+            seat.supply = _as_if_started(supply, allocation.grants)
+        return allocation
+
+    def _from_last_round(self, site: str, supply: Supply) -> Allocation:
+        """A drain or a pause that came after the round still counts."""
+        allowed, pause = downtimes.apply(supply, self.downtimes.get(site, []), time.time())
+        cause = None if self.demand_to_serve() else self._why_no_demand()
+        found = self._last.take(site, supply)
+        if found and not cause and found.pause == pause:
+            return found
+        reason = pause or cause or "the server has yet to work out this site's share"
+        return _paused(supply, reason, _closed_kinds(supply, allowed))
+
+    def _why_no_demand(self) -> str:
+        return self.pause or ("the demand is too old" if self.demand else "no demand is known")
 
     async def _allocate(self, given: dict[str, Supply]) -> dict[str, Allocation]:
         now = time.time()
@@ -137,7 +176,7 @@ class Coordinator:
             for site, supply in live.items()
         }
         if not live or not (demand := self.demand_to_serve()):
-            cause = self.pause or ("the demand is too old" if self.demand else "no demand is known")
+            cause = self._why_no_demand()
             return {
                 site: _paused(supply, pause or cause, _closed_kinds(live[site], supply))
                 for site, (supply, pause) in open_for.items()
