@@ -5,13 +5,14 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from glideway.common.allocate import allocate
 from glideway.common.glideins import Allocation, Cohort, Demand, Downtime, Grant, Need, Supply
 from glideway.server.scheduling import downtimes
+from glideway.server.scheduling.rounds import Round
 from glideway.server.sites import STALE_AFTER
 
 log = logging.getLogger(__name__)
@@ -21,9 +22,7 @@ TAKEOVER_SECONDS = 120
 _VALID_SECONDS = 30  # beyond two of the site's intervals
 _TICK_SECONDS = 5
 _REST = 3  # times as long as a round took
-# A call waits for up to two rounds and a rest. After a slower round than this, its site might give
-# up first, so calls get what that round found.
-SLOW_ROUND_SECONDS = 2.0
+_Call = tuple[str, Supply, asyncio.Future[Allocation]]
 
 
 @dataclass
@@ -35,20 +34,8 @@ class _Seat:
     def silent_for(self, now: float) -> float:
         return now - self.heard_at - STALE_AFTER * self.supply.interval
 
-
-@dataclass
-class _Round:
-    took: float = 0
-    ended_at: float = 0  # monotonic
-    unasked: dict[str, Allocation] = field(default_factory=dict)  # for sites that had not called
-
-    def take(self, site: str, supply: Supply) -> Allocation | None:
-        """The site's allocation, once, unless that has expired or the site has submitted since."""
-        found = self.unasked.pop(site, None)
-        if not found or (found.ledger, found.serial) != (supply.ledger, supply.serial):
-            return None
-        left = found.valid_for - (time.monotonic() - self.ended_at)
-        return replace(found, valid_for=left) if left > 0 else None
+    def is_live(self, now: float) -> bool:
+        return self.silent_for(now) < 2
 
 
 class Coordinator:
@@ -64,8 +51,8 @@ class Coordinator:
         self.demand: Demand | None = None
         self.pause: str | None = None  # why no site is granted anything
         self._seats: dict[str, _Seat] = {}
-        self._asking: list[tuple[str, Supply, asyncio.Future[Allocation]]] = []
-        self._last = _Round()
+        self._asking: list[_Call] = []
+        self._last = Round()
         self._changed = asyncio.Event()
         self._turn = asyncio.Lock()
 
@@ -111,17 +98,18 @@ class Coordinator:
     async def ask(self, site: str, supply: Supply) -> Allocation:
         if self.is_rival(site, supply):
             return _paused(supply, "another client of this site is active")
-        self._seats[site] = _Seat(supply, time.time())
+        now, seat = time.time(), self._seats.get(site)
+        self._seats[site] = _Seat(supply, now)
         self.wake()
-        if self._last.took > SLOW_ROUND_SECONDS:
-            return self._hand_out(site, supply, self._from_last_round(site, supply))
+        if self._last.was_slow and seat and seat.is_live(now):  # else no round will have had it
+            return self._from_last_round(site, supply)
         answer: asyncio.Future[Allocation] = asyncio.get_running_loop().create_future()
         self._asking.append((site, supply, answer))
         return await answer
 
     async def rehearse(self, site: str, supply: Supply) -> Allocation:
         async with self._turn:
-            return (await self._allocate({site: supply}))[site]
+            return (await self._allocate(self._supplies({site: supply})))[site]
 
     async def run(self) -> None:
         while True:
@@ -130,15 +118,18 @@ class Coordinator:
             async with self._turn:
                 self._changed.clear()
                 self._last = await self._round()
+                if self._last.was_slow:
+                    self._answer_latecomers()
             await asyncio.sleep(max(0.05, _REST * self._last.took))
 
-    async def _round(self) -> _Round:
+    async def _round(self) -> Round:
         started = time.monotonic()
         asking, self._asking = self._asking, []
-        allocations = await self._allocate({site: supply for site, supply, _ in asking})
+        supplies = self._supplies({site: supply for site, supply, _ in asking})
+        allocations = await self._allocate(supplies)
         for site, supply, answer in asking:
             allocation = allocations.pop(site, None) or _paused(supply, "the site asked twice")
-            self._hand_out(site, supply, allocation)
+            self._book(site, supply, allocation)
             if not answer.done():
                 answer.set_result(allocation)
         news = {}
@@ -148,12 +139,20 @@ class Coordinator:
                 seat.pushed, news[site] = essence, allocation
         self._push(news)
         ended = time.monotonic()
-        return _Round(ended - started, ended, allocations)
+        return Round(ended - started, ended, supplies, allocations)
 
-    def _hand_out(self, site: str, supply: Supply, allocation: Allocation) -> Allocation:
+    def _answer_latecomers(self) -> None:
+        """Those that called during a slow round, and are in it, need not wait for another."""
+        asking, self._asking = self._asking, []
+        for site, supply, answer in asking:
+            if site not in self._last.supplies:
+                self._asking.append((site, supply, answer))
+            elif not answer.done():
+                answer.set_result(self._from_last_round(site, supply))
+
+    def _book(self, site: str, supply: Supply, allocation: Allocation) -> None:
         if (seat := self._seats.get(site)) and any(grant.start for grant in allocation.grants):
             seat.supply = _as_if_started(supply, allocation.grants)
-        return allocation
 
     def _from_last_round(self, site: str, supply: Supply) -> Allocation:
         """A drain or a pause that came after the round still counts."""
@@ -161,6 +160,7 @@ class Coordinator:
         cause = None if self.demand_to_serve() else self._why_no_demand()
         found = self._last.take(site, supply)
         if found and not cause and found.pause == pause:
+            self._book(site, supply, found)
             return found
         reason = pause or cause or "the server has yet to work out this site's share"
         return _paused(supply, reason, _closed_kinds(supply, allowed))
@@ -168,9 +168,12 @@ class Coordinator:
     def _why_no_demand(self) -> str:
         return self.pause or ("the demand is too old" if self.demand else "no demand is known")
 
-    async def _allocate(self, given: dict[str, Supply]) -> dict[str, Allocation]:
+    def _supplies(self, given: dict[str, Supply]) -> dict[str, Supply]:
         now = time.time()
-        live = {site: s.supply for site, s in self._seats.items() if s.silent_for(now) < 2} | given
+        return {site: s.supply for site, s in self._seats.items() if s.is_live(now)} | given
+
+    async def _allocate(self, live: dict[str, Supply]) -> dict[str, Allocation]:
+        now = time.time()
         open_for = {
             site: downtimes.apply(supply, self.downtimes.get(site, []), now)
             for site, supply in live.items()

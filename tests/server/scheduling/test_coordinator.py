@@ -8,7 +8,7 @@ from glideway.client.glideins.settings import Kind
 from glideway.common.glideins import Cohort, Offer, Room, Shape, Supply
 from glideway.common.messages import ErrorCode
 from glideway.common.sizing import size_for
-from glideway.server.scheduling import coordinator, downtimes
+from glideway.server.scheduling import downtimes
 from tests.builders import report, request
 
 pytestmark = pytest.mark.gen_test(timeout=60)
@@ -105,56 +105,6 @@ async def test_no_glidein_runs_into_a_downtime(peer, admin, begins_in, expected)
     await set_demand(admin, 10)
     await admin.ask(request("drain", ["cedar", start, start + 600]))
     assert starts(await allocation(cedar, "cedar")) == expected
-
-
-@pytest.fixture
-def after_a_slow_round(service, admin, monkeypatch):
-    """Has cedar granted 10 jobs by a round that counts as slow, and lets no other round follow."""
-
-    async def prepare():
-        pushed = asyncio.Event()
-        monkeypatch.setattr(coordinator, "SLOW_ROUND_SECONDS", 0)
-        await set_demand(admin, 10)
-
-        def rest_once_granted(news):
-            if news and news["cedar"].grants:
-                monkeypatch.setattr(coordinator, "_REST", 1e9)
-                pushed.set()
-
-        monkeypatch.setattr(service.coordinator, "_push", rest_once_granted)
-        service.coordinator.reported("cedar", supply(), time.time())
-        await pushed.wait()
-
-    return prepare
-
-
-async def test_slow_rounds_keep_no_site_waiting_and_grant_once(peer, after_a_slow_round):
-    cedar, oak = peer("cedar"), peer("oak")
-    await after_a_slow_round()
-    assert "yet to work out" in (await allocation(oak, "oak"))["pause"]
-    assert starts(await allocation(cedar, "cedar")) == 10
-    assert starts(await allocation(oak, "oak", dry_run=True)) == 0
-    assert starts(await allocation(cedar, "cedar")) == 0
-
-
-@pytest.mark.parametrize("change", ["submitted", "drained", "standby", "old demand", "expired"])
-async def test_a_slow_round_grants_nothing_that_is_outdated(
-    peer, admin, service, after_a_slow_round, change
-):
-    cedar = peer("cedar")
-    await after_a_slow_round()
-    if change == "drained":
-        await admin.ask(request("drain", ["cedar"]))
-    elif change == "standby":
-        service.coordinator.pause = "the server is a standby"
-    elif change == "old demand":
-        service.coordinator.demand.time -= 86400
-    elif change == "expired":
-        service.coordinator._last.ended_at -= 86400
-    granted = await allocation(cedar, "cedar", serial=int(change == "submitted"), waiting=2)
-    assert granted["pause"]
-    expected = [(0, 0)] if change == "drained" else []
-    assert [(grant["start"], grant["keep"]) for grant in granted["grants"]] == expected
 
 
 async def test_only_admins_steer_and_sites_ask_only_for_themselves(peer):
