@@ -31,6 +31,7 @@ MAX_BATCH = 100
 COSTS = {"rank": 1 / 50}  # in calls; a router asks for every job
 NO_DISK = "the server cannot use its disk; try later"  # callers are not told our paths
 SEE_LOG = "the server's log has the cause"
+_TOO_DEEP = f"nesting is limited to {MAX_DEPTH} levels"
 _CONTAINERS = frozenset((dict, list))
 _TITLES = {
     ErrorCode.PARSE_ERROR: "Parse error",
@@ -106,11 +107,10 @@ async def respond(methods: Methods, caller: Caller, message: str | bytes) -> byt
 
 
 def _decode(message: str | bytes) -> Any:
-    too_deep = RpcError(ErrorCode.INVALID_REQUEST, f"nesting is limited to {MAX_DEPTH} levels")
     try:
         content = msgspec.json.decode(message)
     except RecursionError:
-        raise too_deep from None
+        raise RpcError(ErrorCode.INVALID_REQUEST, _TOO_DEEP) from None
     except ValueError as error:
         raise RpcError(ErrorCode.PARSE_ERROR, str(error)) from None
     if isinstance(content, list) and not 0 < len(content) <= MAX_BATCH:
@@ -128,7 +128,7 @@ def _decode(message: str | bytes) -> Any:
         ]
         if not level:
             return content
-    raise too_deep
+    raise RpcError(ErrorCode.INVALID_REQUEST, _TOO_DEEP)
 
 
 async def _answer(methods: Methods, caller: Caller, request: Any) -> object:
