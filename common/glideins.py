@@ -1,4 +1,8 @@
-"""The messages of the glidein loop: the pool's demand, a site's supply, and its allocation."""
+"""The messages of the glidein loop: the pool's demand, a site's supply, and its allocation.
+
+A server holds hundreds of thousands of shapes, cohorts and grants. They form no cycles, and
+`gc=False` and tuples keep the garbage collector from walking them.
+"""
 
 from typing import Annotated, Literal
 
@@ -17,7 +21,7 @@ Priority = Literal[
 ]
 
 
-class Shape(Struct, frozen=True, order=True, omit_defaults=True, cache_hash=True):
+class Shape(Struct, frozen=True, order=True, omit_defaults=True, cache_hash=True, gc=False):
     """What a job needs, or what a glidein or a free slot has."""
 
     cpus: Count = 1
@@ -53,7 +57,7 @@ class Demand(Struct):
     notes: list[str] = []
 
 
-class Sizing(Struct, frozen=True, cache_hash=True):
+class Sizing(Struct, frozen=True, cache_hash=True, gc=False):
     """Which jobs a kind of glidein serves, and at what size. sizing.py applies it."""
 
     smallest: Shape  # smaller jobs are left to others
@@ -80,7 +84,7 @@ class Offer(Struct):
     priorities: Annotated[tuple[Priority, ...], Meta(max_length=10)] = ()
 
 
-class Starting(Struct, array_like=True):
+class Starting(Struct, array_like=True, gc=False):
     """A submission with glideins that began so lately that they may not have joined yet."""
 
     tag: Name
@@ -88,13 +92,13 @@ class Starting(Struct, array_like=True):
     running: Count  # with the older ones
 
 
-class Cohort(Struct):
+class Cohort(Struct, gc=False):
     """A site's glideins of one kind and shape."""
 
     kind: Name
     shape: Shape
-    waiting: Annotated[list[tuple[Time, Count]], Meta(max_length=32)] = []  # (age, count)
-    starting: Annotated[list[Starting], Meta(max_length=MAX_COHORTS)] = []
+    waiting: Annotated[tuple[tuple[Time, Count], ...], Meta(max_length=32)] = ()  # (age, count)
+    starting: Annotated[tuple[Starting, ...], Meta(max_length=MAX_COHORTS)] = ()
     allowed: Count | None = None  # while backing off, how many may wait: 0, or 1 as a probe
 
     @property
@@ -113,7 +117,7 @@ class Supply(Struct, kw_only=True):
     cohorts: Annotated[list[Cohort], Meta(max_length=MAX_COHORTS)] = []
 
 
-class Grant(Struct):
+class Grant(Struct, gc=False):
     kind: str
     shape: Shape  # of the glideins
     start: Count

@@ -57,7 +57,7 @@ def seconds(demand: Demand, supplies: dict[str, Supply]) -> float:
 def with_grants_waiting(demand: Demand, supplies: dict[str, Supply]) -> dict[str, Supply]:
     return {
         site: replace(
-            supplies[site], cohorts=[Cohort(g.kind, g.shape, [(60, g.start)]) for g in grants]
+            supplies[site], cohorts=[Cohort(g.kind, g.shape, ((60, g.start),)) for g in grants]
         )
         for site, grants in allocate(demand, supplies).items()
     }

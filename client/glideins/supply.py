@@ -38,11 +38,11 @@ def describe_supply(
     now, lately = ledger.time, ledger.time - settings.join_timeout
     described, starting_left = [], MAX_COHORTS
     for (kind, shape), entries in list(_by_kind_and_shape(ledger).items())[:MAX_COHORTS]:
-        starting = [
+        starting = tuple(
             Starting(tag, recent, len(entry.started))
             for tag, entry in entries.items()
             if (recent := sum(at > lately for at in entry.started))
-        ][:starting_left]
+        )[:starting_left]
         starting_left -= len(starting)
         waiting = _by_age(list(entries.values()), now)
         described.append(Cohort(kind, shape, waiting, starting, brakes.allowed(kind, shape)))
@@ -56,7 +56,7 @@ def describe_supply(
     )
 
 
-def _by_age(entries: list[Entry], now: float) -> list[tuple[float, int]]:
+def _by_age(entries: list[Entry], now: float) -> tuple[tuple[float, int], ...]:
     """(oldest age, count) of the idle glideins, in classes of age that double in width."""
     counts: Counter[int] = Counter()
     oldest: dict[int, float] = {}
@@ -65,4 +65,4 @@ def _by_age(entries: list[Entry], now: float) -> list[tuple[float, int]]:
         counts[age.bit_length()] += entry.waiting - entry.held
         if entry.waiting > entry.held:
             oldest[age.bit_length()] = max(age, oldest.get(age.bit_length(), 0))
-    return [(age, counts[width]) for width, age in sorted(oldest.items())]
+    return tuple((age, counts[width]) for width, age in sorted(oldest.items()))

@@ -233,7 +233,7 @@ def _as_if_started(supply: Supply, grants: list[Grant]) -> Supply:
     for grant in grants:
         if grant.start:
             cohort = cohorts.get((grant.kind, grant.shape), Cohort(grant.kind, grant.shape))
-            waiting = [*cohort.waiting, (0, grant.start)]
+            waiting = (*cohort.waiting, (0, grant.start))
             cohorts[grant.kind, grant.shape] = replace(cohort, waiting=waiting)
     offers = [replace(offer, room=0) for offer in supply.offers]
     return replace(supply, serial=supply.serial + 1, offers=offers, cohorts=list(cohorts.values()))

@@ -33,7 +33,7 @@ def site(*cohorts, sizing=SIZED, room=1000, caps=PLENTY, interval=60, **offer):
 
 
 def cohort(job, waiting=0, age=10, sizing=SIZED, **more):
-    return Cohort("main", size_for(sizing, job), [(age, waiting)] if waiting else [], **more)
+    return Cohort("main", size_for(sizing, job), ((age, waiting),) if waiting else (), **more)
 
 
 def idle(count, shape=SMALL, age=0, **more):

@@ -123,7 +123,7 @@ def test_fresh_sites_cover_the_demand_once(rooms, count, job):
 
 
 def obey(supply, grants, age):
-    cohorts = [Cohort(g.kind, g.shape, [(age, g.keep)]) for g in grants if g.keep]
+    cohorts = [Cohort(g.kind, g.shape, ((age, g.keep),)) for g in grants if g.keep]
     return replace(supply, cohorts=cohorts)
 
 

@@ -154,7 +154,7 @@ def test_stuck_glideins_count_against_the_caps_until_they_are_cleaned_up(tmp_pat
     first = list(world.cluster.jobs)
     world.cycles(25)
     assert world.cluster.jobs == first
-    assert world.factory.supply().cohorts[0].waiting == []
+    assert world.factory.supply().cohorts[0].waiting == ()
     world.cycles(20)
     assert not {each.id for each in first} & {each.id for each in world.cluster.jobs}
     assert "stuck" in world.failures[0].cause

@@ -16,7 +16,7 @@ SIZING = Kind(walltime=3600).sizing
 
 
 def supply(ledger="one", serial=0, waiting=0):
-    cohorts = [Cohort("main", size_for(SIZING, Shape()), [(5, waiting)])] if waiting else []
+    cohorts = [Cohort("main", size_for(SIZING, Shape()), ((5, waiting),))] if waiting else []
     offers = [Offer("main", SIZING, room=100)]
     return Supply(
         ledger=ledger, serial=serial, room=Room(99, 99, 0), offers=offers, cohorts=cohorts
