@@ -1,6 +1,7 @@
 """The part of bench_server.py that times one allocation as the sites and jobs grow tenfold."""
 
 import random
+import statistics
 import time
 
 from msgspec.structs import replace
@@ -20,6 +21,7 @@ from glideway.common.glideins import (
 )
 
 MAX_GROWTH = 10  # for ten times the sites
+TURNS = 3
 SIZINGS = [
     Sizing(Shape(0), Shape(16, 65_536, 102_400, 1, 72_000)),
     Sizing(Shape(0), Shape(8, 32_768, 102_400, 0, 36_000), memory_per_core=4096),
@@ -48,7 +50,7 @@ def make_pool(sites: int, shapes: int) -> tuple[Demand, dict[str, Supply]]:
 
 
 def seconds(demand: Demand, supplies: dict[str, Supply]) -> float:
-    rounds, start = max(1, 2000 // len(supplies)), time.process_time()
+    rounds, start = 10_000 // len(supplies), time.process_time()
     for _ in range(rounds):
         allocate(demand, supplies)
     return (time.process_time() - start) / rounds
@@ -79,6 +81,7 @@ def measure(sites: int, shapes: int) -> float:
 
 def grows_linearly() -> bool:
     measure(20, 4)
-    small, large = measure(1000, 1000), measure(10_000, 1000)
-    text = f"ten times the sites cost {large / small:.1f} times as much (goal: {MAX_GROWTH})"
-    return verdict(text, large <= MAX_GROWTH * small)
+    # In turns and equally long, so that both meet the same machine.
+    growth = statistics.median(measure(10_000, 1000) / measure(1000, 1000) for _ in range(TURNS))
+    text = f"ten times the sites cost {growth:.1f} times as much (goal: {MAX_GROWTH})"
+    return verdict(text, growth <= MAX_GROWTH)
