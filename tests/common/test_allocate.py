@@ -117,7 +117,7 @@ def test_other_workers_count_only_for_young_jobs():
 
 @pytest.mark.parametrize(("joined", "needed"), [(0, 6), (7, 7), (10, 10), (99, 10)])
 def test_starting_glideins_count_until_they_join(joined, needed):
-    supply = site(cohort(SMALL, starting=[Starting("tag", recent=4, running=10)]))
+    supply = site(cohort(SMALL, starting=(Starting("tag", recent=4, running=10),)))
     assert starts(idle(10, joined={"tag": joined}), a=supply) == {"a": needed}
 
 
@@ -179,7 +179,7 @@ def test_a_drained_kind_keeps_nothing():
     [
         site(room=2**53, start_delay=0, interval=1e-9),
         site(cohort(SMALL, 2**53, age=0)),
-        site(cohort(SMALL, starting=[Starting("tag", 2**53, 2**53)])),
+        site(cohort(SMALL, starting=(Starting("tag", 2**53, 2**53),))),
     ],
 )
 def test_no_site_holds_on_to_overdue_jobs(liar, jobs):

@@ -62,7 +62,8 @@ def supplies(draw, honest=False):
             shape = size_for(sizing, job) or job
             waiting = draw(st.lists(st.tuples(ages, counts), max_size=2))
             starting = draw(st.lists(st.builds(Starting, st.just("t"), counts, counts), max_size=1))
-            cohorts[kind, shape] = Cohort(kind, shape, waiting, starting, draw(of([None, 0, 1])))
+            allowed = draw(of([None, 0, 1]))
+            cohorts[kind, shape] = Cohort(kind, shape, tuple(waiting), tuple(starting), allowed)
     room = Room(999, 9999, 999) if honest else draw(st.builds(Room, counts, counts, counts))
     return Supply(ledger="l", serial=0, room=room, offers=offers, cohorts=list(cohorts.values()))
 

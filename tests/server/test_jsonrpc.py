@@ -171,15 +171,10 @@ def test_any_message_gets_a_proper_answer(message):
         assert reply.get("error", {}).get("code") in (None, -32700, -32600, -32601, -32602)
 
 
+@pytest.mark.gen_test(timeout=30)
 @pytest.mark.parametrize("message", ["[" * 40 + "]" * 40, "[" * 100_000, "[", "[]", "{}"], ids=len)
-def test_a_refused_message_is_freed_at_once(message):
+async def test_a_refused_message_is_freed_at_once(message):
     """The collector counts objects, not bytes, so cycles could hold gigabytes of messages."""
-
-    async def cycles_left():
-        gc.collect()
-        assert b"error" in await rpc.respond({}, Caller("reader", "r", RateLimit(10)), message)
-        return gc.collect()
-
-    loop = asyncio.new_event_loop()
-    assert loop.run_until_complete(cycles_left()) == 0
-    loop.close()
+    gc.collect()
+    assert b"error" in await rpc.respond({}, Caller("reader", "r", RateLimit(10)), message)
+    assert gc.collect() == 0
