@@ -75,6 +75,9 @@ def test_readers_find_our_points_beside_those_of_the_old_scripts(database, serve
     assert found == {"cedar": 25, "pulsar_main": 25}
     assert error_of(server) is None
 
+    # A site that comes and goes between two looks of the sink is put right only after a minute.
+    seen = "SELECT online FROM glideway_status WHERE site = 'cedar' AND online = 1"
+    eventually(lambda: database.query(seen))
     server.send("cedar", full_report(interval=0.1))
     eventually(lambda: database.last("destination_status", "pulsar_main") == "offline", timeout=60)
     assert database.last("destination_status", "bare") == "online"
