@@ -7,9 +7,9 @@ import click
 from glideway.cli import options
 from glideway.cli.remote import ask
 from glideway.client.settings import ClientSettings
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError
-from glideway.common.messages import NoParameters
+from glideway.common.messages.calls import NoParameters
 from glideway.server.backup import back_up
 from glideway.server.settings import ServerSettings
 

@@ -9,9 +9,9 @@ from glideway.client import daemon
 from glideway.client.glideins.loop import rehearse
 from glideway.client.reading import Reader
 from glideway.client.settings import ClientSettings
-from glideway.common.config import load
-from glideway.common.names import printable
-from glideway.common.wording import describe_decision
+from glideway.common.allocation.wording import describe_decision
+from glideway.common.config.loader import load
+from glideway.common.text import printable
 
 
 @click.command()

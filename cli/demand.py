@@ -6,11 +6,12 @@ import click
 
 from glideway.cli import options, tables
 from glideway.cli.remote import ask
-from glideway.common.demand_file import read_needs, to_rows
+from glideway.common.allocation.demand_file import read_needs, to_rows
+from glideway.common.allocation.wording import describe_shape
+from glideway.common.config.units import format_duration
 from glideway.common.errors import GlidewayError
-from glideway.common.messages import DemandCall, DemandStatus
-from glideway.common.units import format_duration
-from glideway.common.wording import describe_shape
+from glideway.common.messages.calls import DemandCall
+from glideway.common.messages.status import DemandStatus
 
 
 @click.command()

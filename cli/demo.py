@@ -19,9 +19,9 @@ from rich.text import Text
 from glideway.cli.demo_pool import REAL_INTERVAL, DemoPool, choose_address, open_pool
 from glideway.cli.demo_workload import SITES
 from glideway.cli.tables import status_view
+from glideway.common.config.units import Address, parse_address, parse_duration
 from glideway.common.errors import GlidewayError
-from glideway.common.messages import Status
-from glideway.common.units import Address, parse_address, parse_duration
+from glideway.common.messages.status import Status
 
 _START_SECONDS = 60
 _PLAIN_SECONDS = 5  # between tables, where there is no terminal

@@ -12,9 +12,10 @@ from pathlib import Path
 from glideway.cli.demo_workload import SITES, SampleSite, Workload, sample_demand
 from glideway.client import schedulers, uplink
 from glideway.client.settings import ClientSettings
+from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError, GlidewayError
-from glideway.common.messages import DemandCall, Status
-from glideway.common.units import Address, is_loopback
+from glideway.common.messages.calls import DemandCall
+from glideway.common.messages.status import Status
 from glideway.server.settings import ServerSettings
 
 SAMPLE_INTERVAL = 1

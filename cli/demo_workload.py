@@ -9,8 +9,8 @@ from pathlib import Path
 from glideway.client.localqueue.model import JobSpec, Phase
 from glideway.client.localqueue.queue import LocalQueue
 from glideway.client.settings import LocalSettings
-from glideway.common.glideins import Need, Shape
-from glideway.common.messages import Resources
+from glideway.common.messages.glideins import Need, Shape
+from glideway.common.messages.report import Resources
 
 _HELD_JOBS = 2
 _RELEASE_CHANCE = 0.1

@@ -8,7 +8,7 @@ import click
 from glideway.cli import options, tables
 from glideway.client import doctor as site_doctor
 from glideway.client.settings import ClientSettings
-from glideway.common.config import field_name, load, read_toml
+from glideway.common.config.loader import field_name, load, read_toml
 from glideway.server import doctor as server_doctor
 from glideway.server.settings import ServerSettings
 

@@ -11,12 +11,17 @@ import msgspec
 
 from glideway.cli import options
 from glideway.cli.remote import ask_patiently
-from glideway.common import cells
-from glideway.common import gxadmin as reader
 from glideway.common.errors import ConfigError
-from glideway.common.messages import MAX_MESSAGE_BYTES
-from glideway.common.statistics import MAX_ROWS_PER_CALL, ImportedRow, QueueImport, TimesImport
-from glideway.common.wording import counted
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES
+from glideway.common.messages.statistics import (
+    MAX_ROWS_PER_CALL,
+    ImportedRow,
+    QueueImport,
+    TimesImport,
+)
+from glideway.common.text import counted
+from glideway.server.statistics import gxadmin as reader
+from glideway.server.statistics import table_parser
 
 
 @click.group("import")
@@ -73,7 +78,7 @@ def _read(file: Path) -> tuple[reader.Reading, float]:
     try:
         with sys.stdin.buffer if piped else file.open("rb") as stream:
             age = 0 if piped else max(0, time.time() - file.stat().st_mtime)
-            return reader.read(stream.read(cells.MAX_BYTES + 1)), age
+            return reader.read(stream.read(table_parser.MAX_BYTES + 1)), age
     except OSError as error:
         raise ConfigError(f"cannot read {name}: {error.strerror}") from None
     except ConfigError as error:

@@ -12,11 +12,11 @@ from glideway.cli import options, tables
 from glideway.client.localqueue.model import JobSpec, LocalJob
 from glideway.client.localqueue.queue import LocalQueue
 from glideway.client.settings import ClientSettings
-from glideway.common.config import load
+from glideway.common.config.loader import load
+from glideway.common.config.units import format_duration, parse_duration, parse_size
 from glideway.common.errors import SchedulerError
-from glideway.common.fields import MAX_COUNT, MAX_NAME
-from glideway.common.messages import Resources
-from glideway.common.units import format_duration, parse_duration, parse_size
+from glideway.common.messages.fields import MAX_COUNT, MAX_NAME
+from glideway.common.messages.report import Resources
 
 _COLUMNS = ("ID", "Name", "State", "CPUs", "Memory (MB)", "GPUs", "Ran for", "Exit code")
 _job_ids = click.argument(

@@ -8,7 +8,7 @@ import click
 
 from glideway.common import VERSION
 from glideway.common.errors import GlidewayError
-from glideway.common.names import printable
+from glideway.common.text import printable
 
 COMMANDS = {
     "demo": "glideway.cli.demo:demo",
@@ -43,7 +43,7 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
         if cmd_name not in COMMANDS:
-            from glideway.common.config import suggest
+            from glideway.common.config.loader import suggest
 
             ctx.fail(f"no command is named {cmd_name!r}; {suggest(cmd_name, COMMANDS)}")
         command: click.Command = pkgutil.resolve_name(COMMANDS[cmd_name])

@@ -6,9 +6,10 @@ import click
 
 from glideway.cli import options, tables
 from glideway.cli.remote import ask
-from glideway.common.names import check_name, printable
-from glideway.common.ranking import Dataset, Estimate, JobQuery, RankCall, Ranking
-from glideway.common.units import format_duration, parse_duration, parse_size
+from glideway.common.config.units import format_duration, parse_duration, parse_size
+from glideway.common.messages.names import check_name
+from glideway.common.messages.ranking import Dataset, Estimate, JobQuery, RankCall, Ranking
+from glideway.common.text import printable
 
 
 def _dataset(text: str) -> Dataset:

@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import call
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.common.errors import RpcError
-from glideway.common.messages import ErrorCode
+from glideway.common.messages.calls import ErrorCode
 
 T = TypeVar("T")
 

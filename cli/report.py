@@ -11,13 +11,13 @@ import click
 from glideway.cli import options
 from glideway.client.reading import Reader
 from glideway.client.settings import ClientSettings
-from glideway.common import kbase
-from glideway.common.config import load
+from glideway.common.config.loader import load
+from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import ConfigError, GlidewayError, SinkError
-from glideway.common.names import printable
-from glideway.common.usage_settings import MachineReportSettings
+from glideway.common.text import printable
 from glideway.server.sinks import SENDERS
-from glideway.server.sinks.machine_reports import Sender
+from glideway.server.sinks.machine_reports import kbase
+from glideway.server.sinks.machine_reports.sink import Sender
 
 
 @click.command()

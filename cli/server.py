@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from glideway.cli import options
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.server import daemon
 from glideway.server.settings import ServerSettings
 

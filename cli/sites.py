@@ -8,11 +8,12 @@ import click
 
 from glideway.cli import options
 from glideway.cli.remote import ask
-from glideway.common.glideins import Downtime
-from glideway.common.messages import DrainCall, SiteCall
-from glideway.common.names import check_name, printable
-from glideway.common.units import parse_duration
-from glideway.common.wording import describe_downtime
+from glideway.common.allocation.wording import describe_downtime
+from glideway.common.config.units import parse_duration
+from glideway.common.messages.calls import DrainCall, SiteCall
+from glideway.common.messages.glideins import Downtime
+from glideway.common.messages.names import check_name
+from glideway.common.text import printable
 
 _site = click.argument("site", type=check_name, metavar="SITE")
 

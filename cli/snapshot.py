@@ -7,7 +7,7 @@ import click
 from glideway.cli import options
 from glideway.client.reading import Reader
 from glideway.client.settings import ClientSettings
-from glideway.common.config import load
+from glideway.common.config.loader import load
 
 
 @click.command()

@@ -11,11 +11,11 @@ from rich.filesize import decimal
 
 from glideway.cli import options, tables
 from glideway.cli.remote import ask_patiently
-from glideway.common import influx
-from glideway.common.messages import Amount
-from glideway.common.names import printable
-from glideway.common.statistics import DestinationState, Row, Spread, Stats, StatsQuery
-from glideway.common.units import format_duration
+from glideway.common.config.units import format_duration
+from glideway.common.messages.report import Amount
+from glideway.common.messages.statistics import DestinationState, Row, Spread, Stats, StatsQuery
+from glideway.common.text import printable
+from glideway.server.sinks.influxdb import line_protocol
 
 _TABLE_ROWS = 2000  # more would take long to lay out, and nobody would read them
 _SPREAD = "avg min median p95 p99 max"
@@ -82,11 +82,15 @@ def _print_csv(found: Stats) -> None:
         return {
             "destination_id": _inert(state.destination),
             "tool_id": _inert(row.tool) if row else "",
-            **(influx.row_fields(row) if row else dict.fromkeys(influx.row_fields(_NO_JOBS))),
+            **(
+                line_protocol.row_fields(row)
+                if row
+                else dict.fromkeys(line_protocol.row_fields(_NO_JOBS))
+            ),
             "queued": state.queued,
             "running": state.running,
             "age": state.age,
-            **influx.capacity_fields(state),
+            **line_protocol.capacity_fields(state),
             "capacity_age": state.capacity_age,
         }
 
@@ -98,7 +102,9 @@ def _print_csv(found: Stats) -> None:
 
 
 def _print_influx(found: Stats) -> None:
-    click.echo("".join(f"{line}\n" for line in influx.statistics_lines(found)).encode(), nl=False)
+    click.echo(
+        "".join(f"{line}\n" for line in line_protocol.statistics_lines(found)).encode(), nl=False
+    )
 
 
 def _rows(found: Stats) -> Iterator[tuple[DestinationState, Row | None]]:

@@ -7,9 +7,10 @@ import click
 from glideway.cli import options, tables
 from glideway.cli.remote import ask
 from glideway.common.errors import ConfigError
-from glideway.common.influx_sites import status_lines
-from glideway.common.messages import Status, StatusQuery
-from glideway.common.names import check_name
+from glideway.common.messages.calls import StatusQuery
+from glideway.common.messages.names import check_name
+from glideway.common.messages.status import Status
+from glideway.server.sinks.influxdb.site_lines import status_lines
 
 
 @click.command()

@@ -8,9 +8,9 @@ from glideway.cli import options
 from glideway.client.glideins.stop import remove_all, set_stopped
 from glideway.client.reading import Reader
 from glideway.client.settings import ClientSettings
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.common.errors import SchedulerError
-from glideway.common.wording import counted
+from glideway.common.text import counted
 
 
 @click.command()

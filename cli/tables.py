@@ -7,15 +7,16 @@ from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from glideway.common.messages import Report, Section, SiteStatus, Status
-from glideway.common.names import printable
-from glideway.common.units import format_duration
-from glideway.common.wording import (
+from glideway.common.allocation.wording import (
     describe_decision,
     describe_downtime,
     describe_failure,
     describe_needs,
 )
+from glideway.common.config.units import format_duration
+from glideway.common.messages.report import Report, Section
+from glideway.common.messages.status import SiteStatus, Status
+from glideway.common.text import printable
 
 _COLOURS = {"unreadable": "red", "offline": "red", "stale": "yellow", "online": "green"}
 _METRICS = ["Run", "Idle", "Held", "Idle time\nmin/avg/max", "Free\nCPUs", "Free\nGPUs"]

@@ -8,7 +8,7 @@ from typing import get_args
 import click
 
 from glideway.cli import options, tables
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.server import tokens
 from glideway.server.settings import ServerSettings
 from glideway.server.store import Store

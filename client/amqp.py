@@ -8,10 +8,11 @@ import msgspec
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import Uplink
 from glideway.common.amqp import SiteQueue, import_kombu
+from glideway.common.config.pulsar import Broker, read_pulsar_config
 from glideway.common.errors import ConfigError
-from glideway.common.messages import Receipt, Report, ReportCall
-from glideway.common.pulsar import Broker, read_pulsar_config
-from glideway.common.running import in_daemon_thread
+from glideway.common.eventloop import in_daemon_thread
+from glideway.common.messages.calls import Receipt, ReportCall
+from glideway.common.messages.report import Report
 
 
 def broker_of(settings: ClientSettings) -> Broker:

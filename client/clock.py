@@ -5,7 +5,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from glideway.common.messages import CLOCK_TOLERANCE
+from glideway.common.messages.report import CLOCK_TOLERANCE
 
 
 class ClockMark(Struct, array_like=True):

@@ -8,8 +8,9 @@ from glideway.client.settings import ClientSettings
 from glideway.client.spool import Spool
 from glideway.client.uplink import Uplink
 from glideway.common.errors import BusyError, GlidewayError, RpcError
-from glideway.common.messages import ErrorCode, Report
-from glideway.common.running import Backoff, Trouble
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.report import Report
+from glideway.common.retry import Backoff, ErrorLatch
 
 log = logging.getLogger(__name__)
 _BATCH = 100
@@ -22,8 +23,8 @@ class Courier:
         kind = BrokerUplink if settings.pulsar_config else Uplink
         self.uplink = kind(settings, on_close=self.wake)
         self._backoff = Backoff(first=1, longest=min(60, max(5, settings.interval)))
-        self.trouble = Trouble(log, "reports reach the server again")
-        self._server_notes = Trouble(log, "the server has no more remarks")
+        self.trouble = ErrorLatch(log, "reports reach the server again")
+        self._server_notes = ErrorLatch(log, "the server has no more remarks")
         self._link_name: str | None = None
 
     def wake(self) -> None:

@@ -15,9 +15,10 @@ from glideway.client.reading import Reader
 from glideway.client.settings import ClientSettings
 from glideway.client.spool import Spool
 from glideway.common.errors import BusyError, GlidewayError, LinkError, SchedulerError, StateError
-from glideway.common.lock import FolderLock
-from glideway.common.messages import Report
-from glideway.common.running import Trouble, until_signalled
+from glideway.common.eventloop import until_signalled
+from glideway.common.messages.report import Report
+from glideway.common.retry import ErrorLatch
+from glideway.common.storage.lock import FolderLock
 
 log = logging.getLogger(__name__)
 
@@ -72,8 +73,8 @@ class _Client:
 
     async def _report_forever(self) -> None:
         interval, started = self._settings.interval, time.monotonic()
-        queue = Trouble(log, "the queue is readable again")
-        disk = Trouble(log, "the spool works again")
+        queue = ErrorLatch(log, "the queue is readable again")
+        disk = ErrorLatch(log, "the spool works again")
         while True:
             try:
                 report = await self._cycle()

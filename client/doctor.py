@@ -19,13 +19,13 @@ from glideway.client.metrics import summarize
 from glideway.client.reading import Reader
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import Uplink
+from glideway.common.allocation.demand_file import read_needs
 from glideway.common.amqp import check_queue
 from glideway.common.checks import Advice, Finding, check_folder, check_private, examine
-from glideway.common.config import read_secret
-from glideway.common.demand_file import read_needs
+from glideway.common.config.loader import read_secret
+from glideway.common.config.units import format_duration
 from glideway.common.errors import ConfigError, SchedulerError
-from glideway.common.messages import CLOCK_TOLERANCE, Report
-from glideway.common.units import format_duration
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 
 
 def findings(settings: ClientSettings, save: Path | None = None) -> Iterator[Finding]:

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from glideway.client.metrics import reported_name
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.client.tags import tag_prefix
-from glideway.common.fields import MAX_COUNT, MAX_TOOL
-from glideway.common.jobs import MAX_FINISHED, MAX_STARTS, Finished, Start
+from glideway.common.messages.fields import MAX_COUNT, MAX_TOOL
+from glideway.common.messages.job_events import MAX_FINISHED, MAX_STARTS, Finished, Start
 
 T = TypeVar("T", Start, Finished)
 OVERLAP = 120  # ended jobs are asked for this far back, as a reading is not one instant

@@ -3,7 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from glideway.common.messages import MAX_MESSAGE_BYTES, Report
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES
+from glideway.common.messages.report import Report
 
 _ENVELOPE_BYTES = 16384
 _LEAST_NEEDED_FIRST = "starts", "watched", "failures", "finished", "usage", "supply", "partitions"

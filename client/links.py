@@ -18,10 +18,10 @@ from tornado.netutil import Resolver
 from tornado.websocket import WebSocketClientConnection, WebSocketError, websocket_connect
 
 from glideway.client.settings import ClientSettings
-from glideway.common.config import read_secret
+from glideway.common.config.loader import read_secret
+from glideway.common.config.units import is_loopback
 from glideway.common.errors import ConfigError, LinkError
-from glideway.common.running import in_daemon_thread
-from glideway.common.units import is_loopback
+from glideway.common.eventloop import in_daemon_thread
 
 MAX_REPLY_BYTES = 256 * 1024 * 1024  # the status of ten thousand sites
 Message = dict[str, Any]

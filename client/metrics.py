@@ -10,8 +10,9 @@ from msgspec.structs import astuple
 
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.client.tags import tag_prefix
-from glideway.common.fields import MAX_COUNT, MAX_NAME
-from glideway.common.messages import (
+from glideway.common.messages.fields import MAX_COUNT, MAX_NAME
+from glideway.common.messages.names import escape
+from glideway.common.messages.report import (
     Amount,
     Capacity,
     QueueMetrics,
@@ -20,7 +21,6 @@ from glideway.common.messages import (
     Section,
     SizeClass,
 )
-from glideway.common.names import escape
 
 Member = TypeVar("Member", Job, Node)
 MAX_PARTITIONS = 200  # keeps a report under the server's size limit

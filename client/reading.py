@@ -13,13 +13,12 @@ from glideway.client.snapshot import Snapshot
 from glideway.client.tally import Tally, advance
 from glideway.client.usage import measure
 from glideway.common import VERSION
-from glideway.common.commandlines import Overrides
 from glideway.common.errors import SchedulerError
-from glideway.common.fields import MAX_TEXT
-from glideway.common.jobs import MAX_FINISHED
-from glideway.common.messages import MAX_NOTES, Report
-from glideway.common.runner import Runner
-from glideway.common.usage import Usage, period_start
+from glideway.common.messages.fields import MAX_TEXT
+from glideway.common.messages.job_events import MAX_FINISHED
+from glideway.common.messages.machine_report import Usage, period_start
+from glideway.common.messages.report import MAX_NOTES, Report
+from glideway.common.runner import Overrides, Runner
 
 log = logging.getLogger(__name__)
 _ONLY_LOCAL = "no batch system is on the PATH, so this is the `local` queue; set `scheduler`"

@@ -7,14 +7,14 @@ from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
 from glideway.client.glideins.settings import GlideinSettings
-from glideway.common.commandlines import parse_command_line
-from glideway.common.config import between, default_state_dir
+from glideway.common.config.loader import between, default_state_dir
+from glideway.common.config.machine_reports import MachineReportSettings
+from glideway.common.config.pulsar import read_pulsar_config
+from glideway.common.config.units import Megabytes, Seconds
 from glideway.common.errors import ConfigError
-from glideway.common.messages import MAX_INTERVAL
-from glideway.common.names import check_name
-from glideway.common.pulsar import read_pulsar_config
-from glideway.common.units import Megabytes, Seconds
-from glideway.common.usage_settings import MachineReportSettings
+from glideway.common.messages.names import check_name
+from glideway.common.messages.report import MAX_INTERVAL
+from glideway.common.runner import parse_command_line
 
 CommandLine = Annotated[tuple[str, ...], parse_command_line]
 _WEBSOCKET_SCHEMES = {"ws": "ws", "http": "ws", "wss": "wss", "https": "wss"}

@@ -4,8 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from glideway.common.messages import Resources
-from glideway.common.usage import Amounts
+from glideway.common.messages.machine_report import Amounts
+from glideway.common.messages.report import Resources
 
 
 class State(StrEnum):

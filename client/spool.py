@@ -12,10 +12,10 @@ import msgspec
 
 from glideway.client import clock
 from glideway.client.tally import Tally
-from glideway.common.database import explained, open_database
 from glideway.common.errors import ConfigError, StateError
-from glideway.common.lock import FolderLock
-from glideway.common.messages import Report
+from glideway.common.messages.report import Report
+from glideway.common.storage.lock import FolderLock
+from glideway.common.storage.sqlite import explained, open_database
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from glideway.client.metrics import reported_name, summarize
 from glideway.client.snapshot import Snapshot
-from glideway.common.messages import Section
+from glideway.common.messages.report import Section
 
 _REMEMBER_GONE = 900  # a job may drop out of one reading and show as ended in the next
 _OLDEST_ARRIVAL = 3600  # an older job that comes into view was hidden, and is not new

@@ -14,7 +14,7 @@ from glideway.client.reading import Reader
 from glideway.client.snapshot import Snapshot, State
 from glideway.common import VERSION
 from glideway.common.runner import Exchange
-from glideway.common.wording import counted
+from glideway.common.text import counted
 
 MAX_SAVED_CHARACTERS = 1 << 20  # of one command's output
 _HEX = "[0-9a-fA-F]{1,4}"

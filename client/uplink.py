@@ -13,9 +13,11 @@ import msgspec
 from glideway.client.links import Endpoint, Link, Message, PostLink, ServerDownError, WebSocketLink
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import LinkError, RpcError
-from glideway.common.glideins import Allocation
-from glideway.common.messages import Hello, Receipt, Report, ReportCall, Welcome
-from glideway.common.running import Trouble, in_daemon_thread
+from glideway.common.eventloop import in_daemon_thread
+from glideway.common.messages.calls import Hello, Receipt, ReportCall, Welcome
+from glideway.common.messages.glideins import Allocation
+from glideway.common.messages.report import Report
+from glideway.common.retry import ErrorLatch
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -30,7 +32,7 @@ class Uplink:
         self._settings, self._on_close = settings, on_close
         self._link: Link | None = None
         self._url, self.standby = settings.servers[0], False  # of the latest link
-        self._detour = Trouble(log, "back at the active server")
+        self._detour = ErrorLatch(log, "back at the active server")
         self._opened = 0.0
         self._turn = asyncio.Lock()
         self._pushed: tuple[Allocation, float] | None = None

@@ -7,8 +7,8 @@ from msgspec.structs import astuple
 
 from glideway.client.metrics import by_partition, rank_partitions, reported_name
 from glideway.client.snapshot import Job, Node, NodeUsage, Snapshot, State
-from glideway.common.fields import MAX_COUNT
-from glideway.common.usage import MAX_GROUPS, Amounts, GroupUsage
+from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.machine_report import MAX_GROUPS, Amounts, GroupUsage
 
 
 def measure(snapshot: Snapshot) -> dict[str, GroupUsage]:

@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import NamedTuple
 
 from glideway.common.checks import Advice
+from glideway.common.config.pulsar import NEEDS_EXTRA, TLS_FILES, TLS_PREFIX, Broker
+from glideway.common.config.units import is_loopback
 from glideway.common.errors import ConfigError, LinkError
-from glideway.common.pulsar import NEEDS_EXTRA, TLS_FILES, TLS_PREFIX, Broker
-from glideway.common.units import is_loopback
 
 _CLOSE_SECONDS = 1
 _PERSISTENT = 2

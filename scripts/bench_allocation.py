@@ -29,9 +29,17 @@ from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.planner import plan
 from glideway.client.glideins.settings import GlideinSettings, Kind
 from glideway.client.glideins.supply import describe_supply
-from glideway.common.allocate import allocate
-from glideway.common.glideins import Allocation, Demand, FreeSlot, Grant, Need, Shape, Supply
-from glideway.common.sizing import size_for
+from glideway.common.allocation.allocator import allocate
+from glideway.common.allocation.sizing import size_for
+from glideway.common.messages.glideins import (
+    Allocation,
+    Demand,
+    FreeSlot,
+    Grant,
+    Need,
+    Shape,
+    Supply,
+)
 
 MAX_UNUSED_RATIO, MAX_WAIT_RATIO = 0.2, 1.1
 JOB, KIND = Shape(cpus=1, memory_mb=2048), "main"

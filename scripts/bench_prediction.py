@@ -18,8 +18,8 @@ from glideway.cli.backtest.scores import baseline, compare
 from glideway.cli.backtest.swf import LoggedJob, Trace, read_trace
 from glideway.client.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
-from glideway.common.jobs import Start
-from glideway.common.messages import Resources
+from glideway.common.messages.job_events import Start
+from glideway.common.messages.report import Resources
 from glideway.server.scheduling.prediction import Predictor
 
 TRACES = Path(__file__).resolve().parents[2] / "shared" / "data" / "traces"

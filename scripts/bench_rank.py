@@ -15,8 +15,8 @@ from tornado.websocket import websocket_connect
 
 from glideway.client.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
-from glideway.common.jobs import Finished, Start
-from glideway.common.messages import Report, Resources
+from glideway.common.messages.job_events import Finished, Start
+from glideway.common.messages.report import Report, Resources
 
 SITES = [f"site{number}" for number in range(100)]
 TOOLS = [f"toolshed.example.org/repos/iuc/tool{number}/tool{number}/1.0" for number in range(5000)]

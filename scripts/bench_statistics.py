@@ -10,8 +10,8 @@ from pathlib import Path
 
 import psutil
 
-from glideway.common.jobs import Finished
-from glideway.common.messages import Report
+from glideway.common.messages.job_events import Finished
+from glideway.common.messages.report import Report
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.keeper import Keeper
 from glideway.server.store import Store

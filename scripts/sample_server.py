@@ -14,10 +14,11 @@ from pathlib import Path
 from glideway.client.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.client.tags import tag_prefix
-from glideway.common.glideins import Decision, Failure, Shape
-from glideway.common.jobs import Start
-from glideway.common.jobwatch import Request, Sample, Trace
-from glideway.common.messages import Report, ReportCall, Resources
+from glideway.common.messages.calls import ReportCall
+from glideway.common.messages.glideins import Decision, Failure, Shape
+from glideway.common.messages.job_events import Start
+from glideway.common.messages.jobwatch import Request, Sample, Trace
+from glideway.common.messages.report import Report, Resources
 from glideway.server.jobwatch import WatchedJobs
 from glideway.server.settings import ServerSettings
 from glideway.server.sites import admit

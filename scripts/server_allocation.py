@@ -7,8 +7,8 @@ import time
 from msgspec.structs import replace
 from server_rig import verdict
 
-from glideway.common.allocate import allocate
-from glideway.common.glideins import (
+from glideway.common.allocation.allocator import allocate
+from glideway.common.messages.glideins import (
     Cohort,
     Demand,
     FreeSlot,

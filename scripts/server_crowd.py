@@ -16,7 +16,7 @@ from tornado.iostream import StreamClosedError
 from tornado.websocket import WebSocketError
 
 from glideway.client.settings import ClientSettings
-from glideway.common.running import Backoff
+from glideway.common.retry import Backoff
 from glideway.server.scheduling.prediction import Predictor
 from glideway.server.scheduling.ranking.predictors import share_of
 from glideway.server.store import Store

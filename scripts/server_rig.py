@@ -20,10 +20,10 @@ from tornado.websocket import websocket_connect
 from glideway.client.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.client.tags import tag_prefix
-from glideway.common.jobs import Finished, Start
-from glideway.common.messages import QueueMetrics, Report, Resources, Section
-from glideway.common.names import gauges
+from glideway.common.messages.job_events import Finished, Start
+from glideway.common.messages.report import QueueMetrics, Report, Resources, Section
 from glideway.server import tokens
+from glideway.server.sinks.graphite.series import gauges
 from glideway.server.store import Store
 
 FLOOR = """

@@ -7,8 +7,8 @@ from functools import lru_cache
 from ipaddress import ip_address
 
 from glideway.common.errors import RpcError
-from glideway.common.messages import ErrorCode
-from glideway.common.names import PYGLIDEIN_SITE
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.server import tokens
 from glideway.server.settings import Network
 from glideway.server.store import Store, StoreThread

@@ -4,7 +4,7 @@ from typing import Any
 
 from tornado import httputil, web
 
-from glideway.common.messages import MAX_MESSAGE_BYTES
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES
 from glideway.server.health import DiskProbe, HealthHandler, ReadyHandler
 from glideway.server.posts import POSTS
 from glideway.server.prometheus import MetricsHandler

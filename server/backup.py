@@ -6,9 +6,9 @@ import tempfile
 from contextlib import closing
 from pathlib import Path
 
-from glideway.common.database import check_not_empty, explained, sync
 from glideway.common.errors import ConfigError, StateError
-from glideway.common.wording import counted
+from glideway.common.storage.sqlite import check_not_empty, explained, sync
+from glideway.common.text import counted
 from glideway.server.store import Store
 
 _SQLITE_HEADER = b"SQLite format 3\0"

@@ -5,7 +5,7 @@ import logging
 import time
 from typing import Protocol
 
-from glideway.common.glideins import Allocation
+from glideway.common.messages.glideins import Allocation
 from glideway.server.access import Caller, Gate
 from glideway.server.rpc import notification
 

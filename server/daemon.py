@@ -13,10 +13,10 @@ import sys
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
 
+from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError
-from glideway.common.lock import FolderLock
-from glideway.common.running import until_signalled
-from glideway.common.units import Address, is_loopback
+from glideway.common.eventloop import until_signalled
+from glideway.common.storage.lock import FolderLock
 from glideway.server.application import Application
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings

@@ -5,17 +5,18 @@ import socket
 from collections.abc import Iterator
 from contextlib import closing
 
+from glideway.common.allocation.wording import describe_needs
 from glideway.common.checks import Advice, Finding, check_folder, check_private, examine
+from glideway.common.config.machine_reports import MachineReportSettings
+from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError, SinkError, StateError
-from glideway.common.units import Address, is_loopback
-from glideway.common.usage_settings import MachineReportSettings
-from glideway.common.wording import counted, describe_needs
+from glideway.common.text import counted
 from glideway.server import tokens
 from glideway.server.daemon import listen, tls_context
 from glideway.server.settings import InfluxSettings, ServerSettings
 from glideway.server.sinks import SENDERS
-from glideway.server.sinks.influxdb_api import InfluxApi
-from glideway.server.sinks.machine_reports import Sender
+from glideway.server.sinks.influxdb.api import InfluxApi
+from glideway.server.sinks.machine_reports.sink import Sender
 from glideway.server.sources import amqp
 from glideway.server.sources.pool import read_once
 from glideway.server.standby import role_of

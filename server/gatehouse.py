@@ -10,9 +10,9 @@ import msgspec
 from tornado.httputil import HTTPServerRequest
 from tornado.web import RequestHandler
 
+from glideway.common.config.units import is_loopback
 from glideway.common.errors import RpcError, StateError
-from glideway.common.messages import ErrorCode
-from glideway.common.units import is_loopback
+from glideway.common.messages.calls import ErrorCode
 from glideway.server import rpc
 from glideway.server.access import Caller
 from glideway.server.service import Service

@@ -6,8 +6,9 @@ import time
 from collections.abc import Callable
 
 from glideway.common.errors import StateError
-from glideway.common.messages import Receipt, Report, ReportCall
-from glideway.common.running import Trouble
+from glideway.common.messages.calls import Receipt, ReportCall
+from glideway.common.messages.report import Report
+from glideway.common.retry import ErrorLatch
 from glideway.server import sites
 from glideway.server.jobwatch import WatchedJobs
 from glideway.server.settings import ServerSettings
@@ -35,7 +36,7 @@ class Intake:
         self.records = {record.name: record for record in records}
         self._waiting: list[_Waiting] = []
         self._work = asyncio.Event()
-        self._disk = Trouble(log, "reports are stored again")
+        self._disk = ErrorLatch(log, "reports are stored again")
 
     async def accept(self, call: ReportCall) -> Receipt:
         """Returns once the report is on disk."""

@@ -8,8 +8,8 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import astuple, replace
 
-from glideway.common.jobwatch import MAX_SAMPLES, Request, Sample, Trace
-from glideway.common.messages import CLOCK_TOLERANCE, Report
+from glideway.common.messages.jobwatch import MAX_SAMPLES, Request, Sample, Trace
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 from glideway.server.jobwatch_usage import Efficiency, Usage, efficiency, total
 from glideway.server.store import Store
 

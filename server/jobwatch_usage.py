@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from glideway.common.jobwatch import Request, Sample
+from glideway.common.messages.jobwatch import Request, Sample
 
 
 class Efficiency(Struct):

@@ -15,7 +15,7 @@ import msgspec
 from tornado import httputil
 
 from glideway.common.errors import RpcError, StateError
-from glideway.common.messages import MAX_MESSAGE_BYTES, ErrorCode
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode
 from glideway.server import gatehouse, rpc
 from glideway.server.access import Caller
 from glideway.server.scheduling.ranking.process_data import sorted_destinations

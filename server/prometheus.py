@@ -10,7 +10,8 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
 from glideway.common import VERSION
-from glideway.common.messages import Status, StatusQuery
+from glideway.common.messages.calls import StatusQuery
+from glideway.common.messages.status import Status
 from glideway.server.gatehouse import GuardedHandler
 from glideway.server.prometheus_sites import family, site_families
 from glideway.server.store import Store

@@ -6,7 +6,8 @@ from typing import NamedTuple, get_args
 
 from prometheus_client import Metric
 
-from glideway.common.messages import Section, SiteState
+from glideway.common.messages.report import Section
+from glideway.common.messages.status import SiteState
 from glideway.server.sites import state_of
 from glideway.server.store import SiteRecord
 

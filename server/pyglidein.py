@@ -12,10 +12,11 @@ from jsonrpcserver.methods import Methods
 from msgspec import Meta, Struct
 
 from glideway.common.errors import RpcError
-from glideway.common.fields import MAX_NAME, Name, Text
-from glideway.common.glideins import Demand, Need
-from glideway.common.messages import ErrorCode, QueueMetrics, Report, ReportCall, Section
-from glideway.common.names import PYGLIDEIN_SITE
+from glideway.common.messages.calls import ErrorCode, ReportCall
+from glideway.common.messages.fields import MAX_NAME, Name, Text
+from glideway.common.messages.glideins import Demand, Need
+from glideway.common.messages.names import PYGLIDEIN_SITE
+from glideway.common.messages.report import QueueMetrics, Report, Section
 from glideway.server.access import Caller
 from glideway.server.intake import Intake
 from glideway.server.rpc import typed

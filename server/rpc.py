@@ -20,8 +20,8 @@ from jsonrpcserver.response import to_serializable
 from jsonrpcserver.result import Result
 
 from glideway.common.errors import RpcError, StateError
-from glideway.common.messages import ErrorCode
-from glideway.common.running import Trouble
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.retry import ErrorLatch
 from glideway.server.access import Caller
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def notification(method: str, params: object) -> bytes:
 def typed(handler: Callable[[Caller, P], Awaitable[object]], params: type[P]) -> Method:
     """Makes a method of a handler that takes checked parameters and raises RpcError."""
     names = params.__struct_fields__
-    disk = Trouble(log, "")  # logs a cause once, however many calls it fails
+    disk = ErrorLatch(log, "")  # logs a cause once, however many calls it fails
 
     async def method(caller: Caller, /, *by_position: Any, **by_name: Any) -> Result:
         try:

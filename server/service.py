@@ -8,19 +8,19 @@ from jsonrpcserver.methods import Methods
 
 from glideway.common import VERSION
 from glideway.common.errors import RpcError, StateError
-from glideway.common.messages import (
+from glideway.common.messages.calls import (
     PROTOCOL,
     ErrorCode,
     Hello,
     NoParameters,
     Receipt,
     ReportCall,
-    SinkStatus,
     SiteCall,
     Welcome,
 )
-from glideway.common.ranking import RankCall
-from glideway.common.running import Trouble
+from glideway.common.messages.ranking import RankCall
+from glideway.common.messages.status import SinkStatus
+from glideway.common.retry import ErrorLatch
 from glideway.server import pyglidein
 from glideway.server.access import Caller, Gate
 from glideway.server.connections import Connections
@@ -184,7 +184,7 @@ class Service:
             forwarder.wake()
 
     async def _keep_house(self) -> None:
-        trouble = Trouble(log, "the database works again")
+        trouble = ErrorLatch(log, "the database works again")
         while True:
             try:
                 await self.gate.refresh()

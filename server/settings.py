@@ -6,10 +6,10 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Annotated
 
-from glideway.common.config import between, default_state_dir
-from glideway.common.names import check_name
-from glideway.common.units import Address, HostPort, HttpUrl, Megabytes, Seconds, is_loopback
-from glideway.common.usage_settings import MachineReportSettings
+from glideway.common.config.loader import between, default_state_dir
+from glideway.common.config.machine_reports import MachineReportSettings
+from glideway.common.config.units import Address, HostPort, HttpUrl, Megabytes, Seconds, is_loopback
+from glideway.common.messages.names import check_name
 
 STATSD_NAMESPACE = "stats.gauges"
 Network = IPv4Network | IPv6Network

@@ -2,8 +2,10 @@
 
 from msgspec.structs import replace
 
-from glideway.common.messages import CLOCK_TOLERANCE, Report, ReportCall, SiteState, SiteStatus
-from glideway.common.units import format_duration
+from glideway.common.config.units import format_duration
+from glideway.common.messages.calls import ReportCall
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report
+from glideway.common.messages.status import SiteState, SiteStatus
 from glideway.server.settings import ServerSettings
 from glideway.server.store import SiteRecord
 

@@ -10,8 +10,8 @@ import msgspec
 from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 
 from glideway.common.errors import RpcError
-from glideway.common.messages import ErrorCode, NoParameters
-from glideway.common.running import Trouble
+from glideway.common.messages.calls import ErrorCode, NoParameters
+from glideway.common.retry import ErrorLatch
 from glideway.server.access import Caller
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,7 @@ class Standby:
         self._on_change()
 
     async def run(self) -> None:
-        trouble = Trouble(log, f"{self._primary} is active")
+        trouble = ErrorLatch(log, f"{self._primary} is active")
         while self._primary:
             is_active = await role_of(self._primary) == "active"
             trouble.update(None if is_active else f"{self._primary} does not answer as active")

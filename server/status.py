@@ -8,16 +8,8 @@ from jsonrpcserver.methods import Methods
 from msgspec import Raw
 
 from glideway.common.errors import RpcError
-from glideway.common.messages import (
-    DemandStatus,
-    ErrorCode,
-    HistoryQuery,
-    NoParameters,
-    SinkStatus,
-    SiteStatus,
-    Status,
-    StatusQuery,
-)
+from glideway.common.messages.calls import ErrorCode, HistoryQuery, NoParameters, StatusQuery
+from glideway.common.messages.status import DemandStatus, SinkStatus, SiteStatus, Status
 from glideway.server import sites
 from glideway.server.access import Caller
 from glideway.server.connections import Connections

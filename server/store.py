@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from glideway.common.database import explained, open_database
 from glideway.common.errors import ConfigError
-from glideway.common.glideins import Failure
-from glideway.common.messages import Report
+from glideway.common.messages.glideins import Failure
+from glideway.common.messages.report import Report
+from glideway.common.storage.sqlite import explained, open_database
 
 T = TypeVar("T")
 MIGRATIONS = [

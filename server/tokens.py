@@ -7,9 +7,9 @@ from typing import Literal
 
 from msgspec import Struct
 
-from glideway.common.config import suggest
+from glideway.common.config.loader import suggest
 from glideway.common.errors import ConfigError
-from glideway.common.names import check_name
+from glideway.common.messages.names import check_name
 from glideway.server.store import Store
 
 Role = Literal["site", "reader", "admin"]

@@ -7,7 +7,7 @@ import msgspec
 
 from glideway.client.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
-from glideway.common.messages import Report, Resources
+from glideway.common.messages.report import Report, Resources
 
 NOW = 1_800_000_000
 _numbers = itertools.count(1)

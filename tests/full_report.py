@@ -3,8 +3,8 @@
 import time
 import uuid
 
-from glideway.common.glideins import Cohort, Failure, Offer, Room, Shape, Sizing, Supply
-from glideway.common.messages import (
+from glideway.common.messages.glideins import Cohort, Failure, Offer, Room, Shape, Sizing, Supply
+from glideway.common.messages.report import (
     Amount,
     Capacity,
     QueueMetrics,

@@ -12,7 +12,8 @@ import pytest
 
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import call
-from glideway.common.messages import Receipt, Report, ReportCall
+from glideway.common.messages.calls import Receipt, ReportCall
+from glideway.common.messages.report import Report
 
 ROOT = Path(__file__).resolve().parent.parent
 GLIDEWAY = [sys.executable, "-m", "glideway.cli"]

@@ -16,10 +16,10 @@ import trustme
 
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import call
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError, LinkError
-from glideway.common.jobs import Finished
-from glideway.common.messages import Receipt, ReportCall
+from glideway.common.messages.calls import Receipt, ReportCall
+from glideway.common.messages.job_events import Finished
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.keeper import Keeper
 from glideway.server.store import Store

@@ -11,12 +11,12 @@ from glideway.client.localqueue.table import open_table
 from glideway.client.spool import Spool
 from glideway.client.tally import Counter, Tally
 from glideway.common.errors import ConfigError
-from glideway.common.glideins import Downtime, Shape
-from glideway.common.jobs import Finished
-from glideway.common.jobwatch import Request, Sample
-from glideway.common.lock import FolderLock
-from glideway.common.messages import Report, Resources
-from glideway.common.statistics import ImportedQueue, Summary
+from glideway.common.messages.glideins import Downtime, Shape
+from glideway.common.messages.job_events import Finished
+from glideway.common.messages.jobwatch import Request, Sample
+from glideway.common.messages.report import Report, Resources
+from glideway.common.messages.statistics import ImportedQueue, Summary
+from glideway.common.storage.lock import FolderLock
 from glideway.server import tokens
 from glideway.server.jobwatch import WatchedJobs
 from glideway.server.scheduling import downtimes

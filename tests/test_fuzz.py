@@ -19,19 +19,20 @@ from glideway.client.metrics import summarize
 from glideway.client.migrate.convert import migrate
 from glideway.client.migrate.render import as_toml
 from glideway.client.settings import ClientSettings
-from glideway.common import gxadmin, messages, statistics
-from glideway.common.config import load
-from glideway.common.demand_file import read_needs
+from glideway.common.allocation.demand_file import read_needs
+from glideway.common.config.loader import load
+from glideway.common.config.pulsar import read_pulsar_config
 from glideway.common.errors import GlidewayError, SchedulerError
-from glideway.common.glideins import AllocationCall
-from glideway.common.messages import MAX_MESSAGE_BYTES, ErrorCode, ReportCall
-from glideway.common.pulsar import read_pulsar_config
-from glideway.common.ranking import RankCall
+from glideway.common.messages import calls, statistics
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode, ReportCall
+from glideway.common.messages.glideins import AllocationCall
+from glideway.common.messages.ranking import RankCall
 from glideway.server import pyglidein
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
 from glideway.server.sources.amqp_messages import read_message
 from glideway.server.sources.galaxy import read_job_conf
+from glideway.server.statistics import gxadmin
 from tests.builders import NOW, report, request
 from tests.cli.test_backtest import LOG
 from tests.client.schedulers.standins import Cluster, remembered, stand_in
@@ -169,23 +170,23 @@ def test_damaged_output_gives_a_valid_report_or_a_clear_error(name, tmp_path):
 
 
 METHODS = {
-    "hello": messages.Hello,
+    "hello": calls.Hello,
     "report": ReportCall,
-    "status": messages.StatusQuery,
-    "history": messages.HistoryQuery,
+    "status": calls.StatusQuery,
+    "history": calls.HistoryQuery,
     "rank": RankCall,
-    "forget": messages.SiteCall,
-    "demand": messages.NoParameters,
+    "forget": calls.SiteCall,
+    "demand": calls.NoParameters,
     "allocation": AllocationCall,
-    "set_demand": messages.DemandCall,
-    "drain": messages.DrainCall,
-    "undrain": messages.SiteCall,
+    "set_demand": calls.DemandCall,
+    "drain": calls.DrainCall,
+    "undrain": calls.SiteCall,
     "stats": statistics.StatsQuery,
     "add_jobs": statistics.JobsCall,
     "import_times": statistics.TimesImport,
     "import_queue": statistics.QueueImport,
-    "promote": messages.NoParameters,
-    "get_state": messages.NoParameters,
+    "promote": calls.NoParameters,
+    "get_state": calls.NoParameters,
     "monitoring": pyglidein._Monitoring,
 }
 

@@ -10,7 +10,7 @@ import trustme
 from glideway.client import schedulers
 from glideway.client.reading import Reader
 from glideway.client.settings import ClientSettings
-from glideway.common.running import Backoff
+from glideway.common.retry import Backoff
 from tests.relay import Relay
 from tests.support import eventually, free_port, glideway, is_gone, write_command
 

@@ -17,7 +17,7 @@ import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.common.ranking import RankCall
+from glideway.common.messages.ranking import RankCall
 from tests.support import ROOT, eventually, free_port, glideway
 
 SOURCE = ROOT / "deploy" / "tpv" / "glideway_tpv.py"

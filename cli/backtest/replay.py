@@ -7,8 +7,8 @@ from glideway.cli.backtest.swf import LoggedJob, Trace
 from glideway.client.events import to_starts
 from glideway.client.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
-from glideway.common.jobs import Start
-from glideway.common.messages import Resources, Section
+from glideway.common.messages.job_events import Start
+from glideway.common.messages.report import Resources, Section
 from glideway.server.scheduling.prediction import Predictor
 
 INTERVAL = 60

@@ -7,11 +7,11 @@ from msgspec.structs import replace
 
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import Uplink
-from glideway.common.allocate import allocate
-from glideway.common.demand_file import read_needs
+from glideway.common.allocation.allocator import allocate
+from glideway.common.allocation.demand_file import read_needs
 from glideway.common.errors import ConfigError, GlidewayError
-from glideway.common.glideins import Allocation, AllocationCall, Demand, Supply
-from glideway.common.running import in_daemon_thread
+from glideway.common.eventloop import in_daemon_thread
+from glideway.common.messages.glideins import Allocation, AllocationCall, Demand, Supply
 
 
 class Allocations:

@@ -6,9 +6,9 @@ from collections.abc import Collection, Sequence
 from glideway.client.glideins.ending import Ending
 from glideway.client.glideins.ledger import Entry, Health, Ledger
 from glideway.client.glideins.settings import GlideinSettings
-from glideway.common.fields import MAX_TEXT
-from glideway.common.glideins import MAX_LOG_TAIL, Failure, Shape
-from glideway.common.units import format_duration
+from glideway.common.config.units import format_duration
+from glideway.common.messages.fields import MAX_TEXT
+from glideway.common.messages.glideins import MAX_LOG_TAIL, Failure, Shape
 
 FAILURES_TO_PAUSE = 3
 FIRST_PAUSE_INTERVALS = 5

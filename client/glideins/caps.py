@@ -9,7 +9,7 @@ from glideway.client.glideins.ledger import Ledger
 from glideway.client.glideins.settings import GlideinSettings
 from glideway.client.glideins.tracking import is_waiting
 from glideway.client.snapshot import Job, State
-from glideway.common.glideins import Room, Shape
+from glideway.common.messages.glideins import Room, Shape
 
 _NO_CAP = 10**9
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from glideway.client.glideins.settings import GlideinSettings
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
 
 _SELF_CONTAINED = """
 LOCK = $(LOCAL_DIR)/log

@@ -18,11 +18,11 @@ from glideway.client.glideins.withdrawals import Withdrawals
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import Job, Snapshot
 from glideway.client.tags import new_tag
-from glideway.common.database import make_private_folder
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError
-from glideway.common.fields import MAX_TEXT
-from glideway.common.glideins import Allocation, Decision, Failure, Supply
-from glideway.common.running import Trouble
+from glideway.common.messages.fields import MAX_TEXT
+from glideway.common.messages.glideins import Allocation, Decision, Failure, Supply
+from glideway.common.retry import ErrorLatch
+from glideway.common.storage.sqlite import make_private_folder
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Factory:
         self._brakes = Brakes(self.ledger, self._settings, client.interval)
         self._jobs: dict[str, list[Job]] = {}
         self._others: list[Job] = []
-        self._tidy_trouble = Trouble(log, "tidying up after glideins works again")
+        self._tidy_trouble = ErrorLatch(log, "tidying up after glideins works again")
         self._obstacle: str | None = None
         self.failures: list[Failure] = []  # since the latest observe()
 

@@ -11,9 +11,9 @@ from shlex import quote
 from glideway.client.glideins import condorconfig
 from glideway.client.glideins.settings import GlideinSettings
 from glideway.client.settings import ClientSettings
+from glideway.common.allocation.sizing import usable_time
 from glideway.common.errors import ConfigError
-from glideway.common.glideins import Shape
-from glideway.common.sizing import usable_time
+from glideway.common.messages.glideins import Shape
 
 _VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*(?::-[\w./-]*)?\})", re.ASCII)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from glideway.client.glideins.settings import Kind
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
 
 
 @dataclass(frozen=True)

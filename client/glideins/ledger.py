@@ -10,9 +10,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field
 
-from glideway.common.database import explained, sync
 from glideway.common.errors import StateError
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
+from glideway.common.storage.sqlite import explained, sync
 
 FORMAT = 1
 FILE_NAME = "ledger.json"

@@ -13,12 +13,13 @@ from glideway.client.glideins.s3 import LogStore
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import Snapshot
 from glideway.client.uplink import Uplink
+from glideway.common.allocation.wording import describe_decision, describe_failure
 from glideway.common.errors import BusyError, GlidewayError, SinkError
-from glideway.common.glideins import MAX_EVENTS, Allocation, Decision
-from glideway.common.messages import Report
-from glideway.common.names import printable
-from glideway.common.running import Trouble, in_daemon_thread
-from glideway.common.wording import describe_decision, describe_failure
+from glideway.common.eventloop import in_daemon_thread
+from glideway.common.messages.glideins import MAX_EVENTS, Allocation, Decision
+from glideway.common.messages.report import Report
+from glideway.common.retry import ErrorLatch
+from glideway.common.text import printable
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +31,8 @@ class GlideinLoop:
         self._allocations = Allocations(settings, uplink)
         s3 = settings.glideins and settings.glideins.s3
         self._store = s3 and LogStore(s3, settings.required_site(), settings.network_timeout)
-        self._trouble = Trouble(log, "glideins are managed again")
-        self._upload_trouble = Trouble(log, "logs are uploaded again")
+        self._trouble = ErrorLatch(log, "glideins are managed again")
+        self._upload_trouble = ErrorLatch(log, "logs are uploaded again")
         self._logged: list[str] = []
 
     async def cycle(self, snapshot: Snapshot, report: Report, *, may_call: bool) -> None:

@@ -7,9 +7,9 @@ from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Ledger
 from glideway.client.glideins.settings import GlideinSettings
 from glideway.client.glideins.supply import Key
-from glideway.common.fields import MAX_TEXT
-from glideway.common.glideins import Allocation, Decision, Grant
-from glideway.common.sizing import allows, by_priority
+from glideway.common.allocation.sizing import allows, by_priority
+from glideway.common.messages.fields import MAX_TEXT
+from glideway.common.messages.glideins import Allocation, Decision, Grant
 
 DEMAND = "demand"
 

@@ -10,7 +10,7 @@ import msgspec
 
 from glideway.client.glideins.jobscript import needed_files
 from glideway.client.glideins.settings import GlideinSettings
-from glideway.common.config import read_text
+from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError
 
 _JWT = re.compile(r"[\w-]+\.([\w-]+)\.[\w-]+", re.ASCII)

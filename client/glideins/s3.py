@@ -12,9 +12,9 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from glideway.client.glideins.settings import S3Settings
-from glideway.common.config import read_text
+from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError, SinkError
-from glideway.common.names import escape
+from glideway.common.messages.names import escape
 
 if TYPE_CHECKING:
     from minio import Minio

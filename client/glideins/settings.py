@@ -7,10 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
-from glideway.common.config import between, suggest
-from glideway.common.glideins import MAX_KINDS, Priority, Shape, Sizing
-from glideway.common.names import check_name
-from glideway.common.units import Megabytes, Seconds
+from glideway.common.config.loader import between, suggest
+from glideway.common.config.units import Megabytes, Seconds
+from glideway.common.messages.glideins import MAX_KINDS, Priority, Shape, Sizing
+from glideway.common.messages.names import check_name
 
 PLACEHOLDERS = (
     *("cpus", "gpus", "memory_mb", "memory_kb", "memory_per_cpu_mb", "memory_per_cpu_kb"),

@@ -7,8 +7,8 @@ from glideway.client.glideins import ledger
 from glideway.client.glideins.tracking import our_jobs
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import State
-from glideway.common.database import explained, make_private_folder
 from glideway.common.errors import StateError
+from glideway.common.storage.sqlite import explained, make_private_folder
 
 STOPPED = "stopped by the site's admin; `glideway resume` undoes that"
 

@@ -7,7 +7,7 @@ from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.settings import GlideinSettings
 from glideway.client.glideins.tracking import start_delay
-from glideway.common.glideins import MAX_COHORTS, Cohort, Offer, Shape, Starting, Supply
+from glideway.common.messages.glideins import MAX_COHORTS, Cohort, Offer, Shape, Starting, Supply
 
 Key = tuple[str, Shape]
 

@@ -10,7 +10,7 @@ from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.settings import GlideinSettings
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.client.tags import tag_prefix
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
 
 # A submission that timed out may yet reach the queue. It counts until both of these have passed.
 DOUBT_SECONDS = 900

@@ -9,7 +9,7 @@ from glideway.client.glideins.tracking import is_waiting, note_cancelled
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import Job, State
 from glideway.common.errors import SchedulerError
-from glideway.common.glideins import Decision
+from glideway.common.messages.glideins import Decision
 
 STUCK_AFTER = 1800  # held for this long, or running this far past its walltime
 

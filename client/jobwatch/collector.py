@@ -7,9 +7,9 @@ from msgspec.structs import replace
 from glideway.client.jobwatch import drop
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.common.errors import ConfigError
-from glideway.common.fields import MAX_COUNT
-from glideway.common.jobwatch import MAX_SAMPLES, MAX_TRACES, Request, Trace
-from glideway.common.messages import CLOCK_TOLERANCE, Report
+from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.jobwatch import MAX_SAMPLES, MAX_TRACES, Request, Trace
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 
 _MAX_REMEMBERED = 10_000
 

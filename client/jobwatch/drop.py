@@ -15,7 +15,7 @@ from pathlib import Path
 import msgspec
 
 from glideway.common.errors import ConfigError
-from glideway.common.jobwatch import Trace
+from glideway.common.messages.jobwatch import Trace
 
 log = logging.getLogger(__name__)
 

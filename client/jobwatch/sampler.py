@@ -17,7 +17,7 @@ from glideway.client.jobwatch.drop import Outbox
 from glideway.client.jobwatch.gpus import Gpus
 from glideway.client.jobwatch.meter import Meter, Reading
 from glideway.common.errors import ConfigError
-from glideway.common.jobwatch import Request, Sample, Trace
+from glideway.common.messages.jobwatch import Request, Sample, Trace
 
 _LOOK_SECONDS = 1.0  # between looks at whether the job is still here
 

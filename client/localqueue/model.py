@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 
 
 class Phase(StrEnum):

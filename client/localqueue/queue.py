@@ -14,10 +14,10 @@ from glideway.client.localqueue.files import JobFiles, is_locked
 from glideway.client.localqueue.model import JobSpec, LocalJob, Outcome, Phase, fits
 from glideway.client.localqueue.table import FILE_NAME, Table, open_table
 from glideway.client.settings import LocalSettings
-from glideway.common.database import explained
 from glideway.common.errors import SchedulerError
-from glideway.common.fields import MAX_NAME
-from glideway.common.messages import Resources
+from glideway.common.messages.fields import MAX_NAME
+from glideway.common.messages.report import Resources
+from glideway.common.storage.sqlite import explained
 
 MAX_QUEUED_JOBS = 20_000  # so that no call holds the database for long
 

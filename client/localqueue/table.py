@@ -11,8 +11,8 @@ from pathlib import Path
 import msgspec
 
 from glideway.client.localqueue.model import JobSpec, LocalJob, Outcome, Phase
-from glideway.common.database import explained, open_database
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
+from glideway.common.storage.sqlite import explained, open_database
 
 FILE_NAME = "queue.db"
 MAX_ENDED_JOBS = 10_000

@@ -11,9 +11,9 @@ from glideway.client.migrate.kinds import Table, limits
 from glideway.client.migrate.reasons import note_left_overs
 from glideway.client.migrate.source import Note, Source
 from glideway.client.settings import ClientSettings
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError
-from glideway.common.messages import MAX_INTERVAL
+from glideway.common.messages.report import MAX_INTERVAL
 
 NO_HOST = "CHANGE-ME.invalid"  # a name that never resolves
 

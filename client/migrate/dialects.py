@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from glideway.client.migrate.source import Section, Source
-from glideway.common.config import suggest
+from glideway.common.config.loader import suggest
 
 _TORQUE_MEMORY = {
     "pmem_only": "pmem={each}mb",

@@ -4,7 +4,7 @@ from typing import Any, get_args
 
 from glideway.client.migrate.dialects import Dialect
 from glideway.client.migrate.source import Section
-from glideway.common.glideins import Priority
+from glideway.common.messages.glideins import Priority
 
 Table = dict[str, Any]
 _LARGEST = {"cpus": 12, "memory": 24000, "disk": 100000, "gpus": 8}

@@ -8,7 +8,7 @@ from tomlkit.items import Table as TomlTable
 from glideway.client.migrate.convert import Migration
 from glideway.client.migrate.kinds import Table
 from glideway.client.migrate.source import Note
-from glideway.common.names import printable
+from glideway.common.text import printable
 
 _TO_FILL_IN = {"server", "token_file", "collector", "pool_token_file", "start_script"}
 _ONE_A_LINE = {"size_directives", "directives", "setup"}

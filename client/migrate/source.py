@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from glideway.common.config import read_text
+from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError
 
 SECTIONS = (

@@ -5,7 +5,7 @@ from functools import cache
 
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.settings import ClientSettings
-from glideway.common.config import suggest
+from glideway.common.config.loader import suggest
 from glideway.common.errors import ConfigError
 from glideway.common.runner import Runner
 

@@ -12,9 +12,8 @@ from typing import NamedTuple
 from glideway.client.glideins.launch import Launch
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot
-from glideway.common.commandlines import Overrides
 from glideway.common.errors import SchedulerError
-from glideway.common.runner import Runner
+from glideway.common.runner import Overrides, Runner
 
 
 class Account(NamedTuple):

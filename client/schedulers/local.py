@@ -17,7 +17,7 @@ from glideway.client.schedulers.submitting import inherited_environment, make_lo
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError, StateError
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 from glideway.common.runner import Runner
 
 PARTITION = "main"

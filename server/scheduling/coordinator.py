@@ -9,8 +9,16 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from glideway.common.allocate import allocate
-from glideway.common.glideins import Allocation, Cohort, Demand, Downtime, Grant, Need, Supply
+from glideway.common.allocation.allocator import allocate
+from glideway.common.messages.glideins import (
+    Allocation,
+    Cohort,
+    Demand,
+    Downtime,
+    Grant,
+    Need,
+    Supply,
+)
 from glideway.server.scheduling import downtimes
 from glideway.server.scheduling.rounds import Round
 from glideway.server.sites import STALE_AFTER

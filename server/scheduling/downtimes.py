@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from glideway.common.glideins import Downtime, Supply
-from glideway.common.wording import describe_downtime
+from glideway.common.allocation.wording import describe_downtime
+from glideway.common.messages.glideins import Downtime, Supply
 from glideway.server.store import Store
 
 MAX_PER_SITE = 20

@@ -4,10 +4,10 @@ import time
 
 from jsonrpcserver.methods import Methods
 
-from glideway.common.config import suggest
+from glideway.common.config.loader import suggest
 from glideway.common.errors import RpcError
-from glideway.common.glideins import Allocation, AllocationCall, Downtime
-from glideway.common.messages import DemandCall, DrainCall, ErrorCode, SiteCall
+from glideway.common.messages.calls import DemandCall, DrainCall, ErrorCode, SiteCall
+from glideway.common.messages.glideins import Allocation, AllocationCall, Downtime
 from glideway.server.access import Caller, Gate
 from glideway.server.intake import Intake
 from glideway.server.rpc import typed

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from glideway.common.glideins import Allocation, Supply
+from glideway.common.messages.glideins import Allocation, Supply
 
 # A call waits for up to two rounds and a rest. With slower rounds its site might give up first.
 SLOW_SECONDS = 3.0

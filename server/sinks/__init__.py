@@ -3,10 +3,10 @@
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.forwarder import Forwarder
-from glideway.server.sinks.graphite import GraphiteSink
-from glideway.server.sinks.influxdb import InfluxSink
-from glideway.server.sinks.logstash import Logstash, LogstashSink
-from glideway.server.sinks.opensearch import OpenSearch, OpenSearchSink
+from glideway.server.sinks.graphite.sink import GraphiteSink
+from glideway.server.sinks.influxdb.sink import InfluxSink
+from glideway.server.sinks.machine_reports.logstash import Logstash, LogstashSink
+from glideway.server.sinks.machine_reports.opensearch import OpenSearch, OpenSearchSink
 from glideway.server.store import Store
 
 __all__ = ["SENDERS", "SINKS", "Forwarder", "start_forwarders"]

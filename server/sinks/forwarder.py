@@ -7,7 +7,7 @@ import time
 from typing import Self
 
 from glideway.common.errors import GlidewayError
-from glideway.common.messages import SinkStatus
+from glideway.common.messages.status import SinkStatus
 from glideway.server.sinks.base import Sink
 from glideway.server.store import Store
 

@@ -8,9 +8,9 @@ from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from glideway.common.config import read_text
+from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError, SinkError
-from glideway.common.names import printable
+from glideway.common.text import printable
 
 TIMEOUT_SECONDS = 20.0
 MAX_REPLY_BYTES = 16 * 1024 * 1024

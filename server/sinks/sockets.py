@@ -5,8 +5,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from glideway.common.config.units import Address
 from glideway.common.errors import SinkError
-from glideway.common.units import Address
 
 TIMEOUT_SECONDS = 10.0
 _KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}  # a dead host shows in 4 s

@@ -8,10 +8,12 @@ from functools import partial
 
 from glideway.common.amqp import SiteQueue, check_queue, import_kombu
 from glideway.common.checks import Finding, examine
+from glideway.common.config.pulsar import Broker
 from glideway.common.errors import ConfigError, GlidewayError, RpcError
-from glideway.common.messages import Receipt, ReportCall, SinkStatus
-from glideway.common.pulsar import Broker
-from glideway.common.running import Backoff, Trouble, in_daemon_thread
+from glideway.common.eventloop import in_daemon_thread
+from glideway.common.messages.calls import Receipt, ReportCall
+from glideway.common.messages.status import SinkStatus
+from glideway.common.retry import Backoff, ErrorLatch
 from glideway.server.settings import ServerSettings
 from glideway.server.sources.amqp_aside import SetAside
 from glideway.server.sources.amqp_messages import BadMessageError, read_message
@@ -65,8 +67,10 @@ class _Consumer:
         self._pace = 1 / settings.max_calls_per_second
         self._aside = SetAside(settings.state_dir, broker.site)
         self._backoff = Backoff(first=1, longest=15)
-        self._trouble = Trouble(log, f"{broker} is read again")
-        self._bad_messages = Trouble(log, f"nothing is set aside in {self._aside.folder} any more")
+        self._trouble = ErrorLatch(log, f"{broker} is read again")
+        self._bad_messages = ErrorLatch(
+            log, f"nothing is set aside in {self._aside.folder} any more"
+        )
         self._backlog = 0
 
     def status(self) -> SinkStatus:

@@ -3,10 +3,11 @@
 import hashlib
 from pathlib import Path
 
-from glideway.common.database import sync
 from glideway.common.errors import StateError
-from glideway.common.messages import MAX_MESSAGE_BYTES
-from glideway.common.names import escape, printable
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES
+from glideway.common.messages.names import escape
+from glideway.common.storage.sqlite import sync
+from glideway.common.text import printable
 
 KEPT = 50
 

@@ -7,15 +7,9 @@ from collections.abc import Mapping
 import msgspec
 
 from glideway.common.errors import GlidewayError
-from glideway.common.fields import MAX_COUNT
-from glideway.common.messages import (
-    MAX_MESSAGE_BYTES,
-    Amount,
-    Capacity,
-    Report,
-    ReportCall,
-    Section,
-)
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
+from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.report import Amount, Capacity, Report, Section
 
 _MEASUREMENT = "htcondor_cluster_usage"
 _LIFETIME = 600  # seconds, as in the consumer script; each site's cron has its own interval

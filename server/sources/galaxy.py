@@ -4,8 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from glideway.common.config.pulsar import Broker, parse_broker, read_yaml
 from glideway.common.errors import ConfigError
-from glideway.common.pulsar import Broker, parse_broker, read_yaml
 from glideway.server.settings import Destination, ServerSettings
 
 

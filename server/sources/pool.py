@@ -12,14 +12,14 @@ from typing import TypeVar
 
 import msgspec
 
+from glideway.common.config.units import format_duration
 from glideway.common.errors import ConfigError, SchedulerError
-from glideway.common.fields import MAX_TEXT
-from glideway.common.glideins import Demand, Need
-from glideway.common.messages import MAX_NOTES
-from glideway.common.names import printable
+from glideway.common.messages.fields import MAX_TEXT
+from glideway.common.messages.glideins import Demand, Need
+from glideway.common.messages.report import MAX_NOTES
+from glideway.common.retry import ErrorLatch
 from glideway.common.runner import Runner
-from glideway.common.running import Trouble
-from glideway.common.units import format_duration
+from glideway.common.text import printable
 from glideway.server.settings import ServerSettings
 from glideway.server.sources.pool_messages import Census, Location, Question, Queue, merge
 
@@ -84,7 +84,7 @@ class Pool:
 
     async def watch(self, on_demand: Callable[[Demand], None]) -> None:
         """Runs until cancelled, and closes the pool then."""
-        trouble = Trouble(log, "the pool is read again")
+        trouble = ErrorLatch(log, "the pool is read again")
         patience = min(PATIENCE_SECONDS, self._settings.demand_max_age / 3)
         with contextlib.closing(self):
             while True:

@@ -8,9 +8,9 @@ from typing import Any
 
 from classad2 import ClassAd, ClassAdException, ExprTree, Value
 
-from glideway.common.fields import MAX_NAME
-from glideway.common.glideins import FreeSlot, Shape
-from glideway.common.names import printable
+from glideway.common.messages.fields import MAX_NAME
+from glideway.common.messages.glideins import FreeSlot, Shape
+from glideway.common.text import printable
 from glideway.server.sources.pool_messages import Census
 
 SHAPE_ATTRIBUTES = [

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec import Struct
 
-from glideway.common.glideins import MAX_SHAPES, FreeSlot, Need, Shape
+from glideway.common.messages.glideins import MAX_SHAPES, FreeSlot, Need, Shape
 
 
 class Location(Struct):

@@ -11,7 +11,7 @@ import msgspec
 from classad2 import ClassAd
 from htcondor2 import AdType, QueryOpt, Schedd
 
-from glideway.common.glideins import Need
+from glideway.common.messages.glideins import Need
 from glideway.server.sources import pool_ads as ads
 from glideway.server.sources.pool_messages import Census, Location, Question, Queue, merge
 

@@ -4,8 +4,8 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from glideway.common.messages import Report
-from glideway.common.statistics import FinishedJob, JobsReceipt
+from glideway.common.messages.report import Report
+from glideway.common.messages.statistics import FinishedJob, JobsReceipt
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.index import ALL
 from glideway.server.statistics.room import Room

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from glideway.common.statistics import ImportedQueue, Summary
+from glideway.common.messages.statistics import ImportedQueue, Summary
 
 ALL = ""  # in place of a tool or a destination: all of them together
 

@@ -10,14 +10,14 @@ from contextlib import contextmanager
 from functools import partial
 
 from glideway.common.errors import StateError
-from glideway.common.running import Trouble
-from glideway.common.statistics import (
+from glideway.common.messages.statistics import (
     MAX_IMPORTED_DESTINATIONS,
     ImportedQueue,
     ImportedRow,
     QueueImport,
     Summary,
 )
+from glideway.common.retry import ErrorLatch
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.edit import Edit
 from glideway.server.statistics.index import Statistics
@@ -39,7 +39,7 @@ class Keeper:
         self._load(store)
 
     async def run(self, thread: StoreThread) -> None:
-        trouble = Trouble(log, "old statistics are dropped again")
+        trouble = ErrorLatch(log, "old statistics are dropped again")
         while True:
             try:
                 await self.slide(thread, time.time())

@@ -7,9 +7,9 @@ from itertools import islice
 from jsonrpcserver.methods import Methods
 
 from glideway.common.errors import RpcError
-from glideway.common.messages import ErrorCode
-from glideway.common.names import PYGLIDEIN_SITE
-from glideway.common.statistics import (
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.names import PYGLIDEIN_SITE
+from glideway.common.messages.statistics import (
     MAX_IMPORTED_DESTINATIONS,
     DestinationState,
     JobsCall,

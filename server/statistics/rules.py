@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from glideway.common.statistics import (
+from glideway.common.messages.statistics import (
     DestinationState,
     ImportedQueue,
     ImportedRow,

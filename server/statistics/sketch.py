@@ -7,7 +7,7 @@ from itertools import accumulate
 from ddsketch.mapping import LogarithmicMapping
 from msgspec import Struct, field
 
-from glideway.common.statistics import Row, Spread
+from glideway.common.messages.statistics import Row, Spread
 
 _BINS = LogarithmicMapping(relative_accuracy=0.01)  # stored sketches depend on this
 _SHORTEST = 0.001  # seconds; less shares one bin with 0, which bounds the number of bins

@@ -10,7 +10,7 @@ from itertools import groupby
 
 from msgspec import msgpack
 
-from glideway.common.statistics import ImportedQueue, Row, Source, Summary
+from glideway.common.messages.statistics import ImportedQueue, Row, Source, Summary
 from glideway.server.statistics.index import ALL
 from glideway.server.statistics.rules import choose, summarize
 from glideway.server.statistics.sketch import Tally

@@ -7,7 +7,7 @@ from urllib.parse import urlencode
 
 from tornado.web import Finish, HTTPError, RequestHandler
 
-from glideway.common import wording
+from glideway.common.allocation import wording
 from glideway.common.errors import RpcError, StateError
 from glideway.server.access import Caller
 from glideway.server.gatehouse import check_origin

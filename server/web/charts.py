@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from glideway.common.units import format_duration
+from glideway.common.config.units import format_duration
 from glideway.server.web.history import Series
 
 _ROUND_DURATIONS = (10, 60, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from glideway.common.database import explained
-from glideway.common.glideins import Decision
-from glideway.common.jobs import Start
-from glideway.common.messages import QueueMetrics
+from glideway.common.messages.glideins import Decision
+from glideway.common.messages.job_events import Start
+from glideway.common.messages.report import QueueMetrics
+from glideway.common.storage.sqlite import explained
 from glideway.server.store import Store
 
 Point = tuple[float, float]  # time and value

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import pairwise
 
-from glideway.common.jobwatch import Sample
+from glideway.common.messages.jobwatch import Sample
 from glideway.server.jobwatch import WatchedJob
 from glideway.server.web import charts
 from glideway.server.web.base import Page, PageError

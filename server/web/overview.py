@@ -5,7 +5,8 @@ import math
 import time
 from typing import NamedTuple
 
-from glideway.common.messages import SiteStatus, Status, StatusQuery
+from glideway.common.messages.calls import StatusQuery
+from glideway.common.messages.status import SiteStatus, Status
 from glideway.server.web import charts, triage
 from glideway.server.web.history import History
 from glideway.server.web.site import LONGEST_TREND, TITLES, WithHistory, queue_of, scope_of

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from glideway.common.fields import MAX_TOOL
-from glideway.common.ranking import Dataset, JobQuery, RankCall
-from glideway.common.units import parse_duration, parse_size
+from glideway.common.config.units import parse_duration, parse_size
+from glideway.common.messages.fields import MAX_TOOL
+from glideway.common.messages.ranking import Dataset, JobQuery, RankCall
 from glideway.server.statistics.rules import place_of
 from glideway.server.web.base import Page
 

@@ -2,7 +2,9 @@
 
 from itertools import pairwise
 
-from glideway.common.messages import QueueMetrics, Section, SiteStatus, StatusQuery
+from glideway.common.messages.calls import StatusQuery
+from glideway.common.messages.report import QueueMetrics, Section
+from glideway.common.messages.status import SiteStatus
 from glideway.server.store import Store
 from glideway.server.web import charts, triage
 from glideway.server.web.base import Page, PageError

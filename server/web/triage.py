@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from glideway.common.messages import SiteStatus, Status
-from glideway.common.wording import describe_downtime, describe_failure
+from glideway.common.allocation.wording import describe_downtime, describe_failure
+from glideway.common.messages.status import SiteStatus, Status
 
 Level = Literal["bad", "warn", "note"]
 _LEVELS: list[Level] = ["bad", "warn", "note"]

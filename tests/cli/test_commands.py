@@ -5,7 +5,7 @@ import pytest
 from glideway.cli.main import COMMANDS
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import call
-from glideway.common.messages import Receipt, ReportCall
+from glideway.common.messages.calls import Receipt, ReportCall
 from tests.builders import report
 from tests.support import free_port, glideway, glideway_json
 

@@ -6,9 +6,9 @@ from msgspec import to_builtins
 from glideway.cli.imports import parts
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import call
-from glideway.common.jobs import Finished
-from glideway.common.messages import MAX_MESSAGE_BYTES, ReportCall
-from glideway.common.statistics import ImportedRow, Spread
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
+from glideway.common.messages.job_events import Finished
+from glideway.common.messages.statistics import ImportedRow, Spread
 from tests.builders import report
 from tests.common.test_gxadmin import HEADER, QUEUE, SECONDS, table
 from tests.support import glideway, glideway_json

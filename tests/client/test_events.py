@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 from glideway.client.events import fresh_events, to_finished, to_starts
 from glideway.client.fitting import make_fit
-from glideway.common.fields import MAX_COUNT
-from glideway.common.jobs import Finished, Start
-from glideway.common.messages import MAX_MESSAGE_BYTES
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES
+from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.job_events import Finished, Start
 from tests.builders import NOW, job, report, snapshot
 
 

@@ -7,7 +7,8 @@ from glideway.client.metrics import MAX_PARTITIONS, summarize
 from glideway.client.snapshot import State
 from glideway.client.tags import tag_prefix
 from glideway.client.tally import advance
-from glideway.common.messages import MAX_MESSAGE_BYTES, Amount, Report, Resources, SizeClass
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES
+from glideway.common.messages.report import Amount, Report, Resources, SizeClass
 from tests.builders import NOW, job, node, snapshot
 
 

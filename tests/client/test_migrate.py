@@ -15,10 +15,10 @@ from glideway.client.glideins.launch import Launch
 from glideway.client.migrate.convert import migrate
 from glideway.client.migrate.render import as_toml
 from glideway.client.settings import ClientSettings
-from glideway.common.config import load
+from glideway.common.allocation.sizing import size_for
+from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError
-from glideway.common.glideins import Shape
-from glideway.common.sizing import size_for
+from glideway.common.messages.glideins import Shape
 from tests.support import glideway, shared_data
 
 # file, kind, caps (total, idle, a round), hours, fixed or up to (CPUs, memory, disk, GPUs),

@@ -8,9 +8,8 @@ import pytest
 from glideway.client.reading import Reader
 from glideway.client.schedulers.cancelling import run_each
 from glideway.client.settings import ClientSettings
-from glideway.common.commandlines import Overrides, parse_command_line
 from glideway.common.errors import ConfigError
-from glideway.common.runner import CommandError, Runner
+from glideway.common.runner import CommandError, Overrides, Runner, parse_command_line
 from tests.support import glideway, glideway_json, write_command
 
 ODD = ["a b", "$(echo no)", "it's", "|;\n", ""]

@@ -3,8 +3,8 @@ from contextlib import closing, contextmanager
 from glideway.client.fitting import make_fit
 from glideway.client.spool import Spool
 from glideway.client.tally import advance
-from glideway.common.jobs import Start
-from glideway.common.lock import FolderLock
+from glideway.common.messages.job_events import Start
+from glideway.common.storage.lock import FolderLock
 from tests.builders import job, report, snapshot
 
 

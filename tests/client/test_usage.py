@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from glideway.client.reading import Reader
 from glideway.client.settings import ClientSettings
 from glideway.client.usage import measure
-from glideway.common import kbase
+from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import SchedulerError
-from glideway.common.usage import MAX_GROUPS, Usage
-from glideway.common.usage_settings import MachineReportSettings
+from glideway.common.messages.machine_report import MAX_GROUPS, Usage
+from glideway.server.sinks.machine_reports import kbase
 from tests.builders import NOW, job, node, snapshot
 
 

@@ -1,8 +1,9 @@
 import pytest
 from msgspec.structs import replace
 
-from glideway.common.allocate import MOST_PER_JOB, allocate
-from glideway.common.glideins import (
+from glideway.common.allocation.allocator import MOST_PER_JOB, allocate
+from glideway.common.allocation.sizing import size_for
+from glideway.common.messages.glideins import (
     Cohort,
     Demand,
     FreeSlot,
@@ -15,7 +16,6 @@ from glideway.common.glideins import (
     Starting,
     Supply,
 )
-from glideway.common.sizing import size_for
 
 HOUR = 3600
 PLENTY = Room(10**6, 10**6, 10**6)

@@ -3,9 +3,10 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from glideway.common.allocate import MOST_PER_JOB, allocate
-from glideway.common.backlog import usable
-from glideway.common.glideins import (
+from glideway.common.allocation.allocator import MOST_PER_JOB, allocate
+from glideway.common.allocation.backlog import usable
+from glideway.common.allocation.sizing import jobs_that_fit, size_for
+from glideway.common.messages.glideins import (
     Cohort,
     Demand,
     FreeSlot,
@@ -17,7 +18,6 @@ from glideway.common.glideins import (
     Starting,
     Supply,
 )
-from glideway.common.sizing import jobs_that_fit, size_for
 
 seeded = settings(
     derandomize=True,

@@ -5,9 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.settings import ClientSettings
-from glideway.common.config import load, read_secret
+from glideway.common.config.loader import load, read_secret
+from glideway.common.config.units import format_duration, parse_address, parse_duration, parse_size
 from glideway.common.errors import ConfigError
-from glideway.common.units import format_duration, parse_address, parse_duration, parse_size
 from glideway.server.settings import ServerSettings
 
 CLEAN = 'site = "Zürich"\nscheduler = "slurm"\ninterval = "2m"\n[local]\nmemory = "2 GB"\n'

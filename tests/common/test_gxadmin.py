@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.common.errors import ConfigError
-from glideway.common.gxadmin import Reading, read
-from glideway.common.statistics import ImportedRow, QueueRow, Spread
+from glideway.common.messages.statistics import ImportedRow, QueueRow, Spread
+from glideway.server.statistics.gxadmin import Reading, read
 
 HEADER = (
     "destination_id,tool_id,count,avg,min,median_queue,perc_95_queue,perc_99_queue,max,"

@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.common.influx import line
+from glideway.server.sinks.influxdb.line_protocol import line
 
 
 def test_a_line_has_its_separators_escaped_and_no_unknown_values():

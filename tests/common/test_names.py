@@ -4,7 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.tally import advance
-from glideway.common.names import escape, gauges, printable
+from glideway.common.messages.names import escape
+from glideway.common.text import printable
+from glideway.server.sinks.graphite.series import gauges
 from glideway.server.sites import SERIES_PER_SECTION
 from tests.builders import job, report, snapshot
 

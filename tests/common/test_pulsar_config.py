@@ -10,9 +10,9 @@ from kombu.utils.url import parse_url
 
 from glideway.client.settings import ClientSettings
 from glideway.common.amqp import SiteQueue
-from glideway.common.config import load
+from glideway.common.config.loader import load
+from glideway.common.config.pulsar import parse_broker, read_pulsar_config
 from glideway.common.errors import ConfigError, LinkError
-from glideway.common.pulsar import parse_broker, read_pulsar_config
 from tests.pulsar import write_app
 from tests.support import free_port, glideway
 

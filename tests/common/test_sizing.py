@@ -3,10 +3,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.glideins.settings import Kind
-from glideway.common.demand_file import read_needs
+from glideway.common.allocation.demand_file import read_needs
+from glideway.common.allocation.sizing import allows, jobs_that_fit, size_for
 from glideway.common.errors import ConfigError
-from glideway.common.glideins import Need, Shape
-from glideway.common.sizing import allows, jobs_that_fit, size_for
+from glideway.common.messages.glideins import Need, Shape
 
 
 @pytest.mark.parametrize(

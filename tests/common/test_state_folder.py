@@ -9,9 +9,9 @@ from contextlib import closing
 
 import pytest
 
-from glideway.common.database import open_database
 from glideway.common.errors import BusyError, StateError
-from glideway.common.lock import LEASE_SECONDS, FolderLock
+from glideway.common.storage.lock import LEASE_SECONDS, FolderLock
+from glideway.common.storage.sqlite import open_database
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
-from glideway.common.messages import Report
+from glideway.common.messages.report import Report
 from tests.faults.world import MAX_IDLE, MAX_TOTAL, wait_for
 
 

@@ -11,7 +11,7 @@ import pytest
 from glideway.client.localqueue.model import JobSpec
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import call
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 from tests.faults.evidence import acknowledged, await_reports, count, settle
 from tests.faults.strikes import FAULTS
 from tests.faults.world import MAX_TOTAL, World, wait_for

@@ -7,13 +7,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from glideway.common.jobwatch import Request, Sample, Trace
-from glideway.common.messages import ReportCall
-from glideway.common.names import gauges
+from glideway.common.messages.calls import ReportCall
+from glideway.common.messages.jobwatch import Request, Sample, Trace
 from glideway.server import jobwatch
 from glideway.server.jobwatch import RETENTION, WatchedJobs
 from glideway.server.jobwatch_usage import Efficiency
-from glideway.server.sinks.graphite_jobs import job_points
+from glideway.server.sinks.graphite.series import gauges, job_points
 from glideway.server.store import LoggedReport
 from tests.builders import report
 from tests.support import ROOT

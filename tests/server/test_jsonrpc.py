@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jsonrpcserver import Success
 
-from glideway.common.messages import Hello
+from glideway.common.messages.calls import Hello
 from glideway.server import rpc
 from glideway.server.access import Caller, RateLimit
 

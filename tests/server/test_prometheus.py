@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from glideway.common.messages import Section
+from glideway.common.messages.report import Section
 from glideway.server import prometheus
 from glideway.server.prometheus_sites import site_families
 from glideway.server.store import SiteRecord

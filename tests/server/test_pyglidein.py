@@ -8,14 +8,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tornado.httpclient import HTTPClientError
 
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError
-from glideway.common.glideins import Demand, Need, Shape
-from glideway.common.messages import ErrorCode, Report
-from glideway.common.names import pyglidein_gauges
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.glideins import Demand, Need, Shape
+from glideway.common.messages.report import Report
 from glideway.server import pyglidein
 from glideway.server.access import Gate
 from glideway.server.settings import ServerSettings
+from glideway.server.sinks.graphite.series import pyglidein_gauges
 from glideway.server.store import SiteRecord
 from tests.builders import report, request
 

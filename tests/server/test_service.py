@@ -7,7 +7,7 @@ from tornado.httpclient import HTTPClientError
 from tornado.tcpclient import TCPClient
 
 from glideway.common.errors import StateError
-from glideway.common.messages import MAX_MESSAGE_BYTES, ErrorCode, ReportCall
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode, ReportCall
 from glideway.server import connections, intake, posts, tokens
 from glideway.server.access import RateLimit
 from glideway.server.store import Store

@@ -6,8 +6,8 @@ import zlib
 
 import msgspec
 
-from glideway.common.jobwatch import Request, Sample, Trace
-from glideway.common.messages import Report, Section
+from glideway.common.messages.jobwatch import Request, Sample, Trace
+from glideway.common.messages.report import Report, Section
 
 START = int(time.time() - 1800) // 7200 * 7200  # a step of every archive begins here
 MINUTES = range(-1, 20)

@@ -9,10 +9,10 @@ import sys
 import pytest
 import yaml
 
-from glideway.common.names import escape
-from glideway.common.units import parse_address
+from glideway.common.config.units import parse_address
+from glideway.common.messages.names import escape
 from glideway.server.settings import ServerSettings
-from glideway.server.sinks.graphite import GraphiteSink
+from glideway.server.sinks.graphite.sink import GraphiteSink
 from glideway.server.store import Store
 from tests.server.sinks.support import append, report
 from tests.support import ROOT, eventually

@@ -7,10 +7,11 @@ from collections import defaultdict
 
 import pytest
 
-from glideway.common.names import escape, gauges
-from glideway.common.units import parse_address
+from glideway.common.config.units import parse_address
+from glideway.common.messages.names import escape
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders
+from glideway.server.sinks.graphite.series import gauges
 from glideway.server.store import Store
 from tests.server.sinks.support import append, report, section
 from tests.support import eventually

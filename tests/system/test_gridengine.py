@@ -13,8 +13,8 @@ from glideway.client.metrics import summarize
 from glideway.client.snapshot import State
 from glideway.client.usage import measure
 from glideway.common.errors import RejectedError
-from glideway.common.glideins import Shape
-from glideway.common.messages import Amount, Resources
+from glideway.common.messages.glideins import Shape
+from glideway.common.messages.report import Amount, Resources
 from tests.client.schedulers.launches import launch, logs, queued
 from tests.support import eventually, write_command
 from tests.system.htcondor import USER, as_user, pool, slots  # noqa: F401

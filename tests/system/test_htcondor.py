@@ -17,7 +17,7 @@ from glideway.client.schedulers.htcondor import HTCondor, Question
 from glideway.client.schedulers.htcondor import query as htcondor_query
 from glideway.client.settings import ClientSettings, HTCondorSettings
 from glideway.common.errors import SchedulerError
-from glideway.common.messages import Amount, Resources
+from glideway.common.messages.report import Amount, Resources
 from glideway.common.runner import Runner
 from tests.support import eventually, glideway_json
 from tests.system.htcondor import USER, condor, condor_q

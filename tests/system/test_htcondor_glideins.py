@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from glideway.client.snapshot import State
 from glideway.common.errors import RejectedError, SchedulerError
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
 from tests.client.schedulers.launches import ODD_NAME, launch, logs, queued
 from tests.support import eventually
 from tests.system.htcondor import condor, condor_q

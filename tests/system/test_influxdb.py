@@ -7,9 +7,9 @@ import pytest
 
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import call
-from glideway.common.messages import Section
-from glideway.common.names import printable
-from glideway.common.statistics import FinishedJob, JobsCall, JobsReceipt
+from glideway.common.messages.report import Section
+from glideway.common.messages.statistics import FinishedJob, JobsCall, JobsReceipt
+from glideway.common.text import printable
 from tests.full_report import CAPACITY, ODD_NAMES, full_report
 from tests.support import Server, eventually, glideway, glideway_json
 from tests.system.influxdb import InfluxDB, influxdb  # noqa: F401

@@ -19,8 +19,8 @@ from glideway.client.schedulers.kubernetes import api
 from glideway.client.settings import ClientSettings, KubernetesSettings, Toleration
 from glideway.client.tags import new_tag
 from glideway.common.errors import RejectedError, SchedulerError
-from glideway.common.glideins import Shape
-from glideway.common.messages import Amount
+from glideway.common.messages.glideins import Shape
+from glideway.common.messages.report import Amount
 from glideway.common.runner import Runner
 from tests.client.schedulers import launches
 from tests.client.schedulers.launches import logs, queued

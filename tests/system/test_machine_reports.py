@@ -6,11 +6,11 @@ from datetime import datetime
 
 import pytest
 
-from glideway.common import kbase
+from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import SinkError
-from glideway.common.usage import GroupUsage, Usage
-from glideway.common.usage_settings import MachineReportSettings
-from glideway.server.sinks.opensearch import OpenSearch
+from glideway.common.messages.machine_report import GroupUsage, Usage
+from glideway.server.sinks.machine_reports import kbase
+from glideway.server.sinks.machine_reports.opensearch import OpenSearch
 from tests.builders import report
 from tests.server.sinks.support import Listener
 from tests.support import eventually, glideway

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from glideway.common.glideins import Decision, Failure, Shape
+from glideway.common.messages.glideins import Decision, Failure, Shape
 from tests.builders import report
 from tests.support import ROOT, Server, glideway
 

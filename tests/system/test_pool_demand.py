@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from glideway.common.errors import SchedulerError
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
 from glideway.server.settings import ServerSettings
 from glideway.server.sources import pool_query
 from glideway.server.sources.pool import Pool, constraint, read_once

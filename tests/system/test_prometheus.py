@@ -11,8 +11,8 @@ import pytest
 
 from glideway.client.settings import ClientSettings
 from glideway.client.uplink import call
-from glideway.common.glideins import Need, Shape
-from glideway.common.messages import DemandCall, Receipt, ReportCall
+from glideway.common.messages.calls import DemandCall, Receipt, ReportCall
+from glideway.common.messages.glideins import Need, Shape
 from tests.full_report import ODD_NAMES, full_report
 from tests.support import ROOT, Server, eventually, free_port, glideway
 from tests.system.graphite import Service

@@ -13,8 +13,8 @@ import pytest
 from glideway.client.amqp import BrokerUplink
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import LinkError
-from glideway.common.jobs import Finished
-from glideway.common.messages import MAX_MESSAGE_BYTES, ReportCall
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
+from glideway.common.messages.job_events import Finished
 from tests.builders import report
 from tests.pulsar import producer_message, write_app, write_job_conf
 from tests.support import eventually, glideway, glideway_json

@@ -11,7 +11,7 @@ import pytest
 from glideway.client.schedulers.slurm import Slurm
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import State
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 from glideway.common.runner import Runner
 from tests.support import eventually, glideway_json
 from tests.system.slurm import (

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from glideway.client.glideins.ending import parse_ending
 from glideway.client.glideins.settings import S3Settings
-from glideway.common.sizing import usable_time
+from glideway.common.allocation.sizing import usable_time
 from tests.support import eventually, is_gone
 from tests.system.htcondor import USER, as_user, condor, condor_q, pool  # noqa: F401
 from tests.system.worker import SHAPE, TAG, advertised, new_token

@@ -10,7 +10,7 @@ from glideway.client.glideins import jobscript, pooltoken
 from glideway.client.glideins.ending import parse_ending
 from glideway.client.glideins.settings import GlideinSettings, Kind
 from glideway.client.settings import ClientSettings
-from glideway.common.glideins import MAX_LOG_TAIL, Shape
+from glideway.common.messages.glideins import MAX_LOG_TAIL, Shape
 from tests.support import eventually
 from tests.system.htcondor import USER, as_user, condor, condor_q
 

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from glideway.client.settings import GridEngineSettings
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 
 _FACTORS = {
     **{unit: 1000**power for power, unit in enumerate("kmgt", 1)},

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from glideway.client.schedulers.gridengine.format import MEGABYTE, Complex, Complexes
 from glideway.client.schedulers.gridengine.listing import Instance, Listing
 from glideway.client.snapshot import Node
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 
 HOST_VALUES = ("slots", "num_proc", "mem_total")
 _BUSY = set("aAS")  # load alarms, and giving way to another queue: these pass by themselves

@@ -9,8 +9,8 @@ from classad2 import ClassAd, ClassAdException, ExprTree
 
 from glideway.client.schedulers.htcondor import DEFAULT_PARTITION, Question
 from glideway.client.snapshot import Job, Node, State
-from glideway.common.fields import MAX_NAME
-from glideway.common.messages import Resources
+from glideway.common.messages.fields import MAX_NAME
+from glideway.common.messages.report import Resources
 
 JOB_ATTRIBUTES = [
     *("ClusterId", "TotalSubmitProcs", "Owner", "GlidewayTag", "JobUniverse"),

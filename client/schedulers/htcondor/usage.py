@@ -8,8 +8,8 @@ from classad2 import ClassAd
 from glideway.client.schedulers.htcondor import ads
 from glideway.client.snapshot import Node, NodeUsage
 from glideway.client.usage import add_up
-from glideway.common.fields import MAX_COUNT
-from glideway.common.usage import Amounts
+from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.machine_report import Amounts
 
 _SIZE = ("Cpus", "Memory", "Disk")
 _WHOLE_SIZE = ("TotalSlotCpus", "TotalSlotMemory", "TotalSlotDisk")

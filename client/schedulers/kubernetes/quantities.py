@@ -8,7 +8,7 @@ from fractions import Fraction
 from functools import lru_cache
 
 from glideway.common.errors import SchedulerError
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 
 Amounts = Counter[str]  # by the resource's name
 _MEGABYTE = 1000 * 2**20

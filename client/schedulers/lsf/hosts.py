@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from glideway.client.schedulers.lsf.format import parse_count, parse_megabytes
 from glideway.client.snapshot import Node
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 
 Table = Mapping[str, Sequence[str]]
 

@@ -19,7 +19,7 @@ from glideway.client.schedulers.pbs.values import Attributes, is_true, text_at
 from glideway.client.schedulers.submitting import inherited_environment, make_log_dir, rejected_if
 from glideway.client.snapshot import Job, Node, Snapshot
 from glideway.common.errors import SchedulerError
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 from glideway.common.runner import CommandError
 
 _USER_DEFAULTS = ("PBS_QSTAT_", "PBS_DPREFIX")

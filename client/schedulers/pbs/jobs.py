@@ -14,7 +14,7 @@ from glideway.client.schedulers.pbs.values import (
     text_at,
 )
 from glideway.client.snapshot import Job, State
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 
 Records = Iterable[tuple[str, Attributes]]  # by job id
 JOB_ID = re.compile(r"(\d+)(?:\[(\d*)\])?([.@][\w.@:-]+)?", re.ASCII)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from glideway.client.schedulers.pbs.values import Attributes, is_true, megabytes, number
 from glideway.client.snapshot import Job, Node
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 
 Queues = Mapping[str, Attributes]
 _IN_SERVICE = {"free", "job-busy", "job-exclusive", "job-sharing"}

@@ -32,10 +32,10 @@ from glideway.client.schedulers.slurm.tasks import (
 from glideway.client.schedulers.submitting import inherited_environment, make_log_dir, rejected_if
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Node, Snapshot, State
-from glideway.common.config import suggest
+from glideway.common.config.loader import suggest
+from glideway.common.config.units import format_duration
 from glideway.common.errors import ConfigError, SchedulerError
 from glideway.common.runner import CommandError, Runner
-from glideway.common.units import format_duration
 
 _ENVIRONMENT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "TZ": "UTC0"}
 _USER_DEFAULTS = (

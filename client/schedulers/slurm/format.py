@@ -5,7 +5,7 @@ import re
 import secrets
 from collections.abc import Iterable, Iterator
 
-from glideway.common.units import parse_size
+from glideway.common.config.units import parse_size
 
 
 class Table:

@@ -15,7 +15,7 @@ from glideway.client.schedulers.slurm.format import (
     tres_memory_mb,
 )
 from glideway.client.snapshot import Job, State
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 
 _STATE_NAMES = {
     State.RUNNING: "RUNNING CONFIGURING COMPLETING RESIZING SIGNALING STOPPED",

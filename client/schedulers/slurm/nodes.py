@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from glideway.client.schedulers.slurm.format import count_gpus
 from glideway.client.snapshot import Node
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 
 # Any other state or flag, such as drain, maint, reserved or * (not responding), bars new jobs.
 _USABLE = {

@@ -9,9 +9,9 @@ from typing import NamedTuple, Self
 from msgspec import DecodeError, Struct, field, msgpack
 
 from glideway.common.errors import StateError
-from glideway.common.fields import MAX_COUNT
-from glideway.common.jobs import Start
-from glideway.common.messages import Section
+from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.job_events import Start
+from glideway.common.messages.report import Section
 from glideway.server.scheduling.prediction.features import CASES, OPEN, describe
 from glideway.server.scheduling.prediction.history import History, Moment
 from glideway.server.scheduling.prediction.model import LONGEST, Margin, Regression, median_of

@@ -4,8 +4,8 @@ from math import log1p, log2
 
 from msgspec import Struct
 
-from glideway.common.jobs import Start
-from glideway.common.messages import Section
+from glideway.common.messages.job_events import Start
+from glideway.common.messages.report import Section
 
 USUAL_WALLTIME = 3600  # where no job at the site states one
 _RECENT_SHAPES = 24

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from glideway.common.messages import Resources, Section
-from glideway.common.statistics import ImportedQueue, Summary
+from glideway.common.messages.report import Resources, Section
+from glideway.common.messages.statistics import ImportedQueue, Summary
 from glideway.server.scheduling.ranking.rule import (
     ASSUMED_CPUS,
     UNKNOWN_RUN,

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from functools import partial
 
 from glideway.common.errors import GlidewayError, StateError
-from glideway.common.jobs import Start
-from glideway.common.messages import Report
+from glideway.common.messages.job_events import Start
+from glideway.common.messages.report import Report
 from glideway.server.scheduling.prediction import AMPLE, Budget, Predictor
 from glideway.server.settings import Destination
 from glideway.server.statistics.rules import place_of

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
-from glideway.common.fields import Name, Text
-from glideway.common.ranking import MAX_CANDIDATES, Datasets, JobQuery, Quantity, RankCall
+from glideway.common.messages.fields import Name, Text
+from glideway.common.messages.ranking import MAX_CANDIDATES, Datasets, JobQuery, Quantity, RankCall
 from glideway.server.scheduling.ranking.router import Router
 from glideway.server.settings import Location
 

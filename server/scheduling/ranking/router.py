@@ -5,12 +5,12 @@ import math
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-from glideway.common.glideins import Downtime
-from glideway.common.names import PYGLIDEIN_SITE
-from glideway.common.ranking import Excluded, JobQuery, RankCall, Ranking
-from glideway.common.statistics import Summary
-from glideway.common.units import format_duration
-from glideway.common.wording import describe_downtime
+from glideway.common.allocation.wording import describe_downtime
+from glideway.common.config.units import format_duration
+from glideway.common.messages.glideins import Downtime
+from glideway.common.messages.names import PYGLIDEIN_SITE
+from glideway.common.messages.ranking import Excluded, JobQuery, RankCall, Ranking
+from glideway.common.messages.statistics import Summary
 from glideway.server import sites
 from glideway.server.access import Caller
 from glideway.server.scheduling.ranking import facts, transfer

@@ -6,8 +6,8 @@ from statistics import median
 
 from msgspec import Struct
 
-from glideway.common.ranking import Estimate, Ranked
-from glideway.common.statistics import Summary
+from glideway.common.messages.ranking import Estimate, Ranked
+from glideway.common.messages.statistics import Summary
 
 Times = tuple[float, float]  # p50 and p95
 Amounts = tuple[float, ...]  # CPUs, megabytes and GPUs; a total of 0 is unknown

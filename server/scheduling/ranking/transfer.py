@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from glideway.common.ranking import Dataset
+from glideway.common.messages.ranking import Dataset
 from glideway.server.settings import Location
 
 Point = tuple[float, float]  # latitude and longitude

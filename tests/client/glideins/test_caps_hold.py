@@ -11,8 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 from glideway.client.glideins.settings import Kind
 from glideway.client.snapshot import State
 from glideway.client.tags import tag_prefix
-from glideway.common.glideins import Allocation, Grant, Shape
-from glideway.common.sizing import size_for
+from glideway.common.allocation.sizing import size_for
+from glideway.common.messages.glideins import Allocation, Grant, Shape
 from tests.builders import job
 from tests.client.glideins.world import World
 

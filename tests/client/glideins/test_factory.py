@@ -8,9 +8,9 @@ import pytest
 from glideway.client.glideins import ledger, stop
 from glideway.client.glideins.settings import Kind
 from glideway.client.snapshot import State
+from glideway.common.allocation.sizing import size_for
 from glideway.common.errors import StateError
-from glideway.common.glideins import Allocation, Grant, Shape
-from glideway.common.sizing import size_for
+from glideway.common.messages.glideins import Allocation, Grant, Shape
 from tests.builders import job
 from tests.client.glideins.world import SMALL, World
 

@@ -16,9 +16,9 @@ from glideway.client.glideins import jobscript
 from glideway.client.glideins.ending import parse_ending
 from glideway.client.glideins.settings import GlideinSettings, Kind
 from glideway.client.settings import ClientSettings
+from glideway.common.allocation.sizing import usable_time
 from glideway.common.errors import ConfigError
-from glideway.common.glideins import Shape
-from glideway.common.sizing import usable_time
+from glideway.common.messages.glideins import Shape
 from tests.support import eventually, is_gone
 
 TAG = "glideway.a.b.c"

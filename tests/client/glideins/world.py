@@ -11,9 +11,9 @@ from glideway.client.glideins.settings import GlideinSettings, Kind
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import State
-from glideway.common.allocate import allocate
+from glideway.common.allocation.allocator import allocate
 from glideway.common.errors import RejectedError, SchedulerError
-from glideway.common.glideins import Allocation, Demand, Need, Shape
+from glideway.common.messages.glideins import Allocation, Demand, Need, Shape
 from glideway.common.runner import Runner
 from tests.builders import NOW, job, snapshot
 

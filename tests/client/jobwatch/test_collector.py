@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from glideway.client.jobwatch import collector, drop
 from glideway.client.jobwatch.collector import Collector
-from glideway.common.jobwatch import Request, Sample, Trace
+from glideway.common.messages.jobwatch import Request, Sample, Trace
 from tests.builders import job, report, snapshot
 
 ME = os.geteuid()

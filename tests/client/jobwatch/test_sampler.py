@@ -14,7 +14,7 @@ from glideway.client.jobwatch.gpus import Gpus
 from glideway.client.jobwatch.meter import Meter
 from glideway.client.jobwatch.sampler import identify, next_tick
 from glideway.common.errors import ConfigError
-from glideway.common.jobwatch import Request
+from glideway.common.messages.jobwatch import Request
 from tests.hooks import EPILOG, install_prolog
 from tests.support import eventually, write_command
 

@@ -5,7 +5,7 @@ import secrets
 from glideway.client.glideins.launch import Launch
 from glideway.client.glideins.settings import Kind
 from glideway.client.snapshot import State
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
 
 ODD_NAME = "a b %j 100% $(Cluster) $HOME 'c' \"d\" #e"
 

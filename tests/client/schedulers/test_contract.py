@@ -13,8 +13,8 @@ from glideway.client.glideins.settings import Kind
 from glideway.client.metrics import summarize
 from glideway.client.tags import new_tag
 from glideway.common.errors import RejectedError, SchedulerError
-from glideway.common.glideins import Shape
-from glideway.common.messages import Amount, Resources
+from glideway.common.messages.glideins import Shape
+from glideway.common.messages.report import Amount, Resources
 from glideway.common.runner import CommandError
 from tests.client.schedulers.standins import NAMES, Cluster, Machine, stand_in
 

@@ -28,8 +28,8 @@ from glideway.client.settings import GridEngineSettings
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.client.usage import measure
 from glideway.common.errors import RejectedError, SchedulerError
-from glideway.common.glideins import Shape
-from glideway.common.messages import Amount
+from glideway.common.messages.glideins import Shape
+from glideway.common.messages.report import Amount
 from glideway.common.runner import CommandError
 from tests.client.schedulers.launches import launch
 from tests.client.schedulers.standins import Cluster, stand_in

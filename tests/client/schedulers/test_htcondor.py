@@ -13,7 +13,7 @@ from glideway.client.schedulers.htcondor import HTCondor, Listing, Question, wit
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.common.errors import SchedulerError
-from glideway.common.messages import Amount, Capacity, Resources
+from glideway.common.messages.report import Amount, Capacity, Resources
 from glideway.common.runner import Runner
 from tests.client.schedulers.standins import Cluster, stand_in
 from tests.support import shared_data, write_command

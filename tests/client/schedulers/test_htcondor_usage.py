@@ -4,7 +4,7 @@ from msgspec import convert, to_builtins
 
 from glideway.client.snapshot import Snapshot
 from glideway.client.usage import measure
-from glideway.common.usage import Amounts, GroupUsage
+from glideway.common.messages.machine_report import Amounts, GroupUsage
 from tests.client.schedulers.test_htcondor import NOW, ODD_VALUES, classad2, slot
 from tests.support import shared_data
 

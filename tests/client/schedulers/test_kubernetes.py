@@ -14,10 +14,10 @@ from glideway.client.schedulers.kubernetes.objects import Machine, Pod, PodSpec
 from glideway.client.schedulers.kubernetes.quantities import amounts, thousandths
 from glideway.client.settings import ClientSettings, KubernetesSettings
 from glideway.client.tags import new_tag
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError
-from glideway.common.glideins import Shape
-from glideway.common.messages import Amount
+from glideway.common.messages.glideins import Shape
+from glideway.common.messages.report import Amount
 from glideway.common.runner import CommandError
 from tests.client.schedulers.launches import launch
 from tests.client.schedulers.standins import Cluster, stand_in

@@ -14,7 +14,7 @@ from glideway.client.schedulers.local import Local
 from glideway.client.settings import ClientSettings, LocalSettings
 from glideway.client.snapshot import State
 from glideway.common.errors import SchedulerError
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 from glideway.common.runner import Runner
 from tests.support import eventually, glideway, glideway_json
 

@@ -8,7 +8,7 @@ from glideway.client.schedulers.local import Local
 from glideway.client.settings import ClientSettings, LocalSettings
 from glideway.client.snapshot import State
 from glideway.common.errors import RejectedError
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
 from glideway.common.runner import Runner
 from tests.client.schedulers.launches import ODD_NAME, launch, logs, queued
 from tests.support import eventually

@@ -18,7 +18,7 @@ from glideway.client.schedulers.lsf.format import parse_date, parse_records
 from glideway.client.schedulers.lsf.hosts import Host, Queue, parse_queues, served_hosts, to_nodes
 from glideway.client.schedulers.lsf.jobs import Reservations, Row, to_jobs
 from glideway.common.errors import RejectedError, SchedulerError
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 from glideway.common.runner import CommandError
 from tests.client.schedulers.launches import launch, queued
 from tests.client.schedulers.standins import Cluster

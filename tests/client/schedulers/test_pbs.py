@@ -16,7 +16,7 @@ from glideway.client.schedulers.pbs.jobs import select_request, to_jobs
 from glideway.client.schedulers.pbs.nodes import pbs_nodes
 from glideway.client.schedulers.pbs.values import megabytes
 from glideway.common.errors import SchedulerError
-from glideway.common.messages import Resources
+from glideway.common.messages.report import Resources
 from tests.client.schedulers.standins import Cluster, stand_in
 from tests.client.schedulers.standins.pbs import document
 from tests.support import shared_data

@@ -12,9 +12,9 @@ from glideway.client.migrate.convert import migrate
 from glideway.client.migrate.render import as_toml
 from glideway.client.schedulers import cancelling
 from glideway.client.settings import ClientSettings
-from glideway.common.config import load
+from glideway.common.config.loader import load
 from glideway.common.errors import RejectedError, SchedulerError
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
 from glideway.common.runner import CommandError
 from tests.client.schedulers.launches import launch, queued
 from tests.client.schedulers.standins import Cluster, stand_in

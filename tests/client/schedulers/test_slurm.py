@@ -15,7 +15,7 @@ from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Snapshot, State
 from glideway.client.usage import measure
 from glideway.common.errors import ConfigError, SchedulerError
-from glideway.common.messages import Amount
+from glideway.common.messages.report import Amount
 from glideway.common.runner import CommandError, Runner
 from tests.client.schedulers.standins import slurm as standin
 from tests.support import shared_data

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from glideway.client.schedulers.slurm import Slurm
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import RejectedError, SchedulerError
-from glideway.common.glideins import Shape
+from glideway.common.messages.glideins import Shape
 from glideway.common.runner import CommandError, Runner
 from tests.client.schedulers.launches import launch
 from tests.client.schedulers.standins import Cluster, stand_in

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from glideway.client.metrics import summarize
 from glideway.client.schedulers.pbs.jobs import nodes_request
 from glideway.common.errors import SchedulerError
-from glideway.common.messages import Amount, Resources
+from glideway.common.messages.report import Amount, Resources
 from tests.client.schedulers.standins import Cluster, stand_in
 from tests.client.schedulers.standins.torque import document
 from tests.support import shared_data

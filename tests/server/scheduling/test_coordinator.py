@@ -5,9 +5,9 @@ import time
 import pytest
 
 from glideway.client.glideins.settings import Kind
-from glideway.common.glideins import Cohort, Offer, Room, Shape, Supply
-from glideway.common.messages import ErrorCode
-from glideway.common.sizing import size_for
+from glideway.common.allocation.sizing import size_for
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.glideins import Cohort, Offer, Room, Shape, Supply
 from glideway.server.scheduling import downtimes
 from tests.builders import report, request
 

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from glideway.client.metrics import summarize
 from glideway.common.errors import StateError
-from glideway.common.fields import MAX_COUNT
-from glideway.common.jobs import Start
-from glideway.common.messages import Amount, Capacity, QueueMetrics, Section, SizeClass
+from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.job_events import Start
+from glideway.common.messages.report import Amount, Capacity, QueueMetrics, Section, SizeClass
 from glideway.server.scheduling.prediction import Predictor
 from glideway.server.scheduling.prediction.model import Margin
 from tests.builders import NOW, job, node, snapshot

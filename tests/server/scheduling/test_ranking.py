@@ -9,8 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.metrics import summarize
-from glideway.common.jobs import Finished, Start
-from glideway.common.messages import ErrorCode, Report
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.job_events import Finished, Start
+from glideway.common.messages.report import Report
 from glideway.server.scheduling.ranking import predictors
 from glideway.server.scheduling.ranking.rule import Load, Option, order
 from glideway.server.settings import Destination, Location

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from glideway.common.glideins import Demand, Downtime, Need, Shape
+from glideway.common.messages.glideins import Demand, Downtime, Need, Shape
 from glideway.server.scheduling import coordinator, rounds
 from tests.server.scheduling.test_coordinator import supply
 

@@ -6,8 +6,8 @@ import threading
 import time
 import uuid
 
-from glideway.common.messages import QueueMetrics, Report, Section
-from glideway.common.units import Address
+from glideway.common.config.units import Address
+from glideway.common.messages.report import QueueMetrics, Report, Section
 from glideway.server.store import SiteRecord
 from tests.support import free_port
 

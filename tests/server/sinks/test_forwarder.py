@@ -4,7 +4,7 @@ import time
 import pytest
 
 from glideway.common.errors import SinkError
-from glideway.common.messages import SinkStatus
+from glideway.common.messages.status import SinkStatus
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import Forwarder, start_forwarders
 from glideway.server.sinks.base import Sink

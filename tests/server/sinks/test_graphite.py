@@ -11,10 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from glideway.common.errors import SinkError
-from glideway.common.fields import MAX_COUNT
-from glideway.common.messages import Report
+from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.report import Report
 from glideway.server.settings import ServerSettings
-from glideway.server.sinks import graphite, sockets
+from glideway.server.sinks import sockets
+from glideway.server.sinks.graphite import sink as graphite
 from glideway.server.store import LoggedReport
 from tests.server.sinks.support import Listener, report
 from tests.support import eventually

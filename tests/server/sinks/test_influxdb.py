@@ -9,15 +9,16 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import trustme
 
-from glideway.common import config
+from glideway.common.config import loader
 from glideway.common.errors import ConfigError, SinkError
-from glideway.common.influx_sites import status_lines
-from glideway.common.messages import SinkStatus, SiteStatus, Status
-from glideway.common.statistics import ImportedRow, QueueImport, QueueRow, Spread
+from glideway.common.messages.statistics import ImportedRow, QueueImport, QueueRow, Spread
+from glideway.common.messages.status import SinkStatus, SiteStatus, Status
 from glideway.server import tokens
 from glideway.server.settings import Destination, InfluxSettings, ServerSettings
-from glideway.server.sinks import influxdb, influxdb_periodic
-from glideway.server.sinks.influxdb_api import InfluxApi
+from glideway.server.sinks.influxdb import periodic
+from glideway.server.sinks.influxdb import sink as influxdb
+from glideway.server.sinks.influxdb.api import InfluxApi
+from glideway.server.sinks.influxdb.site_lines import status_lines
 from glideway.server.statistics.keeper import Keeper
 from glideway.server.store import LoggedReport, Store
 from tests.server.sinks.support import append, report, section
@@ -128,7 +129,7 @@ def test_a_state_is_written_when_it_changes_and_again_after_a_fault(
 
 def test_a_destinations_site_is_offline_before_its_first_report(store):
     destinations = {"pulsar_be": Destination(site="be"), "imported": Destination()}
-    found = {key: state for key, state, _ in influxdb_periodic.states(store, destinations, 0)}
+    found = {key: state for key, state, _ in periodic.states(store, destinations, 0)}
     assert {key: state for key, state in found.items() if key[0] == "site"} == {
         ("site", "be"): "offline"
     }
@@ -136,7 +137,7 @@ def test_a_destinations_site_is_offline_before_its_first_report(store):
 
 @pytest.mark.parametrize("page_rows", [1, 2, 3, 100])
 def test_statistics_go_once_each_in_pages(sink, stand_in, store, monkeypatch, page_rows):
-    monkeypatch.setattr(influxdb_periodic, "PAGE_ROWS", page_rows)
+    monkeypatch.setattr(periodic, "PAGE_ROWS", page_rows)
     spread, keeper = Spread(1, 1, 1, 1, 1, 1), Keeper(sink.settings, store)
     rows = [ImportedRow(name, tool, 5, spread, spread) for name in "ab" for tool in "xy"]
     keeper.import_times(store, rows, time.time())
@@ -186,7 +187,7 @@ def test_a_certificate_must_be_trusted(tmp_path):
 def test_bad_settings_are_refused(tmp_path, table, problem):
     (tmp_path / "server.toml").write_text(f"[influxdb]\n{table}\n")
     with pytest.raises(ConfigError, match=problem) as caught:
-        config.load(ServerSettings, tmp_path / "server.toml")
+        loader.load(ServerSettings, tmp_path / "server.toml")
     assert "s3cret" not in str(caught.value)
 
 

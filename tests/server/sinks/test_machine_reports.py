@@ -6,14 +6,14 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from glideway.common import kbase
+from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import SinkError
-from glideway.common.usage import GroupUsage, Usage
-from glideway.common.usage_settings import MachineReportSettings
+from glideway.common.messages.machine_report import GroupUsage, Usage
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders
-from glideway.server.sinks.logstash import LogstashSink
-from glideway.server.sinks.opensearch import OpenSearch
+from glideway.server.sinks.machine_reports import kbase
+from glideway.server.sinks.machine_reports.logstash import LogstashSink
+from glideway.server.sinks.machine_reports.opensearch import OpenSearch
 from tests.builders import NOW, report
 from tests.server.sinks.support import Listener, append
 from tests.support import eventually, free_port, glideway, glideway_json, write_command

@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.common.errors import ConfigError, StateError
-from glideway.common.messages import MAX_MESSAGE_BYTES, Amount, Capacity, ReportCall, Section
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
+from glideway.common.messages.report import Amount, Capacity, Section
 from glideway.server.settings import Destination, ServerSettings
 from glideway.server.sites import state_of
 from glideway.server.sources.amqp_aside import KEPT, SetAside

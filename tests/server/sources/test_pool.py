@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.common.errors import ConfigError, SchedulerError
-from glideway.common.glideins import FreeSlot, Need, Shape
+from glideway.common.messages.glideins import FreeSlot, Need, Shape
 from glideway.server.settings import ServerSettings
 from glideway.server.sources import pool, pool_ads, pool_messages
 from glideway.server.sources.pool import Pool

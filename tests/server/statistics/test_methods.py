@@ -4,9 +4,9 @@ import msgspec
 import pytest
 
 from glideway.common.errors import StateError
-from glideway.common.jobs import Finished
-from glideway.common.messages import ErrorCode
-from glideway.common.statistics import ImportedRow, Spread, Summary
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.job_events import Finished
+from glideway.common.messages.statistics import ImportedRow, Spread, Summary
 from glideway.server.settings import Destination
 from glideway.server.statistics import edit, room
 from glideway.server.statistics.keeper import Keeper

@@ -1,6 +1,6 @@
 import pytest
 
-from glideway.common.glideins import Decision, Failure, Shape
+from glideway.common.messages.glideins import Decision, Failure, Shape
 from glideway.server import tokens
 from glideway.server.web import overview
 from tests.builders import report, request

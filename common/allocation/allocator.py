@@ -1,0 +1,225 @@
+"""Shares the pool's demand among the sites. docs/allocation.md gives the rule and its reasons."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from glideway.common.allocation.backlog import Backlog, Jobs, usable
+from glideway.common.allocation.sizing import by_priority, jobs_that_fit
+from glideway.common.messages.glideins import (
+    Cohort,
+    Demand,
+    Grant,
+    Offer,
+    Priority,
+    Room,
+    Shape,
+    Sizing,
+    Supply,
+)
+
+SOON = 90  # seconds; a glidein that is expected within them counts in full
+MOST_PER_JOB = 16  # however late a glidein is expected, so many count as one
+QUICKEST = 60  # seconds; sites that are quicker still are equally good
+
+Menu = list[tuple[Jobs, Shape]]  # what a kind could start glideins for, its favourite last
+
+
+@dataclass(slots=True, eq=False)
+class _Kind:
+    """A site's offer, and what it has been granted so far."""
+
+    site: str
+    offer: Offer
+    room: int
+    site_room: Room  # shared by the site's kinds
+    tier: int  # each is twice as slow as the one before
+    weight: float
+    cohorts: dict[Shape, Cohort]
+    start: dict[Shape, int] = field(default_factory=dict)
+    kept: dict[Shape, int] = field(default_factory=dict)
+
+    def has_room(self) -> bool:
+        return min(self.room, self.site_room.glideins, self.site_room.cpus) > 0
+
+    def room_for(self, shape: Shape) -> int:
+        room = self.site_room
+        most = min(self.room, room.glideins, room.cpus // shape.cpus)
+        return min(most, room.gpus // shape.gpus) if shape.gpus else most
+
+    def grant(self, shape: Shape, count: int) -> None:
+        self.start[shape] = self.start.get(shape, 0) + count
+        self.room -= count
+        self.site_room.glideins -= count
+        self.site_room.cpus -= count * shape.cpus
+        self.site_room.gpus -= count * shape.gpus
+
+    def backs_off(self, shape: Shape) -> bool:
+        return shape in self.cohorts and self.cohorts[shape].allowed is not None
+
+
+def allocate(
+    demand: Demand, supplies: Mapping[str, Supply], other_waiting: Sequence[tuple[float, int]] = ()
+) -> dict[str, list[Grant]]:
+    """Each site's grants. `other_waiting` is the (age, count) of pyglidein clients' glideins."""
+    backlog = Backlog(demand)
+    sites = {site: _kinds_of(site, supplies[site]) for site in sorted(supplies)}
+    if any(jobs.unmet for jobs in backlog.jobs):
+        for site, kinds in sites.items():
+            _count_starting(backlog, site, supplies[site], kinds, demand.joined)
+        _share(backlog, [k for kinds in sites.values() for k in kinds.values()], other_waiting)
+    ages: dict[tuple[Sizing | None, Shape], float] = {}
+    return {site: _grants(backlog, supplies[site], kinds, ages) for site, kinds in sites.items()}
+
+
+def _share(backlog: Backlog, kinds: list[_Kind], others: Sequence[tuple[float, int]]) -> None:
+    by_tier: dict[int, list[_Kind]] = defaultdict(list)
+    for kind in kinds:
+        _probe(backlog, kind)
+        by_tier[kind.tier].append(kind)
+    tiers = [by_tier[tier] for tier in sorted(by_tier)]
+    # All that wait count before any is started, so that none is cancelled to make way.
+    for tier in tiers:
+        _keep(backlog, tier)
+    _count_others(backlog, others)
+    for tier in tiers:
+        _start(backlog, tier, spend_gpus=False)
+    for tier in tiers:
+        with_gpus = [k for k in tier if k.offer.sizing.fixed and k.offer.sizing.largest.gpus]
+        _start(backlog, with_gpus, spend_gpus=True)
+
+
+def _kinds_of(site: str, supply: Supply) -> dict[str, _Kind]:
+    cohorts: dict[str, dict[Shape, Cohort]] = defaultdict(dict)
+    for cohort in supply.cohorts:
+        cohorts[cohort.kind][cohort.shape] = cohort
+    site_room, kinds = replace(supply.room), {}
+    for offer in supply.offers:
+        own = cohorts[offer.kind]
+        delay = max(offer.start_delay or 0, _mean_age(own.values()))
+        tier = int(math.log2(min(max(1, (supply.interval + delay) / QUICKEST), 2**16)))
+        kinds[offer.kind] = _Kind(site, offer, offer.room, site_room, tier, _weight(delay), own)
+    return kinds
+
+
+def _mean_age(cohorts: Iterable[Cohort]) -> float:
+    waiting = [batch for cohort in cohorts for batch in cohort.waiting]
+    return sum(age * count for age, count in waiting) / max(1, sum(n for _, n in waiting))
+
+
+def _weight(delay: float) -> float:
+    return max(1 / MOST_PER_JOB, (SOON / max(SOON, delay)) ** 2)
+
+
+def _count_starting(
+    backlog: Backlog, site: str, supply: Supply, kinds: dict[str, _Kind], joined: dict[str, int]
+) -> None:
+    for cohort in supply.cohorts:
+        if cohort.starting and cohort.allowed is None:
+            unjoined = (min(s.recent, s.running - joined.get(s.tag, 0)) for s in cohort.starting)
+            sizing = kinds[cohort.kind].offer.sizing if cohort.kind in kinds else None
+            backlog.cover(site, sizing, cohort.shape, sum(max(0, n) for n in unjoined), 1)
+
+
+def _count_others(backlog: Backlog, others: Sequence[tuple[float, int]]) -> None:
+    """Of unknown size, so each counts for one of the easiest jobs."""
+    easiest = list(backlog.jobs)
+    for age, count in sorted(others):
+        weight = _weight(age)
+        while count and easiest:
+            number = min(count, backlog.wanted(None, easiest[-1], weight))
+            backlog.count(None, easiest[-1], number, weight)
+            if count := count - number:
+                easiest.pop()
+
+
+def _probe(backlog: Backlog, kind: _Kind) -> None:
+    """A shape that backs off counts for nothing, but may try one glidein."""
+    if probing := [cohort for cohort in kind.cohorts.values() if cohort.allowed]:
+        sizes = backlog.served_by(kind.offer.sizing)
+        needed = {shape for jobs, shape in sizes.items() if jobs.unmet}
+        for cohort in (cohort for cohort in probing if cohort.shape in needed):
+            if cohort.waiting_count:
+                kind.kept[cohort.shape] = 1
+            elif kind.room_for(cohort.shape):
+                kind.grant(cohort.shape, 1)
+
+
+def _keep(backlog: Backlog, kinds: list[_Kind]) -> None:
+    """Finds jobs for waiting glideins. The small go first, as the large have more choice."""
+    waiting = [
+        (kind, cohort)
+        for kind in kinds
+        for cohort in kind.cohorts.values()
+        if cohort.waiting and cohort.allowed is None
+    ]
+    for kind, cohort in sorted(waiting, key=lambda pair: (pair[1].shape.gpus, pair[1].shape)):
+        kind.kept[cohort.shape] = backlog.cover(
+            kind.site, kind.offer.sizing, cohort.shape, cohort.waiting_count, kind.weight
+        )
+
+
+def _start(backlog: Backlog, kinds: list[_Kind], spend_gpus: bool) -> None:
+    """Deals the open jobs to equally quick kinds: even shares, then the rest to any with room."""
+    kinds = sorted((kind for kind in kinds if kind.has_room()), key=lambda kind: kind.room)
+    tastes = [(kind.offer.sizing, kind.offer.priorities) for kind in kinds]
+    menus: dict[tuple[Sizing, tuple[Priority, ...]], Menu] = {}
+    rivals: dict[Jobs, int] = defaultdict(int)
+    for taste, number in Counter(tastes).items():
+        menus[taste] = _menu(backlog, *taste, spend_gpus)
+        for jobs, _ in menus[taste]:
+            rivals[jobs] += number
+    even = {jobs: jobs.open / number for jobs, number in rivals.items()}
+    for shares in even, {jobs: jobs.open for jobs in rivals}:
+        for kind, taste in zip(kinds, tastes, strict=True):
+            _take(backlog, kind, menus[taste], shares)
+
+
+def _menu(
+    backlog: Backlog, sizing: Sizing, priorities: Sequence[Priority], spend_gpus: bool
+) -> Menu:
+    menu = [
+        (jobs, shape)
+        for jobs, shape in backlog.served_by(sizing).items()
+        if jobs.open > 0 and (spend_gpus or jobs.shape.gpus or not shape.gpus)
+    ]
+    menu.sort(key=lambda item: (by_priority(priorities, item[0].shape), -item[0].age))
+    return menu[::-1]
+
+
+def _take(backlog: Backlog, kind: _Kind, menu: Menu, shares: dict[Jobs, float]) -> None:
+    while menu and menu[-1][0].open <= 0:  # so that the next site need not pass them again
+        menu.pop()
+    for jobs, shape in reversed(menu):
+        if jobs.open <= 0 or kind.backs_off(shape):
+            continue
+        if not kind.has_room():
+            return
+        if (room := kind.room_for(shape)) and (each := jobs_that_fit(usable(shape), jobs.shape)):
+            share = math.ceil(shares[jobs] / kind.weight)
+            wanted = min(share, backlog.wanted(kind.site, jobs, kind.weight))
+            count = min(room, math.ceil(wanted / each))
+            if used := backlog.cover(kind.site, kind.offer.sizing, shape, count, kind.weight, jobs):
+                kind.grant(shape, used)
+
+
+def _grants(
+    backlog: Backlog,
+    supply: Supply,
+    kinds: dict[str, _Kind],
+    ages: dict[tuple[Sizing | None, Shape], float],
+) -> list[Grant]:
+    known = [(cohort.kind, cohort.shape) for cohort in supply.cohorts]
+    new = [(name, shape) for name, kind in kinds.items() for shape in kind.start]
+    grants = []
+    for name, shape in dict.fromkeys(known + new):
+        kind = kinds.get(name)
+        start, kept = (kind.start.get(shape, 0), kind.kept.get(shape, 0)) if kind else (0, 0)
+        key = kind.offer.sizing if kind else None, shape
+        if key not in ages:
+            ages[key] = max((jobs.age for jobs in backlog.runnable(*key)), default=0)
+        grants.append(Grant(name, shape, start, kept + start, ages[key]))
+    return grants

@@ -1,0 +1,58 @@
+"""Demand as pyglidein writes it: a JSON list of {cpus, memory, disk, gpus, os, count}, in MB."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from glideway.common.config.loader import read_text
+from glideway.common.errors import ConfigError
+from glideway.common.messages.fields import Count, Text
+from glideway.common.messages.glideins import MAX_SHAPES, Need, Shape
+
+_Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
+
+
+class Row(msgspec.Struct, kw_only=True):
+    cpus: _Amount = 1
+    memory: _Amount = 0
+    disk: _Amount = 0
+    gpus: _Amount = 0
+    os: Text | None = None
+    walltime: _Amount = 0  # ours; pyglidein ignores it
+    count: Count
+
+
+def to_rows(needs: Iterable[Need]) -> list[Row]:
+    return [
+        Row(
+            cpus=need.shape.cpus,
+            memory=need.shape.memory_mb,
+            disk=need.shape.disk_mb,
+            gpus=need.shape.gpus,
+            os=need.shape.os or None,
+            walltime=need.shape.walltime,
+            count=need.count,
+        )
+        for need in needs
+    ]
+
+
+def read_needs(file: Path) -> list[Need]:
+    try:
+        rows = msgspec.json.decode(read_text(file), type=list[Row], strict=False)
+    except (ValueError, RecursionError) as error:
+        example = '[{"cpus": 1, "memory": 2000, "count": 10}]'
+        raise ConfigError(f"{file} is no list of demand ({error}); write {example}") from None
+    if len(rows) > MAX_SHAPES:
+        raise ConfigError(f"{file} has more than {MAX_SHAPES} shapes; merge some")
+    return [Need(_shape(row), row.count) for row in rows if row.count]
+
+
+def _shape(row: Row) -> Shape:
+    cpus, memory, disk, gpus, walltime = map(
+        math.ceil, (row.cpus, row.memory, row.disk, row.gpus, row.walltime)
+    )
+    return Shape(max(1, cpus), memory, disk, gpus, walltime, row.os or "")

@@ -1,0 +1,79 @@
+"""Which glidein runs which job. The server and the sites share these rules."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+
+from msgspec.structs import replace
+
+from glideway.common.messages.glideins import Priority, Shape, Sizing
+
+# Coarse steps keep the number of shapes small. HTCondor itself rounds requests up to 128 MB.
+MEMORY_STEP = 256
+DISK_STEP = 1024
+_AMOUNTS = ("cpus", "memory_mb", "disk_mb", "gpus")
+_FIELDS = {"memory": "memory_mb", "disk": "disk_mb"}
+
+
+def usable_time(walltime: int) -> int:
+    """What is left for jobs, after the time to start and to leave."""
+    return walltime - min(600, walltime // 5)
+
+
+def jobs_that_fit(room: Shape, job: Shape) -> int:
+    """How many such jobs run side by side, where the walltime is all for jobs."""
+    if job.os and room.os and job.os.lower() != room.os.lower():
+        return 0
+    if room.walltime and job.walltime > room.walltime:
+        return 0
+    limits = (getattr(room, name) // need for name in _AMOUNTS if (need := getattr(job, name)))
+    return int(min(limits, default=room.cpus))
+
+
+@lru_cache(maxsize=1 << 17)
+def size_for(sizing: Sizing, job: Shape) -> Shape | None:
+    """The glidein that a kind would start for a job, or None if it does not serve the job."""
+    largest = sizing.largest
+    too_small = any(getattr(job, name) < getattr(sizing.smallest, name) for name in _AMOUNTS)
+    if too_small or not jobs_that_fit(
+        replace(largest, walltime=usable_time(largest.walltime)), job
+    ):
+        return None
+    if sizing.fixed:
+        return largest
+    cpus, most_memory = max(1, job.cpus), largest.memory_mb
+    if sizing.memory_per_core:
+        cpus = max(cpus, math.ceil(job.memory_mb / sizing.memory_per_core))
+        most_memory = min(most_memory, cpus * sizing.memory_per_core)
+    if cpus > largest.cpus:
+        return None
+    memory_mb = min(most_memory, _round_up(job.memory_mb, MEMORY_STEP))
+    disk_mb = min(largest.disk_mb, _round_up(job.disk_mb, DISK_STEP))
+    return replace(largest, cpus=cpus, memory_mb=memory_mb, disk_mb=disk_mb, gpus=job.gpus)
+
+
+def allows(sizing: Sizing, glidein: Shape) -> bool:
+    """Whether a kind's own limits permit a glidein that the server asks for."""
+    largest = sizing.largest
+    if sizing.fixed:
+        return glidein == largest
+    most_memory = glidein.cpus * sizing.memory_per_core or largest.memory_mb
+    return (
+        (glidein.walltime, glidein.os) == (largest.walltime, largest.os)
+        and glidein.cpus > 0
+        and 0 < glidein.memory_mb <= most_memory
+        and all(
+            getattr(sizing.smallest, name) <= getattr(glidein, name) <= getattr(largest, name)
+            for name in _AMOUNTS
+        )
+    )
+
+
+def by_priority(priorities: Sequence[Priority], shape: Shape) -> tuple[int, ...]:
+    """A sort key: the largest first, or the smallest where a name begins with `-`."""
+    names = [(name.lstrip("-"), 1 if name.startswith("-") else -1) for name in priorities]
+    return tuple(sign * getattr(shape, _FIELDS.get(name, name)) for name, sign in names)
+
+
+def _round_up(amount: int, step: int) -> int:
+    return max(1, math.ceil(amount / step)) * step

@@ -1,0 +1,1 @@
+"""Reading settings: TOML files and flags, units, and the tables that both sides have."""

@@ -1,0 +1,170 @@
+"""The messages of the glidein loop: the pool's demand, a site's supply, and its allocation.
+
+A server holds hundreds of thousands of shapes, cohorts and grants. They form no cycles, and
+`gc=False` and tuples keep the garbage collector from walking them.
+"""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from glideway.common.messages.fields import Count, Name, Text, Time
+
+MAX_KINDS = 64
+MAX_COHORTS = 1000
+MAX_SHAPES = 10_000
+MAX_EVENTS = 50
+MAX_LOG_TAIL = 2000
+
+Priority = Literal[
+    "cpus", "memory", "disk", "gpus", "walltime", "-cpus", "-memory", "-disk", "-gpus", "-walltime"
+]
+
+
+class Shape(Struct, frozen=True, order=True, omit_defaults=True, cache_hash=True, gc=False):
+    """What a job needs, or what a glidein or a free slot has."""
+
+    cpus: Count = 1
+    memory_mb: Count = 0
+    disk_mb: Count = 0
+    gpus: Count = 0
+    walltime: Count = 0  # seconds; 0 where unstated, or without limit
+    os: Text = ""  # empty for any, or unknown
+
+
+class Need(Struct):
+    """The idle jobs of one shape."""
+
+    shape: Shape
+    count: Count
+    age: Time = 0  # how long the oldest has been idle
+
+
+class FreeSlot(Struct):
+    """Equal unclaimed slots. The shape's walltime is the time that they have left."""
+
+    shape: Shape
+    count: Count = 1
+    glidein: bool = True  # False for a pool's other workers, which may refuse jobs for ever
+
+
+class Demand(Struct):
+    time: Time  # when it was read, by the server's clock
+    needs: list[Need]
+    free_slots: list[FreeSlot] = []
+    joined: dict[str, int] = {}  # by tag: glideins that are in the pool
+    claimed: set[str] = set()  # tags of which a glidein runs a job
+    notes: list[str] = []
+
+
+class Sizing(Struct, frozen=True, cache_hash=True, gc=False):
+    """Which jobs a kind of glidein serves, and at what size. sizing.py applies it."""
+
+    smallest: Shape  # smaller jobs are left to others
+    largest: Shape  # with the kind's walltime and operating system
+    fixed: bool = False  # every glidein is `largest`
+    memory_per_core: Count = 0
+
+
+class Room(Struct):
+    """What a site's caps let it add now."""
+
+    glideins: Count
+    cpus: Count
+    gpus: Count
+
+
+class Offer(Struct):
+    """A kind of glidein that a site can start."""
+
+    kind: Name
+    sizing: Sizing
+    room: Count  # how many more its caps allow in the next cycle
+    start_delay: Time | None = None  # the median wait of its latest glideins, if it had any
+    priorities: Annotated[tuple[Priority, ...], Meta(max_length=10)] = ()
+
+
+class Starting(Struct, array_like=True, gc=False):
+    """A submission with glideins that began so lately that they may not have joined yet."""
+
+    tag: Name
+    recent: Count
+    running: Count  # with the older ones
+
+
+class Cohort(Struct, gc=False):
+    """A site's glideins of one kind and shape."""
+
+    kind: Name
+    shape: Shape
+    waiting: Annotated[tuple[tuple[Time, Count], ...], Meta(max_length=32)] = ()  # (age, count)
+    starting: Annotated[tuple[Starting, ...], Meta(max_length=MAX_COHORTS)] = ()
+    allowed: Count | None = None  # while backing off, how many may wait: 0, or 1 as a probe
+
+    @property
+    def waiting_count(self) -> int:
+        return sum(count for _, count in self.waiting)
+
+
+class Supply(Struct, kw_only=True):
+    """All that allocation needs to know of a site."""
+
+    ledger: Name  # tells two copies of a site's client apart
+    serial: Count  # rises with each submission, so that no allocation is used twice
+    interval: Annotated[float, Meta(gt=0, le=86400)] = 60
+    room: Room
+    offers: Annotated[list[Offer], Meta(max_length=MAX_KINDS)]
+    cohorts: Annotated[list[Cohort], Meta(max_length=MAX_COHORTS)] = []
+
+
+class Grant(Struct, gc=False):
+    kind: str
+    shape: Shape  # of the glideins
+    start: Count
+    keep: Count  # waiting glideins beyond this many, the new ones included, are surplus
+    demand_age: Time = 0  # how long jobs that such a glidein could run have been idle
+
+
+class Allocation(Struct, kw_only=True):
+    """The answer to one supply. A cohort without a grant is left as it is."""
+
+    ledger: str
+    serial: int
+    valid_for: float  # seconds
+    grants: list[Grant] = []
+    claimed: list[str] = []  # the site's starting tags of which a glidein runs a job
+    pause: str | None = None  # why nothing is granted, for people
+
+
+class AllocationCall(Struct):
+    site: Name
+    supply: Supply
+    dry_run: bool = False
+
+
+class Decision(Struct):
+    """What a site did about one kind and shape in one cycle, and what bound it."""
+
+    kind: Text
+    shape: Shape | None
+    limit: Text  # a setting's name, "demand", or another cause
+    granted: Count = 0
+    start: Count = 0
+    cancel: Count = 0
+
+
+class Failure(Struct):
+    time: Time
+    kind: Text
+    shape: Shape
+    cause: Text
+    count: Count = 1
+    log_tail: Annotated[str, Meta(max_length=MAX_LOG_TAIL)] = ""
+
+
+class Downtime(Struct):
+    """No glidein is granted that would still run at `start`. Without `end`, a drain."""
+
+    start: Time = 0
+    end: Time | None = None
+    reason: Text = ""

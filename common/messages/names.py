@@ -1,0 +1,33 @@
+"""The names of sites, partitions and tokens: which are allowed, and their form in a path."""
+
+import hashlib
+import re
+from functools import lru_cache
+
+from glideway.common.messages.fields import MAX_NAME
+
+PYGLIDEIN_SITE = "pyglidein:"  # begins the site name of each pyglidein client, and no other
+_NOT_PLAIN = re.compile(r"[^A-Za-z0-9_-]")
+_ESCAPED = re.compile(r"--[0-9a-f]{16}\Z")
+
+
+def check_name(value: object) -> str:
+    """The name of a site or token: any printable text of bounded length."""
+    if not isinstance(value, str) or not value.strip() or not value.isprintable():
+        raise ValueError(f"{value!r} is not a name; use printable text, in quotes")
+    if len(value) > MAX_NAME:
+        raise ValueError(f"a name has at most {MAX_NAME} characters, not {len(value)}")
+    return value
+
+
+@lru_cache(maxsize=65536)
+def escape(name: str) -> str:
+    """One level of a series path. Plain names stay, and different names never meet.
+
+    statsd drops all but plain characters, so no escape sign is left: a hash tells names apart.
+    """
+    readable = _NOT_PLAIN.sub("_", name)
+    if readable == name and 0 < len(name) <= MAX_NAME and not _ESCAPED.search(name):
+        return name
+    digest = hashlib.sha256(name.encode(errors="surrogatepass")).hexdigest()
+    return f"{readable[:64]}--{digest[:16]}"

@@ -1,0 +1,54 @@
+"""The answers of the methods `status` and `demand`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from glideway.common.messages.glideins import (
+    Decision,
+    Downtime,
+    Failure,
+    Need,
+)
+from glideway.common.messages.report import Section
+
+SiteState = Literal["online", "unreadable", "stale", "offline"]
+
+
+class SiteStatus(Struct, kw_only=True):
+    site: str
+    state: SiteState
+    cause: str | None = None
+    connected: bool = False
+    time: float | None = None
+    age: float | None = None
+    interval: float | None = None
+    clock_offset: float = 0
+    scheduler: str = ""
+    client_version: str = ""
+    notes: list[str] = []
+    total: Section | None = None
+    partitions: dict[str, Section] = {}
+    downtimes: list[Downtime] = []
+    decisions: list[Decision] = []
+    failures: list[Failure] = []  # the latest few
+
+
+class SinkStatus(Struct):
+    name: str
+    error: str | None  # None while all is well
+    backlog: int  # reports that wait to be sent
+
+
+class DemandStatus(Struct):
+    age: float | None
+    too_old: bool
+    needs: list[Need]
+    notes: list[str] = []
+
+
+class Status(Struct):
+    time: float
+    sites: list[SiteStatus]
+    sinks: list[SinkStatus] = []
+    demand: DemandStatus | None = None

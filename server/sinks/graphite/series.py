@@ -1,0 +1,49 @@
+"""The Graphite series of a report: the path of each number."""
+
+import re
+from collections.abc import Iterator
+
+from glideway.common.messages.names import PYGLIDEIN_SITE, escape
+from glideway.common.messages.report import Report, numbers
+from glideway.server.sinks.graphite.carbon import Point
+from glideway.server.store import LoggedReport
+
+
+def job_points(prefix: str, logged: LoggedReport) -> Iterator[Point]:
+    """No queue metric has one of these names, and deploy/graphite's rules rely on that."""
+    for trace in logged.report.watched:
+        job = f"{prefix}.{escape(logged.site)}.jobs.{escape(trace.cluster)}.{trace.id}"
+        for sample in trace.samples:
+            values = {
+                "cpus_used": sample.cpus,
+                "cpus_requested": trace.requested.cpus or None,
+                "memory_used_mb": sample.memory_mb,
+                "memory_requested_mb": trace.requested.memory_mb or None,
+                "read_bytes_per_second": sample.read_rate,
+                "write_bytes_per_second": sample.write_rate,
+                "gpus_used": sample.gpus,
+                "gpus_requested": trace.requested.gpus or None,
+                "gpu_memory_used_mb": sample.gpu_memory_mb,
+            }
+            for metric, value in values.items():
+                if value is not None:
+                    yield f"{job}.{escape(trace.node)}.{metric}", round(value, 3), sample.time
+
+
+def gauges(prefix: str, site: str, report: Report) -> Iterator[tuple[str, float]]:
+    """Every known number of a report, with its path below statsd's `stats.gauges.`."""
+    root = f"{prefix}.{escape(site)}"
+    if report.total:
+        yield from numbers(f"{root}.total", report.total)
+    for name, section in report.partitions.items():
+        yield from numbers(f"{root}.partitions.{escape(name)}", section)
+
+
+def pyglidein_gauges(namespace: str, site: str, report: Report) -> Iterator[tuple[str, float]]:
+    """The numbers of a pyglidein client, with the paths that pyglidein's server gave them."""
+    root = f"{namespace}.{site.removeprefix(PYGLIDEIN_SITE)}"
+    for name, section in report.partitions.items():
+        levels = name if re.fullmatch(r"[\w-]+(\.[\w-]+)+", name, re.ASCII) else escape(name)
+        for path, value in numbers(f"{root}.{levels}", section):
+            group, _, field = path.rpartition(".")
+            yield f"{group}.launched" if field == "submitted" else path, value

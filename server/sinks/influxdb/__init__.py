@@ -1,0 +1,1 @@
+"""The InfluxDB sink, and the line protocol that `--influx` prints too."""

@@ -1,0 +1,64 @@
+"""The points that no report brings: who is online, and the tool statistics."""
+
+from collections.abc import Iterator, Mapping
+from itertools import islice
+
+from glideway.common.messages.names import PYGLIDEIN_SITE
+from glideway.common.messages.statistics import DestinationState, Row, Stats
+from glideway.common.messages.status import SiteState
+from glideway.server import sites, tokens
+from glideway.server.settings import Destination
+from glideway.server.sinks.influxdb import site_lines
+from glideway.server.statistics.index import ALL
+from glideway.server.statistics.rules import place_of
+from glideway.server.statistics.tables import Key, Tables
+from glideway.server.store import Store
+
+PAGE_ROWS = 1000
+START: Key = (ALL, ALL)
+State = tuple[tuple[str, str], object, list[str]]  # whose it is, its value, and its lines
+
+
+def states(store: Store, destinations: Mapping[str, Destination], now: float) -> Iterator[State]:
+    reports = {record.name: record.latest for record in store.sites()}
+    invited = {token.name for token in tokens.by_digest(store).values() if token.role == "site"}
+    invited |= {each.site for each in destinations.values() if each.site}  # Pulsar's have no token
+    found: dict[str, SiteState] = dict.fromkeys(invited, "offline")
+    found |= {site: sites.state_of(report, now)[0] for site, report in reports.items()}
+    for site, state in found.items():
+        age = round(max(0, now - reports[site].time), 1) if site in reports else None
+        yield ("site", site), state, list(site_lines.state_lines(site, state, age, now))
+    for name in found.keys() | destinations.keys():
+        site, partition = place_of(name, destinations)
+        online = found.get(site) == "online" and partition in (None, *reports[site].partitions)
+        if not name.startswith(PYGLIDEIN_SITE):
+            yield ("destination", name), online, list(site_lines.online_lines(name, online, now))
+
+
+def statistics_page(store: Store, after: Key, now: float) -> Stats:
+    """Its `next` is the following page's `after`."""
+    page = Stats(now, 0, [], [])
+    with store.transaction() as database:
+        tables = Tables(database)
+        rows = list(islice(_rows(tables, after), PAGE_ROWS))
+        queues = tables.queues() if after == START else {}
+    for name, queue in queues.items():
+        imported = DestinationState(name, queue.queued, queue.running, age=now - queue.time)
+        page.destinations.append(imported)
+    for row in rows:
+        if row.tool == ALL:
+            page.destinations.append(DestinationState(row.destination, all_tools=row))
+        else:
+            page.tools.append(row)
+    if len(rows) == PAGE_ROWS:
+        page.next = rows[-1].destination, rows[-1].tool
+    return page
+
+
+def _rows(tables: Tables, after: Key) -> Iterator[Row]:
+    last_name, last_tool = after
+    for name in tables.destinations():
+        if name > last_name and (total := tables.all_tools(name)):
+            yield total
+        if name >= last_name:
+            yield from tables.tools(name, last_tool if name == last_name else ALL, None)

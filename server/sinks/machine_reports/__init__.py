@@ -1,0 +1,1 @@
+"""The Logstash and OpenSearch sinks, which take each site's machine report once a period."""
