@@ -6,8 +6,8 @@ import click
 
 from glideway.cli import options
 from glideway.client import daemon
-from glideway.client.glideins.loop import rehearse
-from glideway.client.reading import Reader
+from glideway.client.glideins.cycle import dry_run_cycle
+from glideway.client.monitoring.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.wording import describe_decision
 from glideway.common.config.loader import load
@@ -45,7 +45,7 @@ def client(config: Path | None, once: bool, dry_run: bool, **flags: object) -> N
     if not settings.glideins:
         options.print_json(report)
         return
-    decisions, launches = rehearse(reader.scheduler, snapshot)
+    decisions, launches = dry_run_cycle(reader.scheduler, snapshot)
     for decision in decisions:
         click.echo(printable(describe_decision(decision)))
     for launch in launches:

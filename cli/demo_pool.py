@@ -10,7 +10,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from glideway.cli.demo_workload import SITES, SampleSite, Workload, sample_demand
-from glideway.client import schedulers, uplink
+from glideway.client import schedulers
+from glideway.client.delivery import rpc_client
 from glideway.client.settings import ClientSettings
 from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError, GlidewayError
@@ -68,10 +69,10 @@ class DemoPool:
             workload.feed(elapsed)
 
     def set_demand(self, elapsed: float) -> None:
-        uplink.call(self._caller, "set_demand", DemandCall(sample_demand(elapsed)), object)
+        rpc_client.call(self._caller, "set_demand", DemandCall(sample_demand(elapsed)), object)
 
     def status(self) -> Status:
-        return uplink.call(self._caller, "status", {}, Status)
+        return rpc_client.call(self._caller, "status", {}, Status)
 
     def check(self) -> None:
         """Raises if one of our processes has ended."""

@@ -6,8 +6,8 @@ import random
 from dataclasses import dataclass
 from pathlib import Path
 
-from glideway.client.localqueue.model import JobSpec, Phase
-from glideway.client.localqueue.queue import LocalQueue
+from glideway.client.schedulers.local.model import JobSpec, Phase
+from glideway.client.schedulers.local.queue import LocalQueue
 from glideway.client.settings import LocalSettings
 from glideway.common.messages.glideins import Need, Shape
 from glideway.common.messages.report import Resources

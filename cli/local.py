@@ -9,8 +9,8 @@ import click
 import msgspec
 
 from glideway.cli import options, tables
-from glideway.client.localqueue.model import JobSpec, LocalJob
-from glideway.client.localqueue.queue import LocalQueue
+from glideway.client.schedulers.local.model import JobSpec, LocalJob
+from glideway.client.schedulers.local.queue import LocalQueue
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 from glideway.common.config.units import format_duration, parse_duration, parse_size

@@ -13,13 +13,19 @@ from glideway.cli import options, tables
 from glideway.cli.remote import ask_patiently
 from glideway.common.config.units import format_duration
 from glideway.common.messages.report import Amount
-from glideway.common.messages.statistics import DestinationState, Row, Spread, Stats, StatsQuery
+from glideway.common.messages.statistics import (
+    DestinationState,
+    Spread,
+    Stats,
+    StatsQuery,
+    StatsRow,
+)
 from glideway.common.text import printable
 from glideway.server.sinks.influxdb import line_protocol
 
 _TABLE_ROWS = 2000  # more would take long to lay out, and nobody would read them
 _SPREAD = "avg min median p95 p99 max"
-_NO_JOBS = Row("", "", 0, Spread(0, 0, 0, 0, 0, 0), None)
+_NO_JOBS = StatsRow("", "", 0, Spread(0, 0, 0, 0, 0, 0), None)
 
 
 @click.command()
@@ -78,7 +84,7 @@ def _print_table(found: Stats) -> None:
 
 
 def _print_csv(found: Stats) -> None:
-    def cells(state: DestinationState, row: Row | None) -> dict[str, object]:
+    def cells(state: DestinationState, row: StatsRow | None) -> dict[str, object]:
         return {
             "destination_id": _inert(state.destination),
             "tool_id": _inert(row.tool) if row else "",
@@ -107,9 +113,9 @@ def _print_influx(found: Stats) -> None:
     )
 
 
-def _rows(found: Stats) -> Iterator[tuple[DestinationState, Row | None]]:
+def _rows(found: Stats) -> Iterator[tuple[DestinationState, StatsRow | None]]:
     """A destination's tools, and else its total. Not both, so that a column can be summed."""
-    by_destination: dict[str, list[Row | None]] = {}
+    by_destination: dict[str, list[StatsRow | None]] = {}
     for row in found.tools:
         by_destination.setdefault(row.destination, []).append(row)
     for state in found.destinations:
@@ -131,7 +137,7 @@ def _load_cells(state: DestinationState) -> list[object]:
     return [state.destination, *counts, state.source or "-", ages[0], *free, ages[1]]
 
 
-def _job_cells(row: Row) -> list[object]:
+def _job_cells(row: StatsRow) -> list[object]:
     size = "-" if row.dataset_bytes is None else decimal(round(row.dataset_bytes))
     failed = row.failed if row.source == "reported" else "?"
     times = map(_spread_cell, (row.queue_time, row.run_time))

@@ -5,15 +5,15 @@ import contextlib
 import logging
 import time
 
-from glideway.client.amqp import broker_of
-from glideway.client.courier import Courier
-from glideway.client.fitting import make_fit
-from glideway.client.glideins.loop import GlideinLoop
+from glideway.client.delivery.amqp import broker_of
+from glideway.client.delivery.sender import Sender
+from glideway.client.delivery.size_limit import enforce_limits
+from glideway.client.delivery.spool import Spool
+from glideway.client.delivery.transports import Endpoint
+from glideway.client.glideins.cycle import GlideinCycle
 from glideway.client.jobwatch.collector import Collector
-from glideway.client.links import Endpoint
-from glideway.client.reading import Reader
+from glideway.client.monitoring.reader import Reader
 from glideway.client.settings import ClientSettings
-from glideway.client.spool import Spool
 from glideway.common.errors import BusyError, GlidewayError, LinkError, SchedulerError, StateError
 from glideway.common.eventloop import until_signalled
 from glideway.common.messages.report import Report
@@ -43,9 +43,9 @@ class _Client:
     def __init__(self, reader: Reader, spool: Spool, lock: FolderLock) -> None:
         self._reader, self._spool, self._settings = reader, spool, reader.settings
         self._has_server = self._settings.transport != "none"
-        self._courier = Courier(self._settings, spool)
+        self._courier = Sender(self._settings, spool)
         self._samples = self._settings.jobwatch_dir and Collector(self._settings.jobwatch_dir)
-        self._glideins = self._settings.glideins and GlideinLoop(
+        self._glideins = self._settings.glideins and GlideinCycle(
             reader.scheduler, self._courier.uplink, lock.check
         )
 
@@ -104,7 +104,7 @@ class _Client:
         if self._has_server:
             if self._samples:
                 await asyncio.to_thread(self._samples.fill, report, snapshot)
-            make_fit(report)
+            enforce_limits(report)
             await asyncio.to_thread(self._spool.add, report, tally)
             if self._samples:
                 await asyncio.to_thread(self._samples.clear)

@@ -7,18 +7,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from glideway.client import transcript
-from glideway.client.amqp import broker_of
-from glideway.client.events import OVERLAP
-from glideway.client.glideins import ledger, pooltoken, stop
+from glideway.client import bug_report
+from glideway.client.delivery.amqp import broker_of
+from glideway.client.delivery.rpc_client import RpcClient
+from glideway.client.delivery.transports import Endpoint
+from glideway.client.glidein_settings import GlideinSettings
+from glideway.client.glideins import ledger, stop
 from glideway.client.glideins.s3 import LogStore
-from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.glideins.worker import pool_token
 from glideway.client.jobwatch import drop
-from glideway.client.links import Endpoint
-from glideway.client.metrics import summarize
-from glideway.client.reading import Reader
+from glideway.client.monitoring.job_events import OVERLAP
+from glideway.client.monitoring.metrics import summarize
+from glideway.client.monitoring.reader import Reader
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import Uplink
 from glideway.common.allocation.demand_file import read_needs
 from glideway.common.amqp import check_queue
 from glideway.common.checks import Advice, Finding, check_folder, check_private, examine
@@ -54,15 +55,15 @@ def _reading(settings: ClientSettings, save: Path | None) -> Iterator[Finding]:
     reader = Reader(settings)
     reader.runner.transcript = []
     report, snapshot = reader.read(time.time() - OVERLAP)
-    for step in transcript.steps(reader.runner.transcript):
+    for step in bug_report.steps(reader.runner.transcript):
         outcome = step.problem or f"{step.lines} lines in {step.seconds} s"
         yield Finding("ran", "warning" if step.problem else "ok", f"{step.command}: {outcome}")
     if snapshot:
         report.total, _ = summarize(snapshot, settings.site)
-        yield Finding("understood", "ok", "; ".join(transcript.understood(snapshot)) or "nothing")
+        yield Finding("understood", "ok", "; ".join(bug_report.understood(snapshot)) or "nothing")
     yield examine("scheduler", lambda: _scheduler(report))
     if save:
-        yield examine("bug report", lambda: _save(transcript.bug_report(reader, snapshot), save))
+        yield examine("bug report", lambda: _save(bug_report.bug_report(reader, snapshot), save))
 
 
 def _save(text: str, file: Path) -> str:
@@ -85,7 +86,7 @@ def _scheduler(report: Report) -> str:
 
 
 def _glideins(settings: ClientSettings, glideins: GlideinSettings) -> str:
-    pooltoken.check(glideins, time.time())
+    pool_token.check(glideins, time.time())
     known = ledger.load(settings.state_dir).entries.values()
     if glideins.s3:
         LogStore(glideins.s3, settings.site or "", settings.network_timeout)
@@ -96,7 +97,7 @@ def _glideins(settings: ClientSettings, glideins: GlideinSettings) -> str:
     if glideins.pool_token_file:
         check_private(glideins.pool_token_file)
     longest = max(kind.walltime for kind in glideins.partitions.values())
-    if (left := (pooltoken.expiry(glideins) or math.inf) - time.time()) < longest:
+    if (left := (pool_token.expiry(glideins) or math.inf) - time.time()) < longest:
         raise Advice(f"the pool token expires in {format_duration(left)}; renew it")
     return f"{sum(entry.size for entry in known)} in the ledger; `client --dry-run` shows the plan"
 
@@ -106,7 +107,7 @@ def _server_finding(settings: ClientSettings, url: str) -> Finding:
 
 
 async def _server(settings: ClientSettings, url: str) -> str:
-    uplink = Uplink(replace(settings, server=url))
+    uplink = RpcClient(replace(settings, server=url))
     await uplink.connect()
     summary = f"{url} answers by {uplink.link_name}" + (" as a standby" if uplink.standby else "")
     uplink.close()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, NamedTuple
 from urllib.parse import urlsplit
 
-from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.glidein_settings import GlideinSettings
 from glideway.common.config.loader import between, default_state_dir
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.config.pulsar import read_pulsar_config

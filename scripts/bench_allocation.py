@@ -22,12 +22,12 @@ from simulated_pool import (
     Site,
 )
 
+from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins import tracking
-from glideway.client.glideins.backoff import Brakes
+from glideway.client.glideins.backoff import BackoffRules
 from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.planner import plan
-from glideway.client.glideins.settings import GlideinSettings, Kind
 from glideway.client.glideins.supply import describe_supply
 from glideway.common.allocation.allocator import allocate
 from glideway.common.allocation.sizing import size_for
@@ -58,7 +58,7 @@ class Client:
         )
         self.settings = GlideinSettings({KIND: kind}, collector="pool", idle_exit=IDLE_EXIT)
         self.shape = size_for(kind.sizing, JOB)
-        self.brakes = Brakes(self.ledger, self.settings, CYCLE)
+        self.brakes = BackoffRules(self.ledger, self.settings, CYCLE)
         self.submissions: dict[float, Entry] = {}  # by their time
 
     def observe(self) -> None:

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from glideway.cli.backtest.replay import replay
 from glideway.cli.backtest.scores import baseline, compare
 from glideway.cli.backtest.swf import LoggedJob, Trace, read_trace
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import Resources

@@ -13,7 +13,7 @@ import time
 from benchtools import call, echo_server, exchange, glideway_server, request
 from tornado.websocket import websocket_connect
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.messages.job_events import Finished, Start
 from glideway.common.messages.report import Report, Resources

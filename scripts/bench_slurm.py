@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
-from glideway.client.metrics import summarize
-from glideway.client.schedulers.slurm import Slurm
+from glideway.client.monitoring.metrics import summarize
+from glideway.client.schedulers.slurm.adapter import Slurm
 from glideway.client.settings import ClientSettings
 from glideway.common.runner import Runner
 

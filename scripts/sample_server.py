@@ -11,7 +11,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.client.tags import tag_prefix
 from glideway.common.messages.calls import ReportCall

@@ -12,9 +12,9 @@ from glideway.common.messages.glideins import (
     Cohort,
     Demand,
     FreeSlot,
+    Headroom,
     Need,
     Offer,
-    Room,
     Shape,
     Sizing,
     Supply,
@@ -44,7 +44,7 @@ def make_pool(sites: int, shapes: int) -> tuple[Demand, dict[str, Supply]]:
     for number in range(sites):
         sizing = chance.choices(SIZINGS, [8, 1, 1])[0]
         offer = Offer("main", sizing, 20, 60 * 240 ** chance.random(), ("gpus", "memory"))
-        room = Room(1000, 10_000, 100)
+        room = Headroom(1000, 10_000, 100)
         supplies[f"site{number}"] = Supply(ledger="l", serial=0, room=room, offers=[offer])
     return Demand(0, needs, slots), supplies
 

@@ -17,7 +17,7 @@ from tornado.httpclient import HTTPRequest
 from tornado.netutil import Resolver
 from tornado.websocket import websocket_connect
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.client.tags import tag_prefix
 from glideway.common.messages.job_events import Finished, Start

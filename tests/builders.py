@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.messages.report import Report, Resources
 

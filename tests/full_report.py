@@ -3,7 +3,15 @@
 import time
 import uuid
 
-from glideway.common.messages.glideins import Cohort, Failure, Offer, Room, Shape, Sizing, Supply
+from glideway.common.messages.glideins import (
+    Cohort,
+    Failure,
+    Headroom,
+    Offer,
+    Shape,
+    Sizing,
+    Supply,
+)
 from glideway.common.messages.report import (
     Amount,
     Capacity,
@@ -39,7 +47,9 @@ def full_report(partitions=("main",), **fields):
         "id": uuid.uuid4().hex,
         "interval": 120,
         "total": full_section(),
-        "supply": Supply(ledger="l", serial=1, room=Room(1, 1, 1), offers=offers, cohorts=cohorts),
+        "supply": Supply(
+            ledger="l", serial=1, room=Headroom(1, 1, 1), offers=offers, cohorts=cohorts
+        ),
         "failures": [Failure(at, "gpu", Shape(), "a glidein died early")],
     }
     sections = {name: full_section() for name in partitions}

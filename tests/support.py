@@ -10,8 +10,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import call
 from glideway.common.messages.calls import Receipt, ReportCall
 from glideway.common.messages.report import Report
 

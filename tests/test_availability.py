@@ -14,8 +14,8 @@ from contextlib import closing
 import pytest
 import trustme
 
+from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import call
 from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError, LinkError
 from glideway.common.messages.calls import Receipt, ReportCall

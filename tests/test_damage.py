@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import call
 from glideway.common.errors import RpcError, StateError
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings

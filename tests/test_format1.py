@@ -6,10 +6,10 @@ from contextlib import closing
 import msgspec
 import pytest
 
+from glideway.client.delivery.spool import Spool
 from glideway.client.glideins import ledger
-from glideway.client.localqueue.table import open_table
-from glideway.client.spool import Spool
-from glideway.client.tally import Counter, Tally
+from glideway.client.monitoring.tally import Counter, Tally
+from glideway.client.schedulers.local.table import open_table
 from glideway.common.errors import ConfigError
 from glideway.common.messages.glideins import Downtime, Shape
 from glideway.common.messages.job_events import Finished
@@ -117,7 +117,7 @@ def test_the_ledger(folder):
         "glideway.a.b.2": ledger.Entry("cpu", shape, THEN, 4),
     }
     assert found.health == [
-        ledger.Health("gpu", shape, THEN - 900, "died early", failures=3, resume_at=THEN + 60)
+        ledger.BackoffState("gpu", shape, THEN - 900, "died early", failures=3, resume_at=THEN + 60)
     ]
     assert found.refusals == {"gpu": (THEN + 600, "over quota")}
     assert found.start_delays == {"cpu": [(THEN - 200, 100)]}

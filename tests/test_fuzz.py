@@ -15,9 +15,9 @@ import psutil
 import pytest
 
 from glideway.cli.backtest.swf import read_trace
-from glideway.client.metrics import summarize
 from glideway.client.migrate.convert import migrate
 from glideway.client.migrate.render import as_toml
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.demand_file import read_needs
 from glideway.common.config.loader import load

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from math import ceil
 
 from glideway.cli.backtest.swf import LoggedJob, Trace
-from glideway.client.events import to_starts
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.job_events import to_starts
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import Resources, Section

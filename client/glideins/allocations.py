@@ -5,8 +5,8 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import Uplink
 from glideway.common.allocation.allocator import allocate
 from glideway.common.allocation.demand_file import read_needs
 from glideway.common.errors import ConfigError, GlidewayError
@@ -15,7 +15,7 @@ from glideway.common.messages.glideins import Allocation, AllocationCall, Demand
 
 
 class Allocations:
-    def __init__(self, settings: ClientSettings, uplink: Uplink) -> None:
+    def __init__(self, settings: ClientSettings, uplink: RpcClient) -> None:
         assert settings.glideins
         self._settings, self._site = settings.glideins, settings.required_site()
         self._uplink = uplink

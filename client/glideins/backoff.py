@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 
-from glideway.client.glideins.ending import Ending
-from glideway.client.glideins.ledger import Entry, Health, Ledger
-from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.glidein_settings import GlideinSettings
+from glideway.client.glideins.ledger import BackoffState, Entry, Ledger
+from glideway.client.glideins.logs import Ending
 from glideway.common.config.units import format_duration
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.glideins import MAX_LOG_TAIL, Failure, Shape
@@ -23,7 +23,7 @@ _CAUSES = {
 }
 
 
-class Brakes:
+class BackoffRules:
     """The rules, at the time of the ledger's latest reading. They change its `health`."""
 
     def __init__(self, ledger: Ledger, settings: GlideinSettings, interval: float) -> None:
@@ -110,10 +110,10 @@ class Brakes:
             return entry.demand_age >= self._settings.idle_exit / 2
         return ending.outcome != "worked"
 
-    def _fail(self, kind: str, shape: Shape, cause: str, count: int) -> Health:
+    def _fail(self, kind: str, shape: Shape, cause: str, count: int) -> BackoffState:
         now = self._ledger.time
         if not (health := self._find(kind, shape)):
-            health = Health(kind, shape, now)
+            health = BackoffState(kind, shape, now)
             self._ledger.health.append(health)
         health.cause, health.needs_claim, health.only_unclaimed = cause, False, False
         health.failures += count
@@ -124,7 +124,7 @@ class Brakes:
             health.pauses += 1
         return health
 
-    def _is_proven(self, health: Health, claimed: Collection[str]) -> bool:
+    def _is_proven(self, health: BackoffState, claimed: Collection[str]) -> bool:
         settings, patience = self._settings, self._shortest_life(health.shape)
         if health.needs_claim:  # without a job it would have left by then
             patience = 1.5 * (settings.join_timeout + settings.idle_exit)
@@ -138,9 +138,9 @@ class Brakes:
         """Even a glidein that gets no job lives this long."""
         return min(_EARLY_DEATH, self._settings.idle_exit, shape.walltime / 2 or _EARLY_DEATH)
 
-    def _find(self, kind: str, shape: Shape) -> Health | None:
+    def _find(self, kind: str, shape: Shape) -> BackoffState | None:
         return next((h for h in self._ledger.health if (h.kind, h.shape) == (kind, shape)), None)
 
-    def _of(self, health: Health) -> list[tuple[str, Entry]]:
+    def _of(self, health: BackoffState) -> list[tuple[str, Entry]]:
         entries = self._ledger.entries.items()
         return [(t, e) for t, e in entries if e.kind == health.kind and e.shape == health.shape]

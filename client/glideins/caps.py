@@ -5,11 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
+from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.ledger import Ledger
-from glideway.client.glideins.settings import GlideinSettings
 from glideway.client.glideins.tracking import is_waiting
 from glideway.client.snapshot import Job, State
-from glideway.common.messages.glideins import Room, Shape
+from glideway.common.messages.glideins import Headroom, Shape
 
 _NO_CAP = 10**9
 
@@ -72,9 +72,9 @@ class Caps:
             limits["max_total_gpus"] = room["gpus"] // shape.gpus
         return limits
 
-    def room(self) -> Room:
+    def room(self) -> Headroom:
         left = {name: max(0, amount) for name, amount in self._site_room().items()}
-        return Room(min(left["total"], left["idle"]), left["cpus"], left["gpus"])
+        return Headroom(min(left["total"], left["idle"]), left["cpus"], left["gpus"])
 
     def take(self, kind: str, shape: Shape, count: int) -> None:
         self._add([kind], shape, count, count)

@@ -6,16 +6,17 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from glideway.client.glideins import jobscript, ledger, pooltoken, stop, tracking
-from glideway.client.glideins.backoff import Brakes
+from glideway.client.glideins import ledger, stop, tracking
+from glideway.client.glideins.backoff import BackoffRules
+from glideway.client.glideins.cancel import Cancellations
 from glideway.client.glideins.caps import Caps, other_pilots
-from glideway.client.glideins.launch import Launch
 from glideway.client.glideins.ledger import Entry
 from glideway.client.glideins.logs import Logs
 from glideway.client.glideins.planner import plan
 from glideway.client.glideins.supply import describe_supply
-from glideway.client.glideins.withdrawals import Withdrawals
+from glideway.client.glideins.worker import job_script, pool_token
 from glideway.client.schedulers.base import Scheduler
+from glideway.client.schedulers.launch import Launch
 from glideway.client.snapshot import Job, Snapshot
 from glideway.client.tags import new_tag
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError
@@ -37,7 +38,7 @@ class Factory:
         self._settings, self._site = client.glideins, client.required_site()
         self.logs = Logs(self._settings.log_dir or client.state_dir / "glidein-logs", self._site)
         self.ledger = ledger.load(client.state_dir)
-        self._brakes = Brakes(self.ledger, self._settings, client.interval)
+        self._brakes = BackoffRules(self.ledger, self._settings, client.interval)
         self._jobs: dict[str, list[Job]] = {}
         self._others: list[Job] = []
         self._tidy_trouble = ErrorLatch(log, "tidying up after glideins works again")
@@ -86,13 +87,13 @@ class Factory:
         as_array = kind.arrays and self._scheduler.has_arrays
         for count in [decision.start] if as_array else [1] * decision.start:
             tag, shared = new_tag(self._site, name), self._scheduler.shares_files
-            body, inputs = jobscript.render(self._client, name, shape, tag, shares_files=shared)
+            body, inputs = job_script.render(self._client, name, shape, tag, shares_files=shared)
             launches.append(Launch(tag, kind, queue, shape, count, body, self.logs.folder, inputs))
         return launches
 
     def act(self, decisions: list[Decision], deadline: float) -> None:
         """Amends the decisions to what was done. `deadline` is by time.monotonic()."""
-        withdrawals = Withdrawals(self.ledger, self._jobs)
+        withdrawals = Cancellations(self.ledger, self._jobs)
         for entry, cause in withdrawals.choose_stuck():
             self.failures.append(self._brakes.trip(entry.kind, entry.shape, cause))
         for decision in decisions:
@@ -162,7 +163,7 @@ class Factory:
         if stop.is_stopped(self._client.state_dir):
             return stop.STOPPED
         try:
-            pooltoken.check(self._settings, time.time())
+            pool_token.check(self._settings, time.time())
         except ConfigError as error:
             return str(error)
         return None

@@ -40,7 +40,7 @@ class Entry(Struct, omit_defaults=True):
         return self.waiting + len(self.started)
 
 
-class Health(Struct):
+class BackoffState(Struct):
     """A kind and shape whose glideins have failed since one last did well."""
 
     kind: str
@@ -61,7 +61,7 @@ class Ledger(Struct):
     serial: int = 0  # grows with each allocation that grants glideins, so none is used twice
     time: float = 0  # of the latest reading
     entries: dict[str, Entry] = {}  # by tag, oldest first
-    health: list[Health] = []
+    health: list[BackoffState] = []
     refusals: dict[str, tuple[float, str]] = {}  # by kind: until when it adds none, and why
     start_delays: dict[str, list[tuple[float, float]]] = {}  # by kind: (when, how long)
     busy_seconds: float = 0  # both weighted by CPUs, and fading

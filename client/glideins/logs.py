@@ -1,14 +1,43 @@
-"""The folder of glideins' logs. Each is read once, moved to `ended/`, and deleted in time."""
+"""Glideins' logs, and how each glidein ended. A log is read once, and deleted in time."""
 
 import contextlib
 import os
+import re
 import stat
 import time
 from collections.abc import Callable, Container
 from pathlib import Path
+from typing import Literal
 
-from glideway.client.glideins.ending import Ending, parse_ending
+from msgspec import Struct
+
 from glideway.client.tags import tag_prefix
+
+# `worked`: ran a pool job. `unclaimed`: joined, and left idle. `unjoined`: never reached the pool.
+# `unhealthy`: failed a check or its set-up. `unknown`: a site's own start script ran.
+Outcome = Literal["worked", "unclaimed", "unjoined", "unhealthy", "unknown"]
+
+_LINE = re.compile(
+    r"^glideway-ending outcome=(worked|unclaimed|unjoined|unhealthy|unknown)"
+    r" code=(\d{1,3}) seconds=(\d{1,9}) busy=(\d{1,9})$",
+    re.MULTILINE,
+)
+
+
+class Ending(Struct):
+    outcome: Outcome
+    seconds: float
+    code: int = 0
+    busy: float = 0  # seconds of jobs, each weighted by its share of the glidein's CPUs
+    log_tail: str = ""
+
+
+def parse_ending(log_tail: str) -> Ending | None:
+    if not (found := _LINE.findall(log_tail)):
+        return None
+    outcome, code, seconds, busy = found[-1]
+    return Ending(outcome, int(seconds), int(code), min(int(busy), int(seconds)), log_tail)
+
 
 KEEP_SECONDS = 3 * 86400
 KEEP_FILES = 1000

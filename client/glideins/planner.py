@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-from glideway.client.glideins.backoff import Brakes
+from glideway.client.glidein_settings import GlideinSettings
+from glideway.client.glideins.backoff import BackoffRules
 from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Ledger
-from glideway.client.glideins.settings import GlideinSettings
 from glideway.client.glideins.supply import Key
 from glideway.common.allocation.sizing import allows, by_priority
 from glideway.common.messages.fields import MAX_TEXT
@@ -15,7 +15,11 @@ DEMAND = "demand"
 
 
 def plan(
-    ledger: Ledger, settings: GlideinSettings, caps: Caps, brakes: Brakes, allocation: Allocation
+    ledger: Ledger,
+    settings: GlideinSettings,
+    caps: Caps,
+    brakes: BackoffRules,
+    allocation: Allocation,
 ) -> list[Decision]:
     """At least one decision for each kind. Uses up `caps`."""
     waiting: Counter[Key] = Counter()
@@ -44,7 +48,7 @@ def plan(
     return decisions
 
 
-def _start(grant: Grant, caps: Caps, brakes: Brakes, waiting: int) -> Decision:
+def _start(grant: Grant, caps: Caps, brakes: BackoffRules, waiting: int) -> Decision:
     limits = {}
     if (allowed := brakes.allowed(grant.kind, grant.shape)) is not None:
         limits[brakes.explain(grant.kind, grant.shape)] = allowed - waiting
@@ -59,7 +63,7 @@ def _start(grant: Grant, caps: Caps, brakes: Brakes, waiting: int) -> Decision:
 def _cancellations(
     settings: GlideinSettings,
     caps: Caps,
-    brakes: Brakes,
+    brakes: BackoffRules,
     waiting: dict[Key, int],
     grants: dict[Key, Grant],
 ) -> list[Decision]:

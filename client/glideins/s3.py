@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
-from glideway.client.glideins.settings import S3Settings
+from glideway.client.glidein_settings import S3Settings
 from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError, SinkError
 from glideway.common.messages.names import escape

@@ -2,10 +2,10 @@
 
 from collections import Counter, defaultdict
 
-from glideway.client.glideins.backoff import Brakes
+from glideway.client.glidein_settings import GlideinSettings
+from glideway.client.glideins.backoff import BackoffRules
 from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Entry, Ledger
-from glideway.client.glideins.settings import GlideinSettings
 from glideway.client.glideins.tracking import start_delay
 from glideway.common.messages.glideins import MAX_COHORTS, Cohort, Offer, Shape, Starting, Supply
 
@@ -23,7 +23,7 @@ def _by_kind_and_shape(ledger: Ledger) -> dict[Key, dict[str, Entry]]:
 
 
 def describe_supply(
-    ledger: Ledger, settings: GlideinSettings, caps: Caps, brakes: Brakes, interval: float
+    ledger: Ledger, settings: GlideinSettings, caps: Caps, brakes: BackoffRules, interval: float
 ) -> Supply:
     offers = [
         Offer(

@@ -5,9 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Container, Sequence
 from typing import Protocol
 
-from glideway.client.glideins.ending import Ending
+from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.ledger import Entry, Ledger
-from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.glideins.logs import Ending
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.client.tags import tag_prefix
 from glideway.common.messages.glideins import Shape

@@ -12,14 +12,14 @@ from glideway.common.runner import Runner
 ENTRY_POINTS = "glideway.schedulers"  # for other packages; they cannot replace one of ours
 # `auto` takes the first that is installed. Slurm comes early, as it may bring a `qstat` too.
 ADAPTERS = {
-    "slurm": "glideway.client.schedulers.slurm:Slurm",
-    "lsf": "glideway.client.schedulers.lsf:Lsf",
-    "gridengine": "glideway.client.schedulers.gridengine:GridEngine",
+    "slurm": "glideway.client.schedulers.slurm.adapter:Slurm",
+    "lsf": "glideway.client.schedulers.lsf.adapter:Lsf",
+    "gridengine": "glideway.client.schedulers.gridengine.adapter:GridEngine",
     "pbs": "glideway.client.schedulers.pbs.pro:Pbs",
     "torque": "glideway.client.schedulers.pbs.torque:Torque",
-    "htcondor": "glideway.client.schedulers.htcondor:HTCondor",
-    "kubernetes": "glideway.client.schedulers.kubernetes:Kubernetes",
-    "local": "glideway.client.schedulers.local:Local",
+    "htcondor": "glideway.client.schedulers.htcondor.adapter:HTCondor",
+    "kubernetes": "glideway.client.schedulers.kubernetes.adapter:Kubernetes",
+    "local": "glideway.client.schedulers.local.adapter:Local",
 }
 
 

@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from glideway.client.glideins.launch import Launch
+from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot
 from glideway.common.errors import SchedulerError

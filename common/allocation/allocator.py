@@ -13,9 +13,9 @@ from glideway.common.messages.glideins import (
     Cohort,
     Demand,
     Grant,
+    Headroom,
     Offer,
     Priority,
-    Room,
     Shape,
     Sizing,
     Supply,
@@ -35,7 +35,7 @@ class _Kind:
     site: str
     offer: Offer
     room: int
-    site_room: Room  # shared by the site's kinds
+    site_room: Headroom  # shared by the site's kinds
     tier: int  # each is twice as slow as the one before
     weight: float
     cohorts: dict[Shape, Cohort]

@@ -15,7 +15,7 @@ from glideway.common.messages.glideins import MAX_SHAPES, Need, Shape
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
-class Row(msgspec.Struct, kw_only=True):
+class DemandRow(msgspec.Struct, kw_only=True):
     cpus: _Amount = 1
     memory: _Amount = 0
     disk: _Amount = 0
@@ -25,9 +25,9 @@ class Row(msgspec.Struct, kw_only=True):
     count: Count
 
 
-def to_rows(needs: Iterable[Need]) -> list[Row]:
+def to_rows(needs: Iterable[Need]) -> list[DemandRow]:
     return [
-        Row(
+        DemandRow(
             cpus=need.shape.cpus,
             memory=need.shape.memory_mb,
             disk=need.shape.disk_mb,
@@ -42,7 +42,7 @@ def to_rows(needs: Iterable[Need]) -> list[Row]:
 
 def read_needs(file: Path) -> list[Need]:
     try:
-        rows = msgspec.json.decode(read_text(file), type=list[Row], strict=False)
+        rows = msgspec.json.decode(read_text(file), type=list[DemandRow], strict=False)
     except (ValueError, RecursionError) as error:
         example = '[{"cpus": 1, "memory": 2000, "count": 10}]'
         raise ConfigError(f"{file} is no list of demand ({error}); write {example}") from None
@@ -51,7 +51,7 @@ def read_needs(file: Path) -> list[Need]:
     return [Need(_shape(row), row.count) for row in rows if row.count]
 
 
-def _shape(row: Row) -> Shape:
+def _shape(row: DemandRow) -> Shape:
     cpus, memory, disk, gpus, walltime = map(
         math.ceil, (row.cpus, row.memory, row.disk, row.gpus, row.walltime)
     )

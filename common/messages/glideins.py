@@ -66,7 +66,7 @@ class Sizing(Struct, frozen=True, cache_hash=True, gc=False):
     memory_per_core: Count = 0
 
 
-class Room(Struct):
+class Headroom(Struct):
     """What a site's caps let it add now."""
 
     glideins: Count
@@ -112,7 +112,7 @@ class Supply(Struct, kw_only=True):
     ledger: Name  # tells two copies of a site's client apart
     serial: Count  # rises with each submission, so that no allocation is used twice
     interval: Annotated[float, Meta(gt=0, le=86400)] = 60
-    room: Room
+    room: Headroom
     offers: Annotated[list[Offer], Meta(max_length=MAX_KINDS)]
     cohorts: Annotated[list[Cohort], Meta(max_length=MAX_COHORTS)] = []
 

@@ -32,7 +32,7 @@ class GroupUsage(Struct, omit_defaults=True):
     run_time: Time | None = None  # the mean over running jobs
 
 
-class Usage(Struct):
+class MachineReport(Struct):
     time: Time  # by the site's own clock, which decided that it was due
     groups: Annotated[dict[Name, GroupUsage], Meta(max_length=MAX_GROUPS)]
 

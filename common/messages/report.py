@@ -14,7 +14,7 @@ from glideway.common.messages.glideins import (
 )
 from glideway.common.messages.job_events import MAX_FINISHED, MAX_STARTS, Finished, Start
 from glideway.common.messages.jobwatch import MAX_TRACES, Trace
-from glideway.common.messages.machine_report import Usage
+from glideway.common.messages.machine_report import MachineReport
 
 MAX_NOTES = 20
 MAX_INTERVAL = 86400
@@ -104,7 +104,7 @@ class Report(Struct, kw_only=True):
     starts: Annotated[list[Start], Meta(max_length=MAX_STARTS)] = []
     finished: Annotated[list[Finished], Meta(max_length=MAX_FINISHED)] = []
     watched: Annotated[list[Trace], Meta(max_length=MAX_TRACES)] = []
-    usage: Usage | UnsetType = UNSET  # once a period, from a site with [machine_reports]
+    usage: MachineReport | UnsetType = UNSET  # once a period, from a site with [machine_reports]
 
     def add_note(self, text: str) -> None:
         self.notes = [*self.notes[: MAX_NOTES - 1], text[:MAX_TEXT]]

@@ -40,7 +40,7 @@ class Spread(Struct, frozen=True, gc=False):
     max: Time
 
 
-class Row(Struct, gc=False):
+class StatsRow(Struct, gc=False):
     """The finished jobs of one tool at one destination."""
 
     destination: Name
@@ -63,7 +63,7 @@ class DestinationState(Struct):
     source: Source | None = None  # of `queued` and `running`
     age: float | None = None  # likewise
     capacity_age: float | None = None
-    all_tools: Row | None = None
+    all_tools: StatsRow | None = None
 
 
 class StatsQuery(Struct):
@@ -78,7 +78,7 @@ class Stats(Struct):
 
     time: float
     window: float
-    tools: list[Row]
+    tools: list[StatsRow]
     destinations: list[DestinationState]
     notes: list[str] = []
     next: tuple[str, str] | None = None

@@ -15,9 +15,9 @@ from glideway.common.messages.statistics import (
     JobsCall,
     JobsReceipt,
     QueueImport,
-    Row,
     Stats,
     StatsQuery,
+    StatsRow,
     TimesImport,
 )
 from glideway.server.access import Caller
@@ -121,11 +121,11 @@ class StatisticsMethods:
             }
             entries = self._entries(tables, sorted(names), query, records, page.time)
             for entry in islice(entries, query.limit):
-                if isinstance(entry, Row):
+                if isinstance(entry, StatsRow):
                     page.tools.append(entry)
                 else:
                     page.destinations.append(entry)
-                page.next = entry.destination, entry.tool if isinstance(entry, Row) else ALL
+                page.next = entry.destination, entry.tool if isinstance(entry, StatsRow) else ALL
             if next(entries, None) is None:
                 page.next = None
             if query.after is None:
@@ -139,7 +139,7 @@ class StatisticsMethods:
         query: StatsQuery,
         records: Mapping[str, SiteRecord],
         now: float,
-    ) -> Iterator[DestinationState | Row]:
+    ) -> Iterator[DestinationState | StatsRow]:
         """Each destination, and then its tools. With a tool, only the destinations that ran it."""
         last_name, last_tool = query.after or (ALL, ALL)
         for name in names:

@@ -12,15 +12,15 @@ from glideway.common.messages.statistics import (
     DestinationState,
     ImportedQueue,
     ImportedRow,
-    Row,
     Spread,
+    StatsRow,
     Summary,
 )
 from glideway.server.settings import Destination
 from glideway.server.statistics.index import ALL
 from glideway.server.store import SiteRecord
 
-Figures = TypeVar("Figures", Row, Summary)
+Figures = TypeVar("Figures", StatsRow, Summary)
 ENOUGH_JOBS = 100
 
 
@@ -46,7 +46,7 @@ def choose(reported: Figures | None, imported: Figures | None) -> Figures | None
     return replace(imported, dataset_bytes=reported.dataset_bytes)
 
 
-def summarize(row: Row) -> Summary | None:
+def summarize(row: StatsRow) -> Summary | None:
     wait, run = row.queue_time, row.run_time
     if run is None:
         return None
@@ -54,7 +54,7 @@ def summarize(row: Row) -> Summary | None:
     return Summary(count, wait.median, wait.p95, run.median, run.p95, row.dataset_bytes)
 
 
-def with_totals(imported: Iterable[ImportedRow]) -> list[Row]:
+def with_totals(imported: Iterable[ImportedRow]) -> list[StatsRow]:
     """Adds estimates for all tools of each destination, and all destinations of each tool."""
     groups: defaultdict[tuple[str, str], list[ImportedRow]] = defaultdict(list)
     for row in imported:
@@ -65,10 +65,12 @@ def with_totals(imported: Iterable[ImportedRow]) -> list[Row]:
     return [_blend_rows(*key, rows) for key, rows in groups.items()]
 
 
-def _blend_rows(destination: str, tool: str, rows: Sequence[ImportedRow]) -> Row:
+def _blend_rows(destination: str, tool: str, rows: Sequence[ImportedRow]) -> StatsRow:
     waits = _blend([(row.queue_time, row.count) for row in rows])
     runs = _blend([(row.run_time, row.count) for row in rows])
-    return Row(destination, tool, sum(row.count for row in rows), waits, runs, source="gxadmin")
+    return StatsRow(
+        destination, tool, sum(row.count for row in rows), waits, runs, source="gxadmin"
+    )
 
 
 def _blend(parts: Sequence[tuple[Spread, int]]) -> Spread:

@@ -7,7 +7,7 @@ from itertools import accumulate
 from ddsketch.mapping import LogarithmicMapping
 from msgspec import Struct, field
 
-from glideway.common.messages.statistics import Row, Spread
+from glideway.common.messages.statistics import Spread, StatsRow
 
 _BINS = LogarithmicMapping(relative_accuracy=0.01)  # stored sketches depend on this
 _SHORTEST = 0.001  # seconds; less shares one bin with 0, which bounds the number of bins
@@ -76,8 +76,8 @@ class Tally(Struct, array_like=True):
         self.dataset_bytes += other.dataset_bytes
         self.sized += other.sized
 
-    def row(self, destination: str, tool: str) -> Row:
-        return Row(
+    def row(self, destination: str, tool: str) -> StatsRow:
+        return StatsRow(
             destination,
             tool,
             count=self.waits.count,

@@ -10,7 +10,7 @@ from itertools import groupby
 
 from msgspec import msgpack
 
-from glideway.common.messages.statistics import ImportedQueue, Row, Source, Summary
+from glideway.common.messages.statistics import ImportedQueue, Source, StatsRow, Summary
 from glideway.server.statistics.index import ALL
 from glideway.server.statistics.rules import choose, summarize
 from glideway.server.statistics.sketch import Tally
@@ -18,7 +18,7 @@ from glideway.server.statistics.sketch import Tally
 Key = tuple[str, str]  # destination and tool
 _KEY = "destination = ? AND tool = ?"
 _to_tally = msgpack.Decoder(Tally).decode
-_to_row = msgpack.Decoder(Row).decode
+_to_row = msgpack.Decoder(StatsRow).decode
 _to_summary = msgpack.Decoder(Summary | None).decode
 
 
@@ -79,17 +79,17 @@ class Tables:
         while name := self._run(following, (name,)).fetchone()[0]:
             yield name
 
-    def all_tools(self, destination: str) -> Row | None:
+    def all_tools(self, destination: str) -> StatsRow | None:
         return next(self._rows(destination, "tool = ?", ALL), None)
 
-    def tools(self, destination: str, after: str, only: str | None) -> Iterator[Row]:
+    def tools(self, destination: str, after: str, only: str | None) -> Iterator[StatsRow]:
         """`only` is a tool's id, with or without its version."""
         if not only:
             return self._rows(destination, "tool > ?", after)
         versions = "tool >= ? AND tool < ? AND (tool = ? OR tool > ?) AND +tool > ?"
         return self._rows(destination, versions, only, f"{only}0", only, f"{only}/", after)
 
-    def replace_imported(self, rows: Iterable[Row], now: float) -> None:
+    def replace_imported(self, rows: Iterable[StatsRow], now: float) -> None:
         self._run("DELETE FROM statistics WHERE source = 'gxadmin'")
         self._database.executemany(
             "INSERT INTO statistics VALUES (?, ?, 'gxadmin', ?, ?)",
@@ -127,7 +127,7 @@ class Tables:
         values = (*key, msgpack.encode(summarize(total.row(*key))), msgpack.encode(total))
         self._run("REPLACE INTO statistics VALUES (?, ?, 'reported', ?, ?)", values)
 
-    def _rows(self, destination: str, condition: str, *values: str) -> Iterator[Row]:
+    def _rows(self, destination: str, condition: str, *values: str) -> Iterator[StatsRow]:
         found = self._run(
             "SELECT tool, source, detail FROM statistics"
             f" WHERE destination = ? AND {condition} ORDER BY tool",

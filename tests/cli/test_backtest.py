@@ -19,8 +19,8 @@ from glideway.cli.backtest.command import backtest
 from glideway.cli.backtest.replay import EPOCH, replay
 from glideway.cli.backtest.scores import DAY, baseline
 from glideway.cli.backtest.swf import LoggedJob, Trace, TraceError, parse, read_trace
-from glideway.client.events import fresh_events, to_starts
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.job_events import fresh_events, to_starts
+from glideway.client.monitoring.metrics import summarize
 from glideway.common.errors import GlidewayError
 from glideway.server.scheduling.prediction import Predictor
 from tests.builders import job, node, snapshot

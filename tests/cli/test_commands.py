@@ -3,8 +3,8 @@ import json
 import pytest
 
 from glideway.cli.main import COMMANDS
+from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import call
 from glideway.common.messages.calls import Receipt, ReportCall
 from tests.builders import report
 from tests.support import free_port, glideway, glideway_json

@@ -4,8 +4,8 @@ import json
 from msgspec import to_builtins
 
 from glideway.cli.imports import parts
+from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import call
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
 from glideway.common.messages.job_events import Finished
 from glideway.common.messages.statistics import ImportedRow, Spread

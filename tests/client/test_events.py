@@ -4,8 +4,8 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.events import fresh_events, to_finished, to_starts
-from glideway.client.fitting import make_fit
+from glideway.client.delivery.size_limit import enforce_limits
+from glideway.client.monitoring.job_events import fresh_events, to_finished, to_starts
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES
 from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.job_events import Finished, Start
@@ -53,7 +53,7 @@ def test_one_absurd_request_leaves_the_report_valid():
 
 def test_a_report_that_is_too_large_loses_detail_not_its_total():
     large = report(finished=[Finished(1, 1, "é" * 255)] * 2000)
-    make_fit(large)
+    enforce_limits(large)
     assert len(msgspec.json.encode(large)) < MAX_MESSAGE_BYTES
     assert (large.total.jobs.idle, large.notes) == (1, ["the report is too large for `finished`"])
 

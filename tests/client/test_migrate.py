@@ -11,9 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from glideway.client.glideins.launch import Launch
 from glideway.client.migrate.convert import migrate
 from glideway.client.migrate.render import as_toml
+from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.sizing import size_for
 from glideway.common.config.loader import load

@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from glideway.client.reading import Reader
-from glideway.client.schedulers.cancelling import run_each
+from glideway.client.monitoring.reader import Reader
+from glideway.client.schedulers.command import run_each
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import ConfigError
 from glideway.common.runner import CommandError, Overrides, Runner, parse_command_line

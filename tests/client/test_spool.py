@@ -1,8 +1,8 @@
 from contextlib import closing, contextmanager
 
-from glideway.client.fitting import make_fit
-from glideway.client.spool import Spool
-from glideway.client.tally import advance
+from glideway.client.delivery.size_limit import enforce_limits
+from glideway.client.delivery.spool import Spool
+from glideway.client.monitoring.tally import advance
 from glideway.common.messages.job_events import Start
 from glideway.common.storage.lock import FolderLock
 from tests.builders import job, report, snapshot
@@ -31,7 +31,7 @@ def test_a_value_out_of_range_costs_only_its_part_and_blocks_nothing(tmp_path):
     odd_total.total.jobs.running = -1
     with opened(tmp_path) as spool:
         for each in odd_start, odd_total, good:
-            make_fit(each)
+            enforce_limits(each)
             spool.add(each, None)
         first, second, third = (each for _, each in spool.oldest(10))
     assert (first.total, first.starts, first.error) == (good.total, [], None)

@@ -2,9 +2,9 @@
 
 import pytest
 
-from glideway.client.reading import Reader
+from glideway.client.bug_report import bug_report
+from glideway.client.monitoring.reader import Reader
 from glideway.client.settings import ClientSettings
-from glideway.client.transcript import bug_report
 from glideway.common.runner import Exchange
 
 

@@ -7,19 +7,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.reading import Reader
+from glideway.client.monitoring.machine_report import measure
+from glideway.client.monitoring.reader import Reader
 from glideway.client.settings import ClientSettings
-from glideway.client.usage import measure
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import SchedulerError
-from glideway.common.messages.machine_report import MAX_GROUPS, Usage
+from glideway.common.messages.machine_report import MAX_GROUPS, MachineReport
 from glideway.server.sinks.machine_reports import kbase
 from tests.builders import NOW, job, node, snapshot
 
 
 def lines(reading):
-    sent = msgspec.json.encode(Usage(NOW, measure(reading)))
-    usage = msgspec.json.decode(sent, type=Usage)
+    sent = msgspec.json.encode(MachineReport(NOW, measure(reading)))
+    usage = msgspec.json.decode(sent, type=MachineReport)
     found = kbase.lines("cedar", usage, NOW, MachineReportSettings())
     return {line["queue"]: json.loads(kbase.encode(line)) for line in found}
 

@@ -8,9 +8,9 @@ from glideway.common.messages.glideins import (
     Demand,
     FreeSlot,
     Grant,
+    Headroom,
     Need,
     Offer,
-    Room,
     Shape,
     Sizing,
     Starting,
@@ -18,7 +18,7 @@ from glideway.common.messages.glideins import (
 )
 
 HOUR = 3600
-PLENTY = Room(10**6, 10**6, 10**6)
+PLENTY = Headroom(10**6, 10**6, 10**6)
 SIZED = Sizing(Shape(0), Shape(16, 64_000, 100_000, 2, 20 * HOUR))
 NODE = Sizing(Shape(0), Shape(8, 16_000, 100_000, 0, 20 * HOUR), fixed=True)
 GPU_NODE = Sizing(Shape(0), replace(NODE.largest, gpus=2), fixed=True)

@@ -10,9 +10,9 @@ from glideway.common.messages.glideins import (
     Cohort,
     Demand,
     FreeSlot,
+    Headroom,
     Need,
     Offer,
-    Room,
     Shape,
     Sizing,
     Starting,
@@ -64,7 +64,7 @@ def supplies(draw, honest=False):
             starting = draw(st.lists(st.builds(Starting, st.just("t"), counts, counts), max_size=1))
             allowed = draw(of([None, 0, 1]))
             cohorts[kind, shape] = Cohort(kind, shape, tuple(waiting), tuple(starting), allowed)
-    room = Room(999, 9999, 999) if honest else draw(st.builds(Room, counts, counts, counts))
+    room = Headroom(999, 9999, 999) if honest else draw(st.builds(Headroom, counts, counts, counts))
     return Supply(ledger="l", serial=0, room=room, offers=offers, cohorts=list(cohorts.values()))
 
 
@@ -115,7 +115,7 @@ def test_without_demand_nothing_is_kept(pool):
 def test_fresh_sites_cover_the_demand_once(rooms, count, job):
     pool = {
         str(n): Supply(
-            ledger="l", serial=0, room=Room(99, 999, 99), offers=[Offer("a", SIZINGS[0], room)]
+            ledger="l", serial=0, room=Headroom(99, 999, 99), offers=[Offer("a", SIZINGS[0], room)]
         )
         for n, room in enumerate(rooms)
     }

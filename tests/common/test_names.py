@@ -3,7 +3,7 @@ import re
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.tally import advance
+from glideway.client.monitoring.tally import advance
 from glideway.common.messages.names import escape
 from glideway.common.text import printable
 from glideway.server.sinks.graphite.series import gauges

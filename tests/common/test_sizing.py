@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.glideins.settings import Kind
+from glideway.client.glidein_settings import Kind
 from glideway.common.allocation.demand_file import read_needs
 from glideway.common.allocation.sizing import allows, jobs_that_fit, size_for
 from glideway.common.errors import ConfigError

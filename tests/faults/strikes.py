@@ -37,7 +37,7 @@ def kill_client(world, site, chance):
 
 def kill_dispatcher(world, site, chance):
     def dispatchers():
-        ours = ["glideway.client.localqueue.dispatcher", str(site.queue.folder)]
+        ours = ["glideway.client.schedulers.local.dispatcher", str(site.queue.folder)]
         everyone = psutil.process_iter(["cmdline"])
         return {each for each in everyone if (each.info["cmdline"] or [])[2:4] == ours}
 

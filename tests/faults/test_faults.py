@@ -8,9 +8,9 @@ import sys
 import psutil
 import pytest
 
-from glideway.client.localqueue.model import JobSpec
+from glideway.client.delivery.rpc_client import call
+from glideway.client.schedulers.local.model import JobSpec
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import call
 from glideway.common.messages.report import Resources
 from tests.faults.evidence import acknowledged, await_reports, count, settle
 from tests.faults.strikes import FAULTS

@@ -9,10 +9,10 @@ import struct
 import subprocess
 import threading
 
-from glideway.client.localqueue.queue import LocalQueue
-from glideway.client.localqueue.table import open_table
+from glideway.client.delivery.rpc_client import call
+from glideway.client.schedulers.local.queue import LocalQueue
+from glideway.client.schedulers.local.table import open_table
 from glideway.client.settings import ClientSettings, LocalSettings
-from glideway.client.uplink import call
 from tests.relay import Relay
 from tests.support import GLIDEWAY, eventually, free_port, is_listening, write_command
 

@@ -9,9 +9,9 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.machine_report import measure
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import State
-from glideway.client.usage import measure
 from glideway.common.errors import RejectedError
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.report import Amount, Resources

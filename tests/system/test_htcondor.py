@@ -11,10 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.base import Account
-from glideway.client.schedulers.htcondor import HTCondor, Question
 from glideway.client.schedulers.htcondor import query as htcondor_query
+from glideway.client.schedulers.htcondor.adapter import HTCondor, Question
 from glideway.client.settings import ClientSettings, HTCondorSettings
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Amount, Resources

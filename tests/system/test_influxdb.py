@@ -5,8 +5,8 @@ import time
 
 import pytest
 
+from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import call
 from glideway.common.messages.report import Section
 from glideway.common.messages.statistics import FinishedJob, JobsCall, JobsReceipt
 from glideway.common.text import printable

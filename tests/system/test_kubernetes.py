@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from glideway.client import schedulers
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.kubernetes import api
 from glideway.client.settings import ClientSettings, KubernetesSettings, Toleration
 from glideway.client.tags import new_tag

@@ -8,7 +8,7 @@ import pytest
 
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import SinkError
-from glideway.common.messages.machine_report import GroupUsage, Usage
+from glideway.common.messages.machine_report import GroupUsage, MachineReport
 from glideway.server.sinks.machine_reports import kbase
 from glideway.server.sinks.machine_reports.opensearch import OpenSearch
 from tests.builders import report
@@ -146,7 +146,7 @@ def test_every_kbase_key_reaches_both_services(site, opensearch, logstash, tmp_p
 
 
 def lines_of(settings, groups):
-    return kbase.lines("cedar", Usage(1_800_000_000, groups), 1_800_000_000, settings)
+    return kbase.lines("cedar", MachineReport(1_800_000_000, groups), 1_800_000_000, settings)
 
 
 def test_odd_names_are_found_exactly_and_a_repeat_counts_once(opensearch):
@@ -188,7 +188,9 @@ def test_a_partly_failed_bulk_is_noticed(opensearch, pool, tmp_path, start_serve
 
     (tmp_path / "server.toml").write_text(table)
     server = start_server("--no-auth", "--config", tmp_path / "server.toml")
-    server.send("cedar", report(usage=Usage(time.time(), {"8": GroupUsage(), "njs": GroupUsage()})))
+    server.send(
+        "cedar", report(usage=MachineReport(time.time(), {"8": GroupUsage(), "njs": GroupUsage()}))
+    )
     (sink,) = eventually(lambda: [s for s in server.status()["sinks"] if s["error"]], 60)
     assert "set aside in the log: 1" in sink["error"]
     assert "mapper_parsing_exception" in sink["error"]

@@ -9,8 +9,8 @@ import urllib.request
 
 import pytest
 
+from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import call
 from glideway.common.messages.calls import DemandCall, Receipt, ReportCall
 from glideway.common.messages.glideins import Need, Shape
 from tests.full_report import ODD_NAMES, full_report

@@ -10,7 +10,7 @@ import time
 import msgspec
 import pytest
 
-from glideway.client.amqp import BrokerUplink
+from glideway.client.delivery.amqp import BrokerClient
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import LinkError
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
@@ -178,7 +178,7 @@ def test_a_message_stays_with_the_broker_until_it_is_stored(galaxy):
 
 def test_a_report_that_the_broker_does_not_have_is_an_error(galaxy, tmp_path):
     app = write_app(tmp_path / "app.yml", galaxy.broker.url("de01"))
-    uplink = BrokerUplink(ClientSettings(pulsar_config=app, network_timeout=3))
+    uplink = BrokerClient(ClientSettings(pulsar_config=app, network_timeout=3))
 
     async def send_through_faults():
         await uplink.connect()

@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from glideway.client.schedulers.slurm import Slurm
+from glideway.client.schedulers.slurm.adapter import Slurm
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import State
 from glideway.common.messages.report import Resources

@@ -9,8 +9,8 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
-from glideway.client.glideins.ending import parse_ending
-from glideway.client.glideins.settings import S3Settings
+from glideway.client.glidein_settings import S3Settings
+from glideway.client.glideins.logs import parse_ending
 from glideway.common.allocation.sizing import usable_time
 from tests.support import eventually, is_gone
 from tests.system.htcondor import USER, as_user, condor, condor_q, pool  # noqa: F401

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from glideway.client.glideins import jobscript, pooltoken
-from glideway.client.glideins.ending import parse_ending
-from glideway.client.glideins.settings import GlideinSettings, Kind
+from glideway.client.glidein_settings import GlideinSettings, Kind
+from glideway.client.glideins.logs import parse_ending
+from glideway.client.glideins.worker import job_script, pool_token
 from glideway.client.settings import ClientSettings
 from glideway.common.messages.glideins import MAX_LOG_TAIL, Shape
 from tests.support import eventually
@@ -65,9 +65,9 @@ class Site:
     def script(self, shape=SHAPE, site="cedar", shares_files=True, name=None, **settings):
         usual = {"collector": "127.0.0.1:9618", "idle_exit": 5, "scratch_dir": str(self.scratch)}
         glideins = GlideinSettings({"main": Kind()}, pool_token_file=self.token, **usual | settings)
-        pooltoken.check(glideins, time.time())
+        pool_token.check(glideins, time.time())
         client = ClientSettings(site=site, glideins=glideins)
-        body, _ = jobscript.render(client, "main", shape, TAG, shares_files=shares_files)
+        body, _ = job_script.render(client, "main", shape, TAG, shares_files=shares_files)
         return self.write(name or f"glidein{len(self.glideins)}.sh", f"#!/bin/bash\n{body}")
 
     def start(self, options=None, **settings):

@@ -3,9 +3,9 @@
 import math
 import re
 
-from glideway.client.glideins.launch import Launch
+from glideway.client.schedulers.command import last_id
 from glideway.client.schedulers.gridengine.format import Complexes
-from glideway.client.schedulers.submitting import last_id
+from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 from glideway.common.runner import CommandError
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from classad2 import ClassAd, ClassAdException, ExprTree
 
-from glideway.client.schedulers.htcondor import DEFAULT_PARTITION, Question
+from glideway.client.schedulers.htcondor.adapter import DEFAULT_PARTITION, Question
 from glideway.client.snapshot import Job, Node, State
 from glideway.common.messages.fields import MAX_NAME
 from glideway.common.messages.report import Resources

@@ -8,7 +8,7 @@ import classad2
 import htcondor2
 import msgspec
 
-from glideway.client.schedulers.htcondor import Change, Outcome
+from glideway.client.schedulers.htcondor.adapter import Change, Outcome
 from glideway.client.schedulers.htcondor.compat import FAILURES, logged_in
 from glideway.client.schedulers.htcondor.query import find_schedd, owned_by
 from glideway.common.errors import SchedulerError

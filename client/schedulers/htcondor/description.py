@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from glideway.client.glideins.launch import Launch
+from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 
 _SIZE = (

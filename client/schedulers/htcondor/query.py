@@ -12,7 +12,8 @@ import msgspec
 from classad2 import ClassAd
 from htcondor2 import QueryOpt, Schedd
 
-from glideway.client.schedulers.htcondor import Listing, Question, ads, usage
+from glideway.client.schedulers.htcondor import ads, usage
+from glideway.client.schedulers.htcondor.adapter import Listing, Question
 from glideway.client.schedulers.htcondor.compat import FAILURES, logged_in
 from glideway.client.snapshot import Job, Node, State
 from glideway.common.errors import SchedulerError

@@ -5,9 +5,9 @@ from collections.abc import Iterable
 
 from classad2 import ClassAd
 
+from glideway.client.monitoring.machine_report import add_up
 from glideway.client.schedulers.htcondor import ads
 from glideway.client.snapshot import Node, NodeUsage
-from glideway.client.usage import add_up
 from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.machine_report import Amounts
 

@@ -9,7 +9,7 @@ from urllib.parse import urlencode, urlsplit
 import msgspec
 from msgspec import Struct, field
 
-from glideway.client.schedulers.cancelling import batches
+from glideway.client.schedulers.command import batches
 from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError, Runner
 

@@ -4,8 +4,8 @@ import base64
 import json
 from typing import Any
 
-from glideway.client.glideins.launch import Launch
 from glideway.client.schedulers.kubernetes.pods import TAG_LABEL
+from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import KubernetesSettings, Toleration
 from glideway.common.errors import RejectedError
 

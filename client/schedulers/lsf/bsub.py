@@ -3,8 +3,8 @@
 import re
 from itertools import pairwise
 
-from glideway.client.glideins.launch import Launch
-from glideway.client.schedulers.submitting import last_id
+from glideway.client.schedulers.command import last_id
+from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 from glideway.common.runner import CommandError
 

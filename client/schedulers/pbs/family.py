@@ -8,15 +8,23 @@ from collections.abc import Sequence
 
 import msgspec
 
-from glideway.client.glideins.launch import Launch
 from glideway.client.schedulers.base import Scheduler
-from glideway.client.schedulers.cancelling import NOT_HELD, batches, ours, run_each, try_each
+from glideway.client.schedulers.command import (
+    NOT_HELD,
+    batches,
+    inherited_environment,
+    make_log_dir,
+    ours,
+    rejected_if,
+    run_each,
+    try_each,
+)
+from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
 from glideway.client.schedulers.pbs.jobs import Records, name_for, to_jobs
 from glideway.client.schedulers.pbs.nodes import Queues
 from glideway.client.schedulers.pbs.qsub import Qsub, is_refusal, parse_reply
 from glideway.client.schedulers.pbs.values import Attributes, is_true, text_at
-from glideway.client.schedulers.submitting import inherited_environment, make_log_dir, rejected_if
 from glideway.client.snapshot import Job, Node, Snapshot
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Resources

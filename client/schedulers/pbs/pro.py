@@ -3,7 +3,7 @@
 import shutil
 import time
 
-from glideway.client.schedulers.cancelling import IDS_PER_CALL, batches
+from glideway.client.schedulers.command import IDS_PER_CALL, batches
 from glideway.client.schedulers.parsing import noting
 from glideway.client.schedulers.pbs.family import PbsFamily
 from glideway.client.schedulers.pbs.formats import Listing, from_json, queue_from_json

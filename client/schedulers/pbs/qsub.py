@@ -5,9 +5,9 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from glideway.client.glideins.launch import Launch
+from glideway.client.schedulers.command import last_id, surely_refused
+from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.pbs.jobs import JOB_ID, name_for
-from glideway.client.schedulers.submitting import last_id, surely_refused
 from glideway.common.errors import RejectedError
 from glideway.common.runner import CommandError
 

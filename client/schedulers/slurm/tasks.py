@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from glideway.client.schedulers.cancelling import batches
+from glideway.client.schedulers.command import batches
 from glideway.client.snapshot import Job, State
 
 TASK_COLUMNS = ("JobID", "ArrayJobID", "ArrayTaskID", "State", "PriorityLong", "Name")

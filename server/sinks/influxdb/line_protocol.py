@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from glideway.common.messages.statistics import DestinationState, Row, Stats
+from glideway.common.messages.statistics import DestinationState, Stats, StatsRow
 from glideway.common.text import printable
 
 Value = float | bool | str | None
@@ -44,7 +44,7 @@ def statistics_lines(stats: Stats) -> Iterator[str]:
         yield from filter(None, _destination_lines(state, stats.time))
 
 
-def row_fields(row: Row) -> dict[str, Value]:
+def row_fields(row: StatsRow) -> dict[str, Value]:
     times = {
         f"{name}_{kind}": getattr(spread, figure, None)
         for kind, spread in (("queue", row.queue_time), ("run", row.run_time))

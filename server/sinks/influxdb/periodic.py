@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from glideway.common.messages.names import PYGLIDEIN_SITE
-from glideway.common.messages.statistics import DestinationState, Row, Stats
+from glideway.common.messages.statistics import DestinationState, Stats, StatsRow
 from glideway.common.messages.status import SiteState
 from glideway.server import sites, tokens
 from glideway.server.settings import Destination
@@ -55,7 +55,7 @@ def statistics_page(store: Store, after: Key, now: float) -> Stats:
     return page
 
 
-def _rows(tables: Tables, after: Key) -> Iterator[Row]:
+def _rows(tables: Tables, after: Key) -> Iterator[StatsRow]:
     last_name, last_tool = after
     for name in tables.destinations():
         if name > last_name and (total := tables.all_tools(name)):

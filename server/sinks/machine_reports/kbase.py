@@ -6,13 +6,15 @@ from datetime import UTC, datetime
 from typing import Any
 
 from glideway.common.config.machine_reports import MachineReportSettings
-from glideway.common.messages.machine_report import Amounts, GroupUsage, Usage, period_start
+from glideway.common.messages.machine_report import Amounts, GroupUsage, MachineReport, period_start
 
 Line = dict[str, Any]
 TYPE = "schedulermetrics2"
 
 
-def lines(site: str, usage: Usage, time: float, settings: MachineReportSettings) -> list[Line]:
+def lines(
+    site: str, usage: MachineReport, time: float, settings: MachineReportSettings
+) -> list[Line]:
     """One for each group. Lines of the same group and period have the same `report_id`."""
     environment = settings.environment or site
     period = period_start(usage.time, settings.interval)

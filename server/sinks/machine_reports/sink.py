@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 from msgspec.structs import replace
 
 from glideway.common.config.machine_reports import MachineReportSettings
-from glideway.common.messages.machine_report import Usage, period_start
+from glideway.common.messages.machine_report import MachineReport, period_start
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.machine_reports import kbase
@@ -65,7 +65,7 @@ class MachineReportSink(Sink):
                 for logged, usage in due:
                     self._send_once(store, logged.site, usage, logged.report.time)
 
-    def _send_once(self, store: Store, site: str, usage: Usage, at: float) -> None:
+    def _send_once(self, store: Store, site: str, usage: MachineReport, at: float) -> None:
         # By our clock, two reports of a site that is a little ahead may fall into one period.
         if abs(usage.time - at) > _TRUSTED_SKEW:
             usage = replace(usage, time=at)

@@ -8,7 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from glideway.client.glideins.settings import Kind
+from glideway.client.glidein_settings import Kind
 from glideway.client.snapshot import State
 from glideway.client.tags import tag_prefix
 from glideway.common.allocation.sizing import size_for

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.glideins import ledger, stop
-from glideway.client.glideins.settings import Kind
 from glideway.client.snapshot import State
 from glideway.common.allocation.sizing import size_for
 from glideway.common.errors import StateError

@@ -12,9 +12,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from glideway.client.glideins import jobscript
-from glideway.client.glideins.ending import parse_ending
-from glideway.client.glideins.settings import GlideinSettings, Kind
+from glideway.client.glidein_settings import GlideinSettings, Kind
+from glideway.client.glideins.logs import parse_ending
+from glideway.client.glideins.worker import job_script
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.sizing import usable_time
 from glideway.common.errors import ConfigError
@@ -28,7 +28,7 @@ SHAPE = Shape(2, 4096, 10, 0, 3600)
 def render(shape=SHAPE, kind=None, shares_files=True, **values):
     glideins = GlideinSettings({"main": kind or Kind()}, collector="127.0.0.1:1", **values)
     client = ClientSettings(site="cedar", glideins=glideins)
-    return jobscript.render(client, "main", shape, TAG, shares_files=shares_files)
+    return job_script.render(client, "main", shape, TAG, shares_files=shares_files)
 
 
 class Node:
@@ -186,11 +186,13 @@ def test_a_worker_takes_no_gpus_that_may_be_anothers(node):
 @given(st.integers(10, 365 * 86400))
 @settings(derandomize=True)
 def test_retirement_leaves_time_to_start_and_to_leave(walltime):
-    assert usable_time(walltime) < jobscript.lifetime(walltime) < walltime
+    assert usable_time(walltime) < job_script.lifetime(walltime) < walltime
 
 
 def test_the_shipped_scripts_pass_shellcheck():
     shellcheck = shutil.which("shellcheck", path=Path(sys.executable).parent) or "shellcheck"
-    scripts = [path for path in files("glideway.client.glideins").iterdir() if path.suffix == ".sh"]
+    scripts = [
+        path for path in files("glideway.client.glideins.worker").iterdir() if path.suffix == ".sh"
+    ]
     done = subprocess.run([shellcheck, *scripts], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

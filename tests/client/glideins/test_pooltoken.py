@@ -5,8 +5,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from glideway.client.glideins import pooltoken
-from glideway.client.glideins.settings import GlideinSettings, Kind
+from glideway.client.glidein_settings import GlideinSettings, Kind
+from glideway.client.glideins.worker import pool_token
 from glideway.common.errors import ConfigError
 
 NOW = 1_800_000_000
@@ -33,14 +33,14 @@ def holding(folder, text, encoding="utf-8"):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_reads_the_expiry_however_the_file_was_saved(tmp_path, encoding):
     site = holding(tmp_path, f"# ours\r\n\r\n {token(exp=NOW + 601)} \r\n", encoding)
-    pooltoken.check(site, NOW)
-    assert pooltoken.expiry(site) == NOW + 601
+    pool_token.check(site, NOW)
+    assert pool_token.expiry(site) == NOW + 601
 
 
 def test_a_token_may_never_expire(tmp_path):
     site = holding(tmp_path, token(scope="condor:/READ condor:/ADVERTISE_STARTD"))
-    pooltoken.check(site, NOW)
-    assert pooltoken.expiry(site) is None
+    pool_token.check(site, NOW)
+    assert pool_token.expiry(site) is None
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_token_may_never_expire(tmp_path):
 )
 def test_names_the_problem_and_the_mend_but_not_the_token(tmp_path, text, problem):
     with pytest.raises(ConfigError, match=f"{problem}.*condor_token_create") as caught:
-        pooltoken.check(holding(tmp_path, text), NOW)
+        pool_token.check(holding(tmp_path, text), NOW)
     assert text not in str(caught.value)
 
 
@@ -67,26 +67,26 @@ def test_names_the_setting_of_a_missing_file(tmp_path, setting):
     path = tmp_path / "absent"
     site = glideins(**{setting: [path] if setting == "health_checks" else path})
     with pytest.raises(ConfigError, match=f"absent.*`{setting}`"):
-        pooltoken.check(site, NOW)
-    assert pooltoken.expiry(site) is None
+        pool_token.check(site, NOW)
+    assert pool_token.expiry(site) is None
 
 
 def test_a_token_in_place_of_its_file_is_not_quoted(tmp_path):
     with pytest.raises(ConfigError, match="name of a file") as caught:
-        pooltoken.check(glideins(pool_token_file=tmp_path / token()), NOW)
+        pool_token.check(glideins(pool_token_file=tmp_path / token()), NOW)
     assert token() not in str(caught.value)
 
 
 def test_only_our_worker_with_our_authentication_needs_a_token(tmp_path):
     with pytest.raises(ConfigError, match="pool_token_file"):
-        pooltoken.check(glideins(), NOW)
+        pool_token.check(glideins(), NOW)
     (tmp_path / "start").touch()
-    pooltoken.check(glideins(start_script=tmp_path / "start"), NOW)
-    pooltoken.check(glideins(condor_config={"SEC_CLIENT_AUTHENTICATION_METHODS": "SSL"}), NOW)
+    pool_token.check(glideins(start_script=tmp_path / "start"), NOW)
+    pool_token.check(glideins(condor_config={"SEC_CLIENT_AUTHENTICATION_METHODS": "SSL"}), NOW)
 
 
 @settings(derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.text() | st.binary().map(jwt))
 def test_anything_else_is_refused_plainly(tmp_path, text):
     with pytest.raises(ConfigError, match="IDTOKEN"):
-        pooltoken.check(holding(tmp_path, text), NOW)
+        pool_token.check(holding(tmp_path, text), NOW)

@@ -13,8 +13,8 @@ from types import SimpleNamespace
 import botocore.session
 import pytest
 
+from glideway.client.glidein_settings import S3Settings
 from glideway.client.glideins.s3 import HEAD_BYTES, TAIL_BYTES, LogStore
-from glideway.client.glideins.settings import S3Settings
 from glideway.common.errors import ConfigError, SinkError
 from tests.support import eventually, free_port, is_listening
 

@@ -5,9 +5,9 @@ import itertools
 import time
 from dataclasses import dataclass, replace
 
+from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins import ledger
 from glideway.client.glideins.factory import Factory
-from glideway.client.glideins.settings import GlideinSettings, Kind
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import State

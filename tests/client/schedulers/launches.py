@@ -2,8 +2,8 @@
 
 import secrets
 
-from glideway.client.glideins.launch import Launch
-from glideway.client.glideins.settings import Kind
+from glideway.client.glidein_settings import Kind
+from glideway.client.schedulers.launch import Launch
 from glideway.client.snapshot import State
 from glideway.common.messages.glideins import Shape
 

@@ -8,9 +8,9 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from glideway.client import schedulers
-from glideway.client.glideins.launch import Launch
-from glideway.client.glideins.settings import Kind
-from glideway.client.metrics import summarize
+from glideway.client.glidein_settings import Kind
+from glideway.client.monitoring.metrics import summarize
+from glideway.client.schedulers.launch import Launch
 from glideway.client.tags import new_tag
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape

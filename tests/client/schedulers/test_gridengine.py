@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from glideway.client.glideins import jobscript
-from glideway.client.glideins.launch import Launch
-from glideway.client.metrics import summarize
-from glideway.client.schedulers.gridengine import GridEngine, qsub
+from glideway.client.glideins.worker import job_script
+from glideway.client.monitoring.machine_report import measure
+from glideway.client.monitoring.metrics import summarize
+from glideway.client.schedulers.gridengine import qsub
+from glideway.client.schedulers.gridengine.adapter import GridEngine
 from glideway.client.schedulers.gridengine.format import Complexes, parse_amount, parse_tasks
 from glideway.client.schedulers.gridengine.jobs import to_jobs, with_details
 from glideway.client.schedulers.gridengine.listing import (
@@ -24,9 +25,9 @@ from glideway.client.schedulers.gridengine.listing import (
 )
 from glideway.client.schedulers.gridengine.nodes import open_queues, to_nodes
 from glideway.client.schedulers.gridengine.qacct import parse_finished
+from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import GridEngineSettings
 from glideway.client.snapshot import Job, Snapshot, State
-from glideway.client.usage import measure
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.report import Amount
@@ -282,7 +283,7 @@ def test_the_migrated_site_renders_valid_scripts(adapter, tmp_path):
     assert len(settings.glideins.partitions) == 6
     for name, kind in settings.glideins.partitions.items():
         shape = kind.sizing.largest
-        body, _ = jobscript.render(settings, name, shape, "the.tag", shares_files=True)
+        body, _ = job_script.render(settings, name, shape, "the.tag", shares_files=True)
         glideins = Launch("the.tag", kind, "", shape, 1, body, tmp_path)
         command, script = adapter.render(glideins).split("\n", 1)
         subprocess.run(["bash", "-n"], input=script, text=True, check=True)

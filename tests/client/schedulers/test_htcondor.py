@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.metrics import summarize
-from glideway.client.schedulers import htcondor
-from glideway.client.schedulers.htcondor import HTCondor, Listing, Question, with_ended
+from glideway.client.monitoring.metrics import summarize
+from glideway.client.schedulers.htcondor import adapter
+from glideway.client.schedulers.htcondor.adapter import HTCondor, Listing, Question, with_ended
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.common.errors import SchedulerError
@@ -251,7 +251,7 @@ def read_with(tmp_path, monkeypatch):
         answers = {"queue": empty, "history": empty, "slots": "echo []", **answers}
         cases = "".join(f"""*'"{topic}"'*) {line};; """ for topic, line in answers.items())
         write_command(tmp_path, "query", f'case "$1" in {cases} esac')
-        monkeypatch.setattr(htcondor, "QUERY_COMMAND", [str(tmp_path / "query")])
+        monkeypatch.setattr(adapter, "QUERY_COMMAND", [str(tmp_path / "query")])
         return HTCondor(ClientSettings(), Runner(timeout)).read(1)
 
     return read

@@ -2,8 +2,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import convert, to_builtins
 
+from glideway.client.monitoring.machine_report import measure
 from glideway.client.snapshot import Snapshot
-from glideway.client.usage import measure
 from glideway.common.messages.machine_report import Amounts, GroupUsage
 from tests.client.schedulers.test_htcondor import NOW, ODD_VALUES, classad2, slot
 from tests.support import shared_data

@@ -6,9 +6,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.metrics import summarize
-from glideway.client.schedulers import kubernetes
-from glideway.client.schedulers.kubernetes import Kubernetes, manifests, pods
+from glideway.client.monitoring.metrics import summarize
+from glideway.client.schedulers.kubernetes import adapter as kubernetes
+from glideway.client.schedulers.kubernetes import manifests, pods
+from glideway.client.schedulers.kubernetes.adapter import Kubernetes
 from glideway.client.schedulers.kubernetes.api import Page, decode
 from glideway.client.schedulers.kubernetes.objects import Machine, Pod, PodSpec
 from glideway.client.schedulers.kubernetes.quantities import amounts, thousandths

@@ -7,10 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from glideway.client.localqueue import files, table
-from glideway.client.localqueue.model import JobSpec, Outcome, Phase
-from glideway.client.localqueue.queue import MAX_QUEUED_JOBS, LocalQueue
-from glideway.client.schedulers.local import Local
+from glideway.client.schedulers.local import files, table
+from glideway.client.schedulers.local.adapter import Local
+from glideway.client.schedulers.local.model import JobSpec, Outcome, Phase
+from glideway.client.schedulers.local.queue import MAX_QUEUED_JOBS, LocalQueue
 from glideway.client.settings import ClientSettings, LocalSettings
 from glideway.client.snapshot import State
 from glideway.common.errors import SchedulerError

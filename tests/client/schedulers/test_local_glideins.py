@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from glideway.client.schedulers.local import Local
+from glideway.client.schedulers.local.adapter import Local
 from glideway.client.settings import ClientSettings, LocalSettings
 from glideway.client.snapshot import State
 from glideway.common.errors import RejectedError

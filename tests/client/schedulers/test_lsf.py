@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from glideway.client.glideins import jobscript
-from glideway.client.glideins.launch import Launch
+from glideway.client.glideins.worker import job_script
 from glideway.client.schedulers.base import Account
+from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.lsf import bsub
 from glideway.client.schedulers.lsf.format import parse_date, parse_records
 from glideway.client.schedulers.lsf.hosts import Host, Queue, parse_queues, served_hosts, to_nodes
@@ -288,7 +288,7 @@ def test_migrated_files_render_valid_scripts(site, tmp_path):
     settings, tag = loaded(real(site), tmp_path), "glideway.a.b.c"
     kind = settings.glideins.partitions["main"]
     shape = kind.sizing.largest
-    body, _ = jobscript.render(settings, "main", shape, tag, shares_files=True)
+    body, _ = job_script.render(settings, "main", shape, tag, shares_files=True)
     glidein = Launch(tag, kind, kind.queue, shape, 1, body, tmp_path)
     script = bsub.script(glidein)
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.pbs import pro
 from glideway.client.schedulers.pbs.formats import from_json, from_text, queue_from_json
 from glideway.client.schedulers.pbs.jobs import select_request, to_jobs

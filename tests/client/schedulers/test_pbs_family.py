@@ -6,11 +6,11 @@ import subprocess
 import pytest
 
 from glideway.client import schedulers
-from glideway.client.glideins import jobscript
-from glideway.client.glideins.launch import Launch
+from glideway.client.glideins.worker import job_script
 from glideway.client.migrate.convert import migrate
 from glideway.client.migrate.render import as_toml
-from glideway.client.schedulers import cancelling
+from glideway.client.schedulers import command as cancelling
+from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 from glideway.common.errors import RejectedError, SchedulerError
@@ -178,7 +178,7 @@ def test_migrated_sites_render_valid_scripts(tmp_path, site, kept):
     assert settings.glideins.partitions
     for name, kind in settings.glideins.partitions.items():
         shape, tag = kind.sizing.largest, "glideway.a.b.c"
-        body, _ = jobscript.render(settings, name, shape, tag, shares_files=True)
+        body, _ = job_script.render(settings, name, shape, tag, shares_files=True)
         text = adapter.render(Launch(tag, kind, "", shape, 1, body, tmp_path))
         subprocess.run(["bash", "-n"], input=text, text=True, check=True)
         head = list(itertools.takewhile(lambda line: line.startswith("#"), text.splitlines()))

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.schedulers.slurm import Slurm
+from glideway.client.schedulers.slurm.adapter import Slurm
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape

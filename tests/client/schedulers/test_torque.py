@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.pbs.jobs import nodes_request
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Amount, Resources

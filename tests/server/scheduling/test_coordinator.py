@@ -4,10 +4,10 @@ import time
 
 import pytest
 
-from glideway.client.glideins.settings import Kind
+from glideway.client.glidein_settings import Kind
 from glideway.common.allocation.sizing import size_for
 from glideway.common.messages.calls import ErrorCode
-from glideway.common.messages.glideins import Cohort, Offer, Room, Shape, Supply
+from glideway.common.messages.glideins import Cohort, Headroom, Offer, Shape, Supply
 from glideway.server.scheduling import downtimes
 from tests.builders import report, request
 
@@ -19,7 +19,7 @@ def supply(ledger="one", serial=0, waiting=0):
     cohorts = [Cohort("main", size_for(SIZING, Shape()), ((5, waiting),))] if waiting else []
     offers = [Offer("main", SIZING, room=100)]
     return Supply(
-        ledger=ledger, serial=serial, room=Room(99, 99, 0), offers=offers, cohorts=cohorts
+        ledger=ledger, serial=serial, room=Headroom(99, 99, 0), offers=offers, cohorts=cohorts
     )
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.common.errors import StateError
 from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.job_events import Start

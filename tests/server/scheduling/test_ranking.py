@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.metrics import summarize
+from glideway.client.monitoring.metrics import summarize
 from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.job_events import Finished, Start
 from glideway.common.messages.report import Report

@@ -8,7 +8,7 @@ import pytest
 
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import SinkError
-from glideway.common.messages.machine_report import GroupUsage, Usage
+from glideway.common.messages.machine_report import GroupUsage, MachineReport
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders
 from glideway.server.sinks.machine_reports import kbase
@@ -26,7 +26,7 @@ BUSY = {"status": 429, "error": {"type": "es_rejected_execution_exception"}}
 
 def at(minute, ahead=0):
     time = NOW + 60 * minute
-    return report(time=time, usage=Usage(time + ahead, {ODD: GroupUsage(idle=minute)}))
+    return report(time=time, usage=MachineReport(time + ahead, {ODD: GroupUsage(idle=minute)}))
 
 
 def server_settings(folder, listener):
@@ -97,7 +97,7 @@ def bulk(*results):
 
 def send_two(search, **settings):
     table = MachineReportSettings(opensearch=search.url, **settings)
-    usage = Usage(NOW, {"a": GroupUsage(), "b": GroupUsage()})
+    usage = MachineReport(NOW, {"a": GroupUsage(), "b": GroupUsage()})
     return OpenSearch(table).send(kbase.lines("cedar", usage, NOW, table))
 
 

@@ -14,7 +14,8 @@ import htcondor2
 from classad2 import ClassAd, ExprTree
 from htcondor2 import QueryOpt
 
-from glideway.client.schedulers.htcondor import CHANGE_COMMAND, QUERY_COMMAND, change, query
+from glideway.client.schedulers.htcondor import change, query
+from glideway.client.schedulers.htcondor.adapter import CHANGE_COMMAND, QUERY_COMMAND
 from glideway.common.runner import CommandError
 from tests.client.schedulers.standins import StandIn, remembered
 

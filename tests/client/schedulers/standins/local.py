@@ -2,10 +2,10 @@
 
 from contextlib import contextmanager
 
-from glideway.client.localqueue.model import Outcome, Phase
-from glideway.client.localqueue.queue import LocalQueue
-from glideway.client.localqueue.table import open_table
-from glideway.client.schedulers.local import Local
+from glideway.client.schedulers.local.adapter import Local
+from glideway.client.schedulers.local.model import Outcome, Phase
+from glideway.client.schedulers.local.queue import LocalQueue
+from glideway.client.schedulers.local.table import open_table
 from glideway.client.settings import ClientSettings, LocalSettings
 from tests.client.schedulers.standins import StandIn
 

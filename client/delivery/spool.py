@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from glideway.client import clock
-from glideway.client.tally import Tally
+from glideway.client.delivery import clock
+from glideway.client.monitoring.tally import Tally
 from glideway.common.errors import ConfigError, StateError
 from glideway.common.messages.report import Report
 from glideway.common.storage.lock import FolderLock

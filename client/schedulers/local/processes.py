@@ -10,8 +10,8 @@ from collections.abc import Collection
 
 import psutil
 
-from glideway.client.localqueue.files import JobFiles, try_lock
-from glideway.client.localqueue.model import JobSpec, LocalJob
+from glideway.client.schedulers.local.files import JobFiles, try_lock
+from glideway.client.schedulers.local.model import JobSpec, LocalJob
 
 TOKEN_VARIABLE = "GLIDEWAY_LOCAL_TOKEN"
 

@@ -31,7 +31,7 @@ class ServerDownError(LinkError):
     """Nothing listens there, so another kind of link would fare no better."""
 
 
-class Link(Protocol):
+class Transport(Protocol):
     name: str
 
     async def exchange(self, request: Message) -> Message: ...
@@ -114,7 +114,7 @@ class _Resolver(Resolver):
         return [(each[0], each[4]) for each in found]
 
 
-class WebSocketLink:
+class WebSocketTransport:
     name = "WebSocket"
 
     def __init__(
@@ -180,7 +180,7 @@ class _NoRedirects(urllib.request.HTTPRedirectHandler):
         """A redirect would hand our token to another host."""
 
 
-class PostLink:
+class PostTransport:
     """Uses urllib, since Tornado's own HTTP client knows no proxies."""
 
     name = "POST"

@@ -8,12 +8,11 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 
-from glideway.client.glideins.launch import Launch
-from glideway.client.localqueue.model import JobSpec, LocalJob, Outcome, Phase, left_over
-from glideway.client.localqueue.queue import LocalQueue
 from glideway.client.schedulers.base import Scheduler
-from glideway.client.schedulers.cancelling import ours
-from glideway.client.schedulers.submitting import inherited_environment, make_log_dir
+from glideway.client.schedulers.command import inherited_environment, make_log_dir, ours
+from glideway.client.schedulers.launch import Launch
+from glideway.client.schedulers.local.model import JobSpec, LocalJob, Outcome, Phase, left_over
+from glideway.client.schedulers.local.queue import LocalQueue
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError, StateError

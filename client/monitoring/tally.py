@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from glideway.client.metrics import reported_name, summarize
+from glideway.client.monitoring.metrics import reported_name, summarize
 from glideway.client.snapshot import Snapshot
 from glideway.common.messages.report import Section
 

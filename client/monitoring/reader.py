@@ -6,17 +6,17 @@ import time
 from collections.abc import Callable
 
 from glideway.client import schedulers
-from glideway.client.events import OVERLAP, fresh_events, to_finished, to_starts
-from glideway.client.metrics import MAX_PARTITIONS, summarize
+from glideway.client.monitoring.job_events import OVERLAP, fresh_events, to_finished, to_starts
+from glideway.client.monitoring.machine_report import measure
+from glideway.client.monitoring.metrics import MAX_PARTITIONS, summarize
+from glideway.client.monitoring.tally import Tally, advance
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Snapshot
-from glideway.client.tally import Tally, advance
-from glideway.client.usage import measure
 from glideway.common import VERSION
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.job_events import MAX_FINISHED
-from glideway.common.messages.machine_report import Usage, period_start
+from glideway.common.messages.machine_report import MachineReport, period_start
 from glideway.common.messages.report import MAX_NOTES, Report
 from glideway.common.runner import Overrides, Runner
 
@@ -54,10 +54,10 @@ class Reader:
             tally.usage_period = self._add_usage(report, before.usage_period if before else 0)
         return report, tally, snapshot
 
-    def read_usage(self, now: float) -> tuple[Usage, list[str]]:
+    def read_usage(self, now: float) -> tuple[MachineReport, list[str]]:
         """A machine report, and what is missing from it. Raises SchedulerError."""
         report, snapshot = _readable(*self._attempt(self.scheduler.read_in_detail))
-        return Usage(now, measure(snapshot)), report.notes
+        return MachineReport(now, measure(snapshot)), report.notes
 
     def _add_usage(self, report: Report, last_period: int) -> int:
         """Returns the last period that has its machine report."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.glidein_settings import GlideinSettings
 from glideway.common.messages.glideins import Shape
 
 _SELF_CONTAINED = """

@@ -8,8 +8,8 @@ from importlib.resources import files
 from pathlib import Path
 from shlex import quote
 
-from glideway.client.glideins import condorconfig
-from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.glidein_settings import GlideinSettings
+from glideway.client.glideins.worker import condor_config
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.sizing import usable_time
 from glideway.common.errors import ConfigError
@@ -102,8 +102,8 @@ def _worker_variables(
         "image": quote(glideins.image or ""),
         "apptainer": quote(glideins.apptainer),
         "binds": _array(glideins.image_binds),
-        "condor_config": _array(condorconfig.lines(glideins, site, shape, tag)),
-        "site_config": _array(condorconfig.assignments(glideins.condor_config)),
+        "condor_config": _array(condor_config.lines(glideins, site, shape, tag)),
+        "site_config": _array(condor_config.assignments(glideins.condor_config)),
     }
 
 
@@ -136,4 +136,4 @@ def _array(items: Iterable[str]) -> str:
 
 @cache
 def _shipped(name: str) -> str:
-    return files("glideway.client.glideins").joinpath(name).read_text(encoding="utf-8")
+    return files("glideway.client.glideins.worker").joinpath(name).read_text(encoding="utf-8")

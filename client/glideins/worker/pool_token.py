@@ -8,8 +8,8 @@ from pathlib import Path
 
 import msgspec
 
-from glideway.client.glideins.jobscript import needed_files
-from glideway.client.glideins.settings import GlideinSettings
+from glideway.client.glidein_settings import GlideinSettings
+from glideway.client.glideins.worker.job_script import needed_files
 from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError
 

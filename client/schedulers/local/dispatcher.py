@@ -12,10 +12,10 @@ import threading
 import time
 from pathlib import Path
 
-from glideway.client.localqueue import processes
-from glideway.client.localqueue.files import JobFiles, is_locked, try_lock
-from glideway.client.localqueue.model import LocalJob, Outcome, Phase, fits, left_over
-from glideway.client.localqueue.table import Table, open_table
+from glideway.client.schedulers.local import processes
+from glideway.client.schedulers.local.files import JobFiles, is_locked, try_lock
+from glideway.client.schedulers.local.model import LocalJob, Outcome, Phase, fits, left_over
+from glideway.client.schedulers.local.table import Table, open_table
 
 LOCK_NAME = "dispatcher.lock"
 GRACE_SECONDS = 5  # between SIGTERM and SIGKILL

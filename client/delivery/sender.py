@@ -3,10 +3,10 @@
 import asyncio
 import logging
 
-from glideway.client.amqp import BrokerUplink
+from glideway.client.delivery.amqp import BrokerClient
+from glideway.client.delivery.rpc_client import RpcClient
+from glideway.client.delivery.spool import Spool
 from glideway.client.settings import ClientSettings
-from glideway.client.spool import Spool
-from glideway.client.uplink import Uplink
 from glideway.common.errors import BusyError, GlidewayError, RpcError
 from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.report import Report
@@ -16,11 +16,11 @@ log = logging.getLogger(__name__)
 _BATCH = 100
 
 
-class Courier:
+class Sender:
     def __init__(self, settings: ClientSettings, spool: Spool) -> None:
         self._spool = spool
         self._work = asyncio.Event()
-        kind = BrokerUplink if settings.pulsar_config else Uplink
+        kind = BrokerClient if settings.pulsar_config else RpcClient
         self.uplink = kind(settings, on_close=self.wake)
         self._backoff = Backoff(first=1, longest=min(60, max(5, settings.interval)))
         self.trouble = ErrorLatch(log, "reports reach the server again")

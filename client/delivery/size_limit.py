@@ -10,7 +10,7 @@ _ENVELOPE_BYTES = 16384
 _LEAST_NEEDED_FIRST = "starts", "watched", "failures", "finished", "usage", "supply", "partitions"
 
 
-def make_fit(report: Report) -> None:
+def enforce_limits(report: Report) -> None:
     """Leaves out each part that is out of range or too large, with a note."""
     if _fault(report):
         _drop_invalid(report)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import astuple
 
-from glideway.client.metrics import by_partition, rank_partitions, reported_name
+from glideway.client.monitoring.metrics import by_partition, rank_partitions, reported_name
 from glideway.client.snapshot import Job, Node, NodeUsage, Snapshot, State
 from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.machine_report import MAX_GROUPS, Amounts, GroupUsage

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import msgspec
 
+from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.settings import ClientSettings
-from glideway.client.uplink import Uplink
 from glideway.common.amqp import SiteQueue, import_kombu
 from glideway.common.config.pulsar import Broker, read_pulsar_config
 from glideway.common.errors import ConfigError
@@ -26,7 +26,7 @@ def broker_of(settings: ClientSettings) -> Broker:
     return broker
 
 
-class BrokerUplink(Uplink):
+class BrokerClient(RpcClient):
     """Nothing comes back this way: a receipt says that the broker has the report on disk."""
 
     _queue: SiteQueue | None = None

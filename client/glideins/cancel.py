@@ -14,7 +14,7 @@ from glideway.common.messages.glideins import Decision
 STUCK_AFTER = 1800  # held for this long, or running this far past its walltime
 
 
-class Withdrawals:
+class Cancellations:
     """Only jobs that bear our tag and belong to our account ever get here."""
 
     def __init__(self, ledger: Ledger, jobs: Mapping[str, list[Job]]) -> None:

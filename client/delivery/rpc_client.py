@@ -10,7 +10,14 @@ from typing import TypeVar
 import jsonrpcclient
 import msgspec
 
-from glideway.client.links import Endpoint, Link, Message, PostLink, ServerDownError, WebSocketLink
+from glideway.client.delivery.transports import (
+    Endpoint,
+    Message,
+    PostTransport,
+    ServerDownError,
+    Transport,
+    WebSocketTransport,
+)
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import LinkError, RpcError
 from glideway.common.eventloop import in_daemon_thread
@@ -25,12 +32,12 @@ _RETRY_WEBSOCKET_AFTER = 900
 _CHOOSE_AGAIN_AFTER = 5  # intervals
 
 
-class Uplink:
+class RpcClient:
     """One call at a time. After a LinkError, the next call connects anew."""
 
     def __init__(self, settings: ClientSettings, on_close: Callable[[], None] = lambda: None):
         self._settings, self._on_close = settings, on_close
-        self._link: Link | None = None
+        self._link: Transport | None = None
         self._url, self.standby = settings.servers[0], False  # of the latest link
         self._detour = ErrorLatch(log, "back at the active server")
         self._opened = 0.0
@@ -80,19 +87,19 @@ class Uplink:
         if link:
             link.close()
 
-    async def _connected(self) -> Link:
+    async def _connected(self) -> Transport:
         age = time.monotonic() - self._opened
-        if age > _RETRY_WEBSOCKET_AFTER and isinstance(self._link, PostLink):
+        if age > _RETRY_WEBSOCKET_AFTER and isinstance(self._link, PostTransport):
             self.close()
         first_choice = self._url == self._settings.servers[0] and not self.standby
         # A server that becomes a standby closes its WebSockets; over POST we have to ask.
-        settled = first_choice and isinstance(self._link, WebSocketLink)
+        settled = first_choice and isinstance(self._link, WebSocketTransport)
         has_choice = len(self._settings.servers) > 1
         if has_choice and not settled and age > _CHOOSE_AGAIN_AFTER * self._settings.interval:
             self.close()
         return self._link or await self._choose()
 
-    async def _choose(self) -> Link:
+    async def _choose(self) -> Transport:
         """The first server that answers as active, or else the first standby."""
         servers = self._settings.servers
         if len(servers) == 1:
@@ -114,7 +121,7 @@ class Uplink:
         self._detour.update("; ".join([f"using the standby {standbys[0]}", *problems]))
         return await self._greet(standbys[0])
 
-    async def _greet(self, url: str) -> Link:
+    async def _greet(self, url: str) -> Transport:
         self._url = url
         link = await self._open()
         try:
@@ -127,18 +134,18 @@ class Uplink:
         self._link, self._opened, self.standby = link, time.monotonic(), welcome.standby
         return link
 
-    async def _open(self) -> Link:
+    async def _open(self) -> Transport:
         endpoint = await in_daemon_thread(lambda: Endpoint.read(self._settings, self._url))
         transport = self._settings.transport
         if transport == "none":
             raise LinkError('`transport` is "none", so no server is called')
         if transport == "websocket" or (transport == "auto" and not endpoint.proxies):
             try:
-                return await WebSocketLink(endpoint, self._notice, self._closed_by_peer).open()
+                return await WebSocketTransport(endpoint, self._notice, self._closed_by_peer).open()
             except LinkError as error:
                 if transport == "websocket" or isinstance(error, ServerDownError):
                     raise
-        return PostLink(endpoint)
+        return PostTransport(endpoint)
 
     def _notice(self, message: Message) -> None:
         if message["method"] == "allocation":  # a later server may send others
@@ -150,7 +157,7 @@ class Uplink:
         self._link = self._pushed = None
         self._on_close()
 
-    async def _call(self, link: Link, method: str, params: object, result: type[T]) -> T:
+    async def _call(self, link: Transport, method: str, params: object, result: type[T]) -> T:
         request = jsonrpcclient.request(method, msgspec.to_builtins(params))
         try:
             reply = jsonrpcclient.parse(await link.exchange(request))
@@ -179,7 +186,7 @@ def call(settings: ClientSettings, method: str, params: object, result: type[T])
     """One call on a connection of its own, for code without an event loop."""
 
     async def once() -> T:
-        with contextlib.closing(Uplink(settings)) as uplink:
+        with contextlib.closing(RpcClient(settings)) as uplink:
             return await uplink.call(method, params, result)
 
     return asyncio.run(once())

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from glideway.client.reading import Reader
+from glideway.client.monitoring.reader import Reader
 from glideway.client.snapshot import Snapshot, State
 from glideway.common import VERSION
 from glideway.common.runner import Exchange

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from glideway.client.metrics import reported_name
+from glideway.client.monitoring.metrics import reported_name
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.client.tags import tag_prefix
 from glideway.common.messages.fields import MAX_COUNT, MAX_TOOL

@@ -6,13 +6,13 @@ import logging
 import time
 from collections.abc import Callable
 
+from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.glideins.allocations import Allocations
 from glideway.client.glideins.factory import Factory
-from glideway.client.glideins.launch import Launch
 from glideway.client.glideins.s3 import LogStore
 from glideway.client.schedulers.base import Scheduler
+from glideway.client.schedulers.launch import Launch
 from glideway.client.snapshot import Snapshot
-from glideway.client.uplink import Uplink
 from glideway.common.allocation.wording import describe_decision, describe_failure
 from glideway.common.errors import BusyError, GlidewayError, SinkError
 from glideway.common.eventloop import in_daemon_thread
@@ -24,8 +24,8 @@ from glideway.common.text import printable
 log = logging.getLogger(__name__)
 
 
-class GlideinLoop:
-    def __init__(self, scheduler: Scheduler, uplink: Uplink, check_lock: Callable[[], None]):
+class GlideinCycle:
+    def __init__(self, scheduler: Scheduler, uplink: RpcClient, check_lock: Callable[[], None]):
         settings = scheduler.settings
         self._factory = Factory(scheduler, check_lock)
         self._allocations = Allocations(settings, uplink)
@@ -81,13 +81,13 @@ class GlideinLoop:
         self._logged = lines
 
 
-def rehearse(scheduler: Scheduler, snapshot: Snapshot) -> tuple[list[Decision], list[Launch]]:
+def dry_run_cycle(scheduler: Scheduler, snapshot: Snapshot) -> tuple[list[Decision], list[Launch]]:
     """What a cycle would do. Nothing changes, here or on the server."""
     factory = Factory(scheduler, check_lock=lambda: None)
     factory.observe(snapshot, dry_run=True)
 
     async def ask() -> Allocation:
-        with contextlib.closing(Uplink(scheduler.settings)) as uplink:
+        with contextlib.closing(RpcClient(scheduler.settings)) as uplink:
             allocations = Allocations(scheduler.settings, uplink)
             return await allocations.obtain(factory.supply(), may_call=True, dry_run=True)
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from glideway.client.localqueue.model import JobSpec, LocalJob, Outcome, Phase
+from glideway.client.schedulers.local.model import JobSpec, LocalJob, Outcome, Phase
 from glideway.common.messages.report import Resources
 from glideway.common.storage.sqlite import explained, open_database
 

@@ -1,1 +1,0 @@
-"""A small batch system for this machine. `queue.LocalQueue` is its interface."""

@@ -1,0 +1,1 @@
+"""Reads the queue, and computes the numbers of a report."""

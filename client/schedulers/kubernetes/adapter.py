@@ -1,0 +1,154 @@
+"""Kubernetes, through kubectl. Pods are the jobs, and namespaces the partitions."""
+
+import json
+import os
+import shutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+from glideway.client.schedulers.base import Scheduler
+from glideway.client.schedulers.command import ours, rejected_if, writing_to
+from glideway.client.schedulers.kubernetes import manifests, pods
+from glideway.client.schedulers.kubernetes.api import Api, Page, answered, decode, is_refusal
+from glideway.client.schedulers.kubernetes.nodes import to_node
+from glideway.client.schedulers.kubernetes.objects import Machine, Pod
+from glideway.client.schedulers.kubernetes.quantities import Amounts
+from glideway.client.schedulers.launch import Launch
+from glideway.client.schedulers.parsing import noting
+from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.client.tags import tag_prefix
+from glideway.common.errors import SchedulerError
+from glideway.common.runner import CommandError
+
+LOGS_PER_CYCLE = 50
+_LOG_TAIL = {"container": "glidein", "tailLines": 200, "limitBytes": 2**20}
+_ONLY_OURS = "this account may not list the pods of all namespaces: jobs and capacity are unknown"
+
+
+class Kubernetes(Scheduler):
+    commands = ("kubectl",)
+    has_arrays = False
+    shares_files = False
+
+    @classmethod
+    def installed(cls) -> bool:
+        """Not by ~/.kube/config: on a laptop, that may name any cluster."""
+        chosen = os.environ.get("KUBECONFIG") or os.environ.get("KUBERNETES_SERVICE_HOST")
+        return bool(chosen and shutil.which("kubectl"))
+
+    def read(self, ended_since: float | None) -> Snapshot:
+        try:
+            snapshot, taken = self._survey(self._api.each("pods", Page[Pod]))
+        except CommandError as error:
+            if not answered(error, "Forbidden"):
+                raise
+            snapshot, _ = self._survey(self._api.each(f"{self._home}/pods", Page[Pod]))
+            snapshot.all_users = False
+            snapshot.notes.append(_ONLY_OURS)
+            return snapshot
+        with noting(snapshot.notes, "capacity is unknown"):
+            snapshot.nodes = self._read_nodes(taken, tuple(snapshot.partition_names()))
+        return snapshot
+
+    def render(self, launch: Launch) -> str:
+        pod = json.dumps(manifests.pod(launch, self.settings.kubernetes), indent=2)
+        given = "".join(f"{path} and " for path in launch.inputs)
+        return f"{pod}\n# Its Secret holds {given}this script:\n{launch.body}"
+
+    def submit(self, launch: Launch) -> str:
+        """The pod comes first, to own the Secret. It cannot start without it."""
+        manifest = manifests.pod(launch, self.settings.kubernetes)
+        data = manifests.secret_data(launch)
+        pod = decode(self._create("pods", manifest), Pod)
+        try:
+            self._create("secrets", manifests.secret(launch, data, pod.metadata.uid))
+        except SchedulerError:
+            self._delete([pod])
+            raise
+        return pod.metadata.name
+
+    def cancel_pending(self, jobs: Sequence[Job]) -> None:
+        for about in (pod.metadata for pod in self._find(jobs) if pods.is_unstarted(pod)):
+            path = f"{self._home}/pods/{about.name}"
+            self._api.delete_unchanged(path, about.uid, about.resource_version)
+
+    def remove(self, jobs: Sequence[Job]) -> None:
+        self._delete(self._find(jobs))
+
+    def tidy_up(self, snapshot: Snapshot, log_dir: Path) -> None:
+        """Saves the logs of ended pods, and deletes those pods."""
+        prefix = tag_prefix(self.settings.required_site())
+        ended = [j for j in snapshot.jobs if j.state is State.ENDED and j.label.startswith(prefix)]
+        found = [p for p in self._find(ended) if p.finished and not p.metadata.deletion_timestamp]
+        deadline, fetched = time.monotonic() + self.runner.timeout, []
+        for pod in found[:LOGS_PER_CYCLE]:
+            name = f"{pod.metadata.labels[pods.TAG_LABEL]}.{pod.metadata.name}.log"
+            with writing_to(log_dir):
+                log_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (log_dir / name).write_text(self._log_tail(pod), encoding="utf-8")
+            fetched.append(pod)
+            if time.monotonic() > deadline:
+                break
+        self._delete(fetched)
+
+    @cached_property
+    def _api(self) -> Api:
+        return Api(self.runner, self.settings.kubernetes.context)
+
+    @property
+    def _home(self) -> str:
+        return f"namespaces/{self.settings.kubernetes.namespace}"
+
+    def _survey(self, listed: Iterable[Pod]) -> tuple[Snapshot, dict[str, Amounts]]:
+        """The jobs, and what all pods take of each node."""
+        settings, now, jobs = self.settings, time.time(), []
+        taken: dict[str, Amounts] = defaultdict(Counter)
+        obstacles: Counter[str | None] = Counter()
+        for pod in listed:
+            asked = pods.requests(pod.spec)
+            if pod.spec.node_name and not pod.finished:
+                taken[pod.spec.node_name].update(asked, pods=1000)  # one, in thousandths
+            if pods.is_service(pod):
+                continue
+            job = pods.to_job(pod, asked, settings, now)
+            if job.own or not settings.own_jobs_only:
+                jobs.append(job)
+            if job.state is State.HELD and job.label.startswith(tag_prefix(settings.site)):
+                obstacles[pods.obstacle(pod, now)] += 1
+        notes = [f"glideins that cannot start: {n} in {why}" for why, n in obstacles.most_common()]
+        partitions = {settings.kubernetes.namespace: True}
+        snapshot = Snapshot(time=time.time(), jobs=jobs, nodes=None, partitions=partitions)
+        snapshot.notes = notes
+        return snapshot, taken
+
+    def _read_nodes(self, taken: dict[str, Amounts], namespaces: tuple[str, ...]) -> list[Node]:
+        return [
+            to_node(machine, taken[machine.metadata.name], namespaces, self.settings.kubernetes)
+            for machine in self._api.each("nodes", Page[Machine])
+        ]
+
+    def _find(self, jobs: Sequence[Job]) -> list[Pod]:
+        """As they are now. Only pods in our namespace that carry a tag."""
+        if not (wanted := {job.id for job in ours(jobs)}):
+            return []
+        tagged = self._api.each(f"{self._home}/pods", Page[Pod], labelSelector=pods.TAG_LABEL)
+        return [pod for pod in tagged if pod.metadata.uid in wanted]
+
+    def _create(self, collection: str, manifest: manifests.Manifest) -> str:
+        with rejected_if(is_refusal):
+            return self._api.create(f"{self._home}/{collection}", manifest)
+
+    def _delete(self, doomed: Iterable[Pod]) -> None:
+        names = [pod.metadata.name for pod in doomed]
+        self._api.delete_pods(self.settings.kubernetes.namespace, names)
+
+    def _log_tail(self, pod: Pod) -> str:
+        try:
+            tail = self._api.get(f"{self._home}/pods/{pod.metadata.name}/log", **_LOG_TAIL)
+        except CommandError as error:  # its node may be gone for good
+            tail = f"glideway: the pod's log could not be read: {error}\n"
+        reasons = filter(None, [pod.status.reason, *(stage.reason for stage in pod.stages)])
+        return f"{tail}\nglideway: the pod ended as {', '.join([pod.status.phase, *reasons])}\n"

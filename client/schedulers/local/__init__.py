@@ -1,0 +1,1 @@
+"""Glideway's own small batch system, for one machine. `queue.LocalQueue` is its interface."""
