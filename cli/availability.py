@@ -10,8 +10,8 @@ from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError
 from glideway.common.messages.calls import NoParameters
-from glideway.server.backup import back_up
 from glideway.server.settings import ServerSettings
+from glideway.server.storage.backup import back_up
 
 
 @click.command()

@@ -9,9 +9,9 @@ import click
 
 from glideway.cli import options, tables
 from glideway.common.config.loader import load
-from glideway.server import tokens
+from glideway.server.auth import tokens
 from glideway.server.settings import ServerSettings
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 
 
 @click.group()

@@ -20,7 +20,7 @@ from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import Resources
-from glideway.server.scheduling.prediction import Predictor
+from glideway.server.prediction.predictor import Predictor
 
 TRACES = Path(__file__).resolve().parents[2] / "shared" / "data" / "traces"
 SLICE = 3000

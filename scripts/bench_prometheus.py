@@ -10,10 +10,10 @@ from pathlib import Path
 
 from tornado.httpclient import AsyncHTTPClient
 
-from glideway.server.application import Application
+from glideway.server.api.routes import Application
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
-from glideway.server.store import SiteRecord
+from glideway.server.storage.store import SiteRecord
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests.full_report import full_report

@@ -13,8 +13,8 @@ import psutil
 from glideway.common.messages.job_events import Finished
 from glideway.common.messages.report import Report
 from glideway.server.settings import ServerSettings
-from glideway.server.statistics.keeper import Keeper
-from glideway.server.store import Store
+from glideway.server.statistics.store import StatisticsStore
+from glideway.server.storage.store import Store
 
 SHED = "toolshed.g2.bx.psu.edu/repos/iuc"
 
@@ -25,7 +25,7 @@ def best(work: Callable[[], object], number: int = 1) -> float:
 
 def measure(folder: Path, tools: list[str]) -> None:
     settings, store, seeded = ServerSettings(state_dir=folder), Store(folder), random.Random(1)
-    keeper = Keeper(settings, store)
+    keeper = StatisticsStore(settings, store)
 
     def report(site: str, names: list[str]) -> None:
         jobs = [
@@ -46,7 +46,7 @@ def measure(folder: Path, tools: list[str]) -> None:
             )
     print(f"disk: {store.file.stat().st_size >> 20} MB")
     before = psutil.Process().memory_info().rss
-    keeper = Keeper(settings, store)
+    keeper = StatisticsStore(settings, store)
     print(f"memory: {(psutil.Process().memory_info().rss - before) >> 20} MB")
     for count in (10, 2000):
         took = best(lambda names=tools[:count]: report("site0", names))
@@ -54,7 +54,7 @@ def measure(folder: Path, tools: list[str]) -> None:
 
     with store.transaction() as database:
         scan = best(lambda: database.execute("SELECT * FROM statistics").fetchall())
-    start = best(lambda: Keeper(settings, store))
+    start = best(lambda: StatisticsStore(settings, store))
     print(f"start: {start:.2f} s, {start / scan:.1f} times a bare read of the table")
 
     plain, tool = dict.fromkeys(tools), tools[0]

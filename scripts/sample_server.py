@@ -19,10 +19,10 @@ from glideway.common.messages.glideins import Decision, Failure, Shape
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.jobwatch import Request, Sample, Trace
 from glideway.common.messages.report import Report, Resources
-from glideway.server.jobwatch import WatchedJobs
+from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.settings import ServerSettings
-from glideway.server.sites import admit
-from glideway.server.store import Store
+from glideway.server.sites.state import admit
+from glideway.server.storage.store import Store
 
 SHAPE = Shape(4, 8192, 1024, 0, 72000)
 # Name: scheduler, nodes, GPUs a node, and what is wrong.

@@ -17,9 +17,9 @@ from tornado.websocket import WebSocketError
 
 from glideway.client.settings import ClientSettings
 from glideway.common.retry import Backoff
-from glideway.server.scheduling.prediction import Predictor
-from glideway.server.scheduling.ranking.predictors import share_of
-from glideway.server.store import Store
+from glideway.server.prediction.predictor import Predictor
+from glideway.server.ranking.predictors import share_of
+from glideway.server.storage.store import Store
 
 INTERVAL = 60
 JOIN_AT_ONCE = 500

@@ -22,9 +22,9 @@ from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.client.tags import tag_prefix
 from glideway.common.messages.job_events import Finished, Start
 from glideway.common.messages.report import QueueMetrics, Report, Resources, Section
-from glideway.server import tokens
+from glideway.server.auth import tokens
 from glideway.server.sinks.graphite.series import gauges
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 
 FLOOR = """
 import asyncio, json, sys, tornado.web, tornado.websocket

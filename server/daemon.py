@@ -17,7 +17,7 @@ from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError
 from glideway.common.eventloop import until_signalled
 from glideway.common.storage.lock import FolderLock
-from glideway.server.application import Application
+from glideway.server.api.routes import Application
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
 

@@ -11,16 +11,16 @@ from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError, SinkError, StateError
 from glideway.common.text import counted
-from glideway.server import tokens
+from glideway.server.auth import tokens
 from glideway.server.daemon import listen, tls_context
 from glideway.server.settings import InfluxSettings, ServerSettings
 from glideway.server.sinks import SENDERS
 from glideway.server.sinks.influxdb.api import InfluxApi
 from glideway.server.sinks.machine_reports.sink import Sender
-from glideway.server.sources import amqp
-from glideway.server.sources.pool import read_once
+from glideway.server.sources.pool.demand import read_once
+from glideway.server.sources.pulsar import consumer
 from glideway.server.standby import role_of
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 
 
 def findings(settings: ServerSettings) -> Iterator[Finding]:
@@ -32,7 +32,7 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
     yield examine("Carbon", lambda: _carbon(settings))
     if influxdb := settings.influxdb:
         yield examine("InfluxDB", lambda: _influxdb(influxdb))
-    yield from amqp.findings(settings)
+    yield from consumer.findings(settings)
     yield from machine_report_findings(settings.machine_reports)
     if primary := settings.standby_for:
         yield examine("standby", lambda: _standby(primary))

@@ -21,26 +21,27 @@ from glideway.common.messages.calls import (
 from glideway.common.messages.ranking import RankCall
 from glideway.common.messages.status import SinkStatus
 from glideway.common.retry import ErrorLatch
-from glideway.server import pyglidein
-from glideway.server.access import Caller, Gate
-from glideway.server.connections import Connections
-from glideway.server.intake import Intake
-from glideway.server.rpc import typed
-from glideway.server.scheduling import downtimes
-from glideway.server.scheduling.coordinator import Coordinator
-from glideway.server.scheduling.methods import GlideinMethods, check_site
-from glideway.server.scheduling.ranking.predictors import Predictors
-from glideway.server.scheduling.ranking.router import Router
+from glideway.server.allocation import downtimes
+from glideway.server.allocation.coordinator import Coordinator
+from glideway.server.api import pyglidein
+from glideway.server.api.connections import Connections
+from glideway.server.api.glideins import GlideinMethods, check_site
+from glideway.server.api.jsonrpc import typed
+from glideway.server.api.status import StatusMethods
+from glideway.server.auth.authenticator import Authenticator
+from glideway.server.auth.caller import Caller
+from glideway.server.ranking.predictors import Predictors
+from glideway.server.ranking.router import Router
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders
-from glideway.server.sources.amqp import PulsarQueues
-from glideway.server.sources.galaxy import read_job_conf
-from glideway.server.sources.pool import Pool
+from glideway.server.sites.intake import Intake
+from glideway.server.sources.pool.demand import Pool
+from glideway.server.sources.pulsar.consumer import PulsarQueues
+from glideway.server.sources.pulsar.galaxy import read_job_conf
 from glideway.server.standby import Standby
-from glideway.server.statistics.keeper import Keeper
 from glideway.server.statistics.methods import StatisticsMethods
-from glideway.server.status import StatusMethods
-from glideway.server.store import Store, StoreThread
+from glideway.server.statistics.store import StatisticsStore
+from glideway.server.storage.store import Store, StoreThread
 
 log = logging.getLogger(__name__)
 
@@ -60,8 +61,8 @@ class Service:
         self._token_store = StoreThread(Store(settings.state_dir))
         self.page_store = StoreThread(Store(settings.state_dir))
         self.archive_store = StoreThread(Store(settings.state_dir))  # for days and months
-        self.gate = Gate(self._token_store, settings.max_calls_per_second)
-        self.keeper = Keeper(settings, store)
+        self.gate = Authenticator(self._token_store, settings.max_calls_per_second)
+        self.keeper = StatisticsStore(settings, store)
         self.statistics = self.keeper.statistics
         self.intake = Intake(
             settings, self.store, store.sites(), self.keeper, self._wake_forwarders
@@ -132,11 +133,11 @@ class Service:
 
     async def hello(self, caller: Caller, hello: Hello) -> Welcome:
         if hello.site is not None:
-            caller.speak_for(hello.site)
+            caller.require_site(hello.site)
         return Welcome(PROTOCOL, time.time(), VERSION, standby=bool(self.standby.pause))
 
     async def report(self, caller: Caller, call: ReportCall) -> Receipt:
-        caller.speak_for(call.site)
+        caller.require_site(call.site)
         return await self.accept(call)
 
     async def accept(self, call: ReportCall) -> Receipt:
@@ -145,7 +146,9 @@ class Service:
             raise RpcError(ErrorCode.UNSUPPORTED, f"this server speaks protocol {PROTOCOL}")
         if call.report.total is None and call.report.error is None:
             raise RpcError(ErrorCode.INVALID_PARAMS, "a report needs `total` or `error`")
-        if (supply := call.report.supply) and self.coordinator.is_rival(call.site, supply):
+        if (supply := call.report.supply) and self.coordinator.is_duplicate_client(
+            call.site, supply
+        ):
             call.report.supply = None
         receipt = await self.intake.accept(call)
         if not receipt.duplicate and (record := self.intake.records.get(call.site)):

@@ -12,7 +12,7 @@ from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode, NoParameters
 from glideway.common.retry import ErrorLatch
-from glideway.server.access import Caller
+from glideway.server.auth.caller import Caller
 
 log = logging.getLogger(__name__)
 PAUSE = "the server is a standby"
@@ -38,7 +38,7 @@ class Standby:
         return None if self.active.is_set() else PAUSE
 
     async def promote(self, caller: Caller, _: NoParameters) -> None:
-        caller.act_as_admin()
+        caller.require_admin()
         if not self._primary:
             raise RpcError(ErrorCode.FORBIDDEN, "this server is no standby; name the standby's URL")
         if await role_of(self._primary) == "active":

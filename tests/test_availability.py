@@ -21,8 +21,8 @@ from glideway.common.errors import ConfigError, LinkError
 from glideway.common.messages.calls import Receipt, ReportCall
 from glideway.common.messages.job_events import Finished
 from glideway.server.settings import ServerSettings
-from glideway.server.statistics.keeper import Keeper
-from glideway.server.store import Store
+from glideway.server.statistics.store import StatisticsStore
+from glideway.server.storage.store import Store
 from tests.builders import report
 from tests.support import ROOT, Server, eventually, free_port, glideway, glideway_json
 from tests.test_glideins import Site
@@ -183,7 +183,9 @@ def test_a_repeated_report_counts_once_on_the_standby(primary, start_standby):
     assert [is_repeat(each) for each in (early, late, late)] == [True, False, True]
     assert [each.id for each in standby.history("cedar")] == [early.id, late.id]
     with closing(Store(standby.state_dir)) as store:
-        assert Keeper(ServerSettings(), store).statistics.summaries("bwa")["cedar"].count == 2
+        assert (
+            StatisticsStore(ServerSettings(), store).statistics.summaries("bwa")["cedar"].count == 2
+        )
 
 
 def test_a_server_that_hangs_is_passed_over(primary, start_server):

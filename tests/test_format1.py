@@ -17,14 +17,14 @@ from glideway.common.messages.jobwatch import Request, Sample
 from glideway.common.messages.report import Report, Resources
 from glideway.common.messages.statistics import ImportedQueue, Summary
 from glideway.common.storage.lock import FolderLock
-from glideway.server import tokens
-from glideway.server.jobwatch import WatchedJobs
-from glideway.server.scheduling import downtimes
-from glideway.server.scheduling.ranking.predictors import Predictors
+from glideway.server.allocation import downtimes
+from glideway.server.auth import tokens
+from glideway.server.jobwatch.watched_jobs import WatchedJobs
+from glideway.server.ranking.predictors import Predictors
 from glideway.server.settings import ServerSettings
-from glideway.server.statistics.keeper import Keeper
+from glideway.server.statistics.store import StatisticsStore
 from glideway.server.statistics.tables import Tables
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 from tests.support import ROOT
 
 THEN = 1_790_000_000  # when the files were written; nothing here prunes by today's date
@@ -73,7 +73,7 @@ def test_history_and_a_sinks_backlog(store):
 
 
 def test_statistics(store):
-    statistics = Keeper(ServerSettings(), store).statistics
+    statistics = StatisticsStore(ServerSettings(), store).statistics
     assert statistics.summaries("bwa") == {"cedar": Summary(2, 30, 30, 600, 600)}
     assert statistics.summaries("star") == {"rome": Summary(7, 20, 28, 20, 28)}
     assert statistics.queues == {"rome": ImportedQueue(5, 6, THEN)}

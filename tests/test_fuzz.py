@@ -27,11 +27,11 @@ from glideway.common.messages import calls, statistics
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode, ReportCall
 from glideway.common.messages.glideins import AllocationCall
 from glideway.common.messages.ranking import RankCall
-from glideway.server import pyglidein
+from glideway.server.api import pyglidein
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
-from glideway.server.sources.amqp_messages import read_message
-from glideway.server.sources.galaxy import read_job_conf
+from glideway.server.sources.pulsar.galaxy import read_job_conf
+from glideway.server.sources.pulsar.messages import read_message
 from glideway.server.statistics import gxadmin
 from tests.builders import NOW, report, request
 from tests.cli.test_backtest import LOG

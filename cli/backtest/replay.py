@@ -9,7 +9,7 @@ from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import Resources, Section
-from glideway.server.scheduling.prediction import Predictor
+from glideway.server.prediction.predictor import Predictor
 
 INTERVAL = 60
 EPOCH = 86400  # added to the log's times, since a time of 0 means unknown in a snapshot

@@ -8,7 +8,7 @@ from statistics import fmean, median
 from msgspec import Struct
 
 from glideway.cli.backtest.swf import LoggedJob
-from glideway.server.scheduling.prediction.situation import level
+from glideway.server.prediction.queue_state import level
 
 Prediction = tuple[float, float]  # p50 and p95
 DAY = 86400

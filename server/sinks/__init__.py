@@ -7,7 +7,7 @@ from glideway.server.sinks.graphite.sink import GraphiteSink
 from glideway.server.sinks.influxdb.sink import InfluxSink
 from glideway.server.sinks.machine_reports.logstash import Logstash, LogstashSink
 from glideway.server.sinks.machine_reports.opensearch import OpenSearch, OpenSearchSink
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 
 __all__ = ["SENDERS", "SINKS", "Forwarder", "start_forwarders"]
 

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from glideway.server.settings import ServerSettings
-from glideway.server.store import LoggedReport
+from glideway.server.storage.store import LoggedReport
 
 
 class Sink(ABC):

@@ -9,7 +9,7 @@ from typing import Self
 from glideway.common.errors import GlidewayError
 from glideway.common.messages.status import SinkStatus
 from glideway.server.sinks.base import Sink
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 
 log = logging.getLogger(__name__)
 

@@ -20,21 +20,21 @@ from glideway.common.messages.statistics import (
     StatsRow,
     TimesImport,
 )
-from glideway.server.access import Caller
-from glideway.server.rpc import typed
+from glideway.server.api.jsonrpc import typed
+from glideway.server.auth.caller import Caller
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.index import ALL
-from glideway.server.statistics.keeper import Keeper
 from glideway.server.statistics.rules import place_of, state_of
+from glideway.server.statistics.store import StatisticsStore
 from glideway.server.statistics.tables import Tables
-from glideway.server.store import SiteRecord, Store, StoreThread
+from glideway.server.storage.store import SiteRecord, Store, StoreThread
 
 
 class StatisticsMethods:
     def __init__(
         self,
         settings: ServerSettings,
-        keeper: Keeper,
+        keeper: StatisticsStore,
         store: StoreThread,
         records: Mapping[str, SiteRecord],
     ) -> None:
@@ -55,7 +55,7 @@ class StatisticsMethods:
 
     async def add_jobs(self, caller: Caller, call: JobsCall) -> JobsReceipt:
         if caller.role != "site" or caller.pyglidein_only:
-            caller.act_as_admin()
+            caller.require_admin()
         for name in {job.destination for job in call.jobs}:
             if not self._may_read(caller, name):
                 problem = f"{name!r} is no destination of the site `{caller.name}`"
@@ -69,7 +69,7 @@ class StatisticsMethods:
 
     async def import_times(self, caller: Caller, part: TimesImport) -> bool:
         """Says whether the import is complete."""
-        caller.act_as_admin()
+        caller.require_admin()
         upload = self._upload = self._continued(part)
         if len(upload.rows) < upload.total:
             return False
@@ -78,7 +78,7 @@ class StatisticsMethods:
         return True
 
     async def import_queue(self, caller: Caller, call: QueueImport) -> None:
-        caller.act_as_admin()
+        caller.require_admin()
         await self._store.run(lambda store: self._keeper.import_queue(store, call, time.time()))
 
     def _continued(self, part: TimesImport) -> TimesImport:

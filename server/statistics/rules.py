@@ -18,7 +18,7 @@ from glideway.common.messages.statistics import (
 )
 from glideway.server.settings import Destination
 from glideway.server.statistics.index import ALL
-from glideway.server.store import SiteRecord
+from glideway.server.storage.store import SiteRecord
 
 Figures = TypeVar("Figures", StatsRow, Summary)
 ENOUGH_JOBS = 100

@@ -22,7 +22,7 @@ from glideway.cli.backtest.swf import LoggedJob, Trace, TraceError, parse, read_
 from glideway.client.monitoring.job_events import fresh_events, to_starts
 from glideway.client.monitoring.metrics import summarize
 from glideway.common.errors import GlidewayError
-from glideway.server.scheduling.prediction import Predictor
+from glideway.server.prediction.predictor import Predictor
 from tests.builders import job, node, snapshot
 from tests.support import GLIDEWAY, glideway, shared_data
 

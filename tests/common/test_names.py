@@ -7,7 +7,7 @@ from glideway.client.monitoring.tally import advance
 from glideway.common.messages.names import escape
 from glideway.common.text import printable
 from glideway.server.sinks.graphite.series import gauges
-from glideway.server.sites import SERIES_PER_SECTION
+from glideway.server.sites.state import SERIES_PER_SECTION
 from tests.builders import job, report, snapshot
 
 

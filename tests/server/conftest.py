@@ -5,11 +5,11 @@ import pytest
 from tornado.httpclient import HTTPRequest
 from tornado.websocket import websocket_connect
 
-from glideway.server import tokens
-from glideway.server.application import Application
+from glideway.server.api.routes import Application
+from glideway.server.auth import tokens
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 
 
 @pytest.fixture

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 
 from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.jobwatch import Request, Sample, Trace
-from glideway.server import jobwatch
-from glideway.server.jobwatch import RETENTION, WatchedJobs
-from glideway.server.jobwatch_usage import Efficiency
+from glideway.server.jobwatch import watched_jobs
+from glideway.server.jobwatch.efficiency import Efficiency
+from glideway.server.jobwatch.watched_jobs import RETENTION, WatchedJobs
 from glideway.server.sinks.graphite.series import gauges, job_points
-from glideway.server.store import LoggedReport
+from glideway.server.storage.store import LoggedReport
 from tests.builders import report
 from tests.support import ROOT
 
@@ -49,7 +49,7 @@ def test_nodes_are_summed_and_a_repeat_counts_once(store):
 
 
 def test_a_job_ends_with_its_last_node_or_in_silence(store, monkeypatch):
-    monkeypatch.setattr(jobwatch, "SILENCE", 86400)
+    monkeypatch.setattr(watched_jobs, "SILENCE", 86400)
     add(store, trace(10, ended=True), trace(10, node="b"), trace(90000, id="8"))
     assert [(job.id, job.ended) for job in JOBS.recent(store, "s", 9)] == [
         ("7", False),
@@ -65,7 +65,7 @@ def test_a_wrong_clock_is_corrected_and_the_future_is_refused(store):
 
 
 def test_a_long_job_is_thinned_alike_on_its_nodes_and_its_summary_is_not(store, monkeypatch):
-    monkeypatch.setattr(jobwatch, "MAX_KEPT_SAMPLES", 16)
+    monkeypatch.setattr(watched_jobs, "MAX_KEPT_SAMPLES", 16)
 
     @settings(max_examples=20)
     @given(st.integers(17, 300), st.integers(1, 60))
@@ -84,8 +84,8 @@ def test_a_long_job_is_thinned_alike_on_its_nodes_and_its_summary_is_not(store, 
 
 
 def test_jobs_nodes_and_age_are_bounded(store, monkeypatch):
-    monkeypatch.setattr(jobwatch, "MAX_JOBS", 2)
-    monkeypatch.setattr(jobwatch, "MAX_NODES", 2)
+    monkeypatch.setattr(watched_jobs, "MAX_JOBS", 2)
+    monkeypatch.setattr(watched_jobs, "MAX_NODES", 2)
     add(store, trace(90), site="quiet")
     add(store, trace(30, id="1"), trace(20, id="2"), *(trace(10, node=node) for node in "abc"))
     assert [(job.id, job.nodes) for job in JOBS.recent(store, "s", 9)] == [("7", 2), ("2", 1)]
@@ -95,7 +95,7 @@ def test_jobs_nodes_and_age_are_bounded(store, monkeypatch):
 
 
 def test_only_so_many_get_series_in_a_day(store, monkeypatch):
-    monkeypatch.setattr(jobwatch, "MAX_CHARTED_A_DAY", 2)
+    monkeypatch.setattr(watched_jobs, "MAX_CHARTED_A_DAY", 2)
     for ago in (20, 10):
         assert [each.id for each in add(store, *(trace(ago, id=id) for id in "123"))] == ["1", "2"]
     assert len(JOBS.recent(store, "s", 9)) == 3

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from jsonrpcserver import Success
 
 from glideway.common.messages.calls import Hello
-from glideway.server import rpc
-from glideway.server.access import Caller, RateLimit
+from glideway.server.api import jsonrpc
+from glideway.server.auth.caller import Caller
+from glideway.server.auth.rate_limit import RateLimit
 
 MISSING = object()
 
@@ -112,7 +113,7 @@ def reader(service, peer):
         "subtract": method(lambda minuend, subtrahend: minuend - subtrahend),
         "sum": method(lambda *numbers: sum(numbers)),
         "get_data": method(lambda: ["hello", 5]),
-        "fail": rpc.typed(fail, Hello),
+        "fail": jsonrpc.typed(fail, Hello),
     }
     return peer("grafana", "reader")
 
@@ -162,7 +163,7 @@ def test_any_message_gets_a_proper_answer(message):
     caller = Caller("reader", "r", RateLimit(1000))
     loop = asyncio.new_event_loop()
     answer = loop.run_until_complete(
-        rpc.respond({"hello": rpc.typed(hello, Hello)}, caller, message)
+        jsonrpc.respond({"hello": jsonrpc.typed(hello, Hello)}, caller, message)
     )
     loop.close()
     replies = json.loads(answer or "[]")
@@ -176,5 +177,5 @@ def test_any_message_gets_a_proper_answer(message):
 async def test_a_refused_message_is_freed_at_once(message):
     """The collector counts objects, not bytes, so cycles could hold gigabytes of messages."""
     gc.collect()
-    assert b"error" in await rpc.respond({}, Caller("reader", "r", RateLimit(10)), message)
+    assert b"error" in await jsonrpc.respond({}, Caller("reader", "r", RateLimit(10)), message)
     assert gc.collect() == 0

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
 from glideway.common.messages.report import Section
-from glideway.server import prometheus
-from glideway.server.prometheus_sites import site_families
-from glideway.server.store import SiteRecord
+from glideway.server.api import prometheus
+from glideway.server.api.prometheus import site_families
+from glideway.server.storage.store import SiteRecord
 from tests.builders import request
 from tests.full_report import CAPACITY, full_report
 from tests.support import ROOT, free_port

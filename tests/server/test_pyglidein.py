@@ -13,11 +13,11 @@ from glideway.common.errors import ConfigError
 from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.glideins import Demand, Need, Shape
 from glideway.common.messages.report import Report
-from glideway.server import pyglidein
-from glideway.server.access import Gate
+from glideway.server.api import pyglidein
+from glideway.server.auth.authenticator import Authenticator
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.graphite.series import pyglidein_gauges
-from glideway.server.store import SiteRecord
+from glideway.server.storage.store import SiteRecord
 from tests.builders import report, request
 
 pytestmark = pytest.mark.gen_test(timeout=30)
@@ -140,7 +140,7 @@ def test_any_metric_gives_a_valid_report_and_plain_paths(metric):
 def test_addresses_are_read_as_networks(tmp_path):
     file = tmp_path / "server.toml"
     file.write_text(f"pyglidein_addresses = {json.dumps(['192.0.2.7', '2001:db8::/32'])}")
-    networks, gate = load(ServerSettings, file).pyglidein_addresses, Gate(None, 1)
+    networks, gate = load(ServerSettings, file).pyglidein_addresses, Authenticator(None, 1)
     hosts = ["192.0.2.7", "::ffff:192.0.2.7", "2001:db8::1", "192.0.2.8", ""]
     assert [bool(gate.rate_of_network(host, networks)) for host in hosts] == [1, 1, 1, 0, 0]
 

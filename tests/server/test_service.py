@@ -8,9 +8,11 @@ from tornado.tcpclient import TCPClient
 
 from glideway.common.errors import StateError
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode, ReportCall
-from glideway.server import connections, intake, posts, tokens
-from glideway.server.access import RateLimit
-from glideway.server.store import Store
+from glideway.server.api import connections, http
+from glideway.server.auth import tokens
+from glideway.server.auth.rate_limit import RateLimit
+from glideway.server.sites import intake
+from glideway.server.storage.store import Store
 from tests.builders import report, request
 
 pytestmark = pytest.mark.gen_test(timeout=30)
@@ -118,7 +120,7 @@ async def test_an_early_refusal_says_that_the_connection_ends(peer, http_port):
 
 
 async def test_a_body_that_never_ends_is_cut_off(peer, http_port, monkeypatch):
-    monkeypatch.setattr(posts, "BODY_SECONDS", 0.1)
+    monkeypatch.setattr(http, "BODY_SECONDS", 0.1)
     token = peer("cedar").secret
     stream = await TCPClient().connect("127.0.0.1", http_port)
     head = f"POST /jsonrpc HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"

@@ -3,7 +3,7 @@ import pytest
 from glideway.common.messages.calls import ReportCall
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.graphite.series import gauges
-from glideway.server.sites import admit, status_of
+from glideway.server.sites.state import admit, status_of
 from tests.builders import NOW, report
 
 

@@ -1,4 +1,4 @@
-from glideway.server.store import SiteRecord
+from glideway.server.storage.store import SiteRecord
 from tests.builders import report
 from tests.full_report import ODD_NAMES
 

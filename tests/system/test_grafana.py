@@ -13,7 +13,7 @@ from glideway.common.config.units import parse_address
 from glideway.common.messages.names import escape
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.graphite.sink import GraphiteSink
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 from tests.server.sinks.support import append, report
 from tests.support import ROOT, eventually
 from tests.system import grafana_pool as pool

@@ -12,7 +12,7 @@ from glideway.common.messages.names import escape
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders
 from glideway.server.sinks.graphite.series import gauges
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 from tests.server.sinks.support import append, report, section
 from tests.support import eventually
 from tests.system import graphite

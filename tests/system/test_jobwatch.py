@@ -9,8 +9,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from glideway.server.jobwatch import RETENTION, WatchedJobs
-from glideway.server.store import Store
+from glideway.server.jobwatch.watched_jobs import RETENTION, WatchedJobs
+from glideway.server.storage.store import Store
 from tests.hooks import EPILOG, install_prolog
 from tests.support import eventually
 from tests.system import slurm

@@ -11,8 +11,8 @@ import pytest
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.glideins import Shape
 from glideway.server.settings import ServerSettings
-from glideway.server.sources import pool_query
-from glideway.server.sources.pool import Pool, constraint, read_once
+from glideway.server.sources.pool import query
+from glideway.server.sources.pool.demand import Pool, constraint, read_once
 from tests.support import eventually, free_port
 from tests.system.htcondor import USER, condor, condor_q
 from tests.system.htcondor import pool as pool
@@ -30,8 +30,8 @@ def counts(answer):
 
 
 def read_queue():
-    [location] = pool_query.read_census(COLLECTOR).schedds
-    return pool_query.read_queue(location, constraint(ServerSettings()))
+    [location] = query.read_census(COLLECTOR).schedds
+    return query.read_queue(location, constraint(ServerSettings()))
 
 
 def test_idle_jobs_are_grouped_by_shape_and_an_emptied_queue_is_no_demand(pool):
@@ -54,9 +54,9 @@ def test_idle_jobs_are_grouped_by_shape_and_an_emptied_queue_is_no_demand(pool):
 @pytest.mark.parametrize("grouped", [True, False])
 def test_requests_may_be_expressions_and_a_bad_job_spoils_nothing(pool, monkeypatch, grouped):
     if grouped:
-        monkeypatch.delattr(pool_query, "_singles")
+        monkeypatch.delattr(query, "_singles")
     else:
-        monkeypatch.setattr(pool_query, "PAGE_ADS", 2)
+        monkeypatch.setattr(query, "PAGE_ADS", 2)
     disk = "request_disk = 1024"
     pool.submit(disk, "+Base = 100 * ($(Process) + 1)", "+Twice = MY.Base * 2",
                 "request_memory = Twice", count=2)  # fmt: skip
@@ -73,8 +73,8 @@ def test_requests_may_be_expressions_and_a_bad_job_spoils_nothing(pool, monkeypa
 
 @pytest.mark.parametrize("page", [1000, 3])
 def test_the_age_is_that_of_the_oldest_job_also_where_each_has_its_own(pool, monkeypatch, page):
-    monkeypatch.setattr(pool_query, "PAGE_ADS", page)
-    monkeypatch.delattr(pool_query, "_singles")
+    monkeypatch.setattr(query, "PAGE_ADS", page)
+    monkeypatch.delattr(query, "_singles")
     cluster, start = pool.submit(*SMALL, count=4), int(time.time())
     for number in range(4):
         since = start - 5000 + 1000 * number

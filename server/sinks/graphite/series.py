@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from glideway.common.messages.names import PYGLIDEIN_SITE, escape
 from glideway.common.messages.report import Report, numbers
 from glideway.server.sinks.graphite.carbon import Point
-from glideway.server.store import LoggedReport
+from glideway.server.storage.store import LoggedReport
 
 
 def job_points(prefix: str, logged: LoggedReport) -> Iterator[Point]:

@@ -14,7 +14,7 @@ from glideway.server.sinks.base import Sink
 from glideway.server.sinks.graphite.carbon import Carbon, Point
 from glideway.server.sinks.graphite.series import gauges, job_points, pyglidein_gauges
 from glideway.server.sinks.graphite.statsd import Statsd
-from glideway.server.store import LoggedReport
+from glideway.server.storage.store import LoggedReport
 
 log = logging.getLogger(__name__)
 

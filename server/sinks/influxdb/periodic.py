@@ -6,13 +6,14 @@ from itertools import islice
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.statistics import DestinationState, Stats, StatsRow
 from glideway.common.messages.status import SiteState
-from glideway.server import sites, tokens
+from glideway.server.auth import tokens
 from glideway.server.settings import Destination
 from glideway.server.sinks.influxdb import site_lines
+from glideway.server.sites import state as sites
 from glideway.server.statistics.index import ALL
 from glideway.server.statistics.rules import place_of
 from glideway.server.statistics.tables import Key, Tables
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 
 PAGE_ROWS = 1000
 START: Key = (ALL, ALL)

@@ -11,7 +11,7 @@ from glideway.server.sinks.base import Sink
 from glideway.server.sinks.influxdb import line_protocol, periodic, site_lines
 from glideway.server.sinks.influxdb.api import InfluxApi
 from glideway.server.statistics.rules import destinations_of
-from glideway.server.store import LoggedReport, Store
+from glideway.server.storage.store import LoggedReport, Store
 
 log = logging.getLogger(__name__)
 

@@ -13,7 +13,7 @@ from glideway.common.messages.machine_report import MachineReport, period_start
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.machine_reports import kbase
-from glideway.server.store import LoggedReport, Store
+from glideway.server.storage.store import LoggedReport, Store
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from glideway.client.glidein_settings import Kind
 from glideway.common.allocation.sizing import size_for
 from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.glideins import Cohort, Headroom, Offer, Shape, Supply
-from glideway.server.scheduling import downtimes
+from glideway.server.allocation import downtimes
 from tests.builders import report, request
 
 pytestmark = pytest.mark.gen_test(timeout=60)

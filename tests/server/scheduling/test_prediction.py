@@ -10,8 +10,8 @@ from glideway.common.errors import StateError
 from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import Amount, Capacity, QueueMetrics, Section, SizeClass
-from glideway.server.scheduling.prediction import Predictor
-from glideway.server.scheduling.prediction.model import Margin
+from glideway.server.prediction.model import Margin
+from glideway.server.prediction.predictor import Predictor
 from tests.builders import NOW, job, node, snapshot
 
 

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from glideway.common.messages.glideins import Demand, Downtime, Need, Shape
-from glideway.server.scheduling import coordinator, rounds
+from glideway.server.allocation import coordinator, rounds
 from tests.server.scheduling.test_coordinator import supply
 
 pytestmark = pytest.mark.gen_test(timeout=60)

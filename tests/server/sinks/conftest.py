@@ -2,7 +2,7 @@ import contextlib
 
 import pytest
 
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import uuid
 
 from glideway.common.config.units import Address
 from glideway.common.messages.report import QueueMetrics, Report, Section
-from glideway.server.store import SiteRecord
+from glideway.server.storage.store import SiteRecord
 from tests.support import free_port
 
 

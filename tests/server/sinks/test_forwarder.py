@@ -9,7 +9,7 @@ from glideway.server.settings import ServerSettings
 from glideway.server.sinks import Forwarder, start_forwarders
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.forwarder import BATCH_REPORTS
-from glideway.server.store import Store
+from glideway.server.storage.store import Store
 from tests.server.sinks.support import append, report
 from tests.support import eventually
 

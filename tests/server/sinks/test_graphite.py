@@ -16,7 +16,7 @@ from glideway.common.messages.report import Report
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import sockets
 from glideway.server.sinks.graphite import sink as graphite
-from glideway.server.store import LoggedReport
+from glideway.server.storage.store import LoggedReport
 from tests.server.sinks.support import Listener, report
 from tests.support import eventually
 

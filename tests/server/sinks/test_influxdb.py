@@ -13,14 +13,14 @@ from glideway.common.config import loader
 from glideway.common.errors import ConfigError, SinkError
 from glideway.common.messages.statistics import ImportedRow, QueueImport, QueueRow, Spread
 from glideway.common.messages.status import SinkStatus, SiteStatus, Status
-from glideway.server import tokens
+from glideway.server.auth import tokens
 from glideway.server.settings import Destination, InfluxSettings, ServerSettings
 from glideway.server.sinks.influxdb import periodic
 from glideway.server.sinks.influxdb import sink as influxdb
 from glideway.server.sinks.influxdb.api import InfluxApi
 from glideway.server.sinks.influxdb.site_lines import status_lines
-from glideway.server.statistics.keeper import Keeper
-from glideway.server.store import LoggedReport, Store
+from glideway.server.statistics.store import StatisticsStore
+from glideway.server.storage.store import LoggedReport, Store
 from tests.server.sinks.support import append, report, section
 
 
@@ -138,7 +138,7 @@ def test_a_destinations_site_is_offline_before_its_first_report(store):
 @pytest.mark.parametrize("page_rows", [1, 2, 3, 100])
 def test_statistics_go_once_each_in_pages(sink, stand_in, store, monkeypatch, page_rows):
     monkeypatch.setattr(periodic, "PAGE_ROWS", page_rows)
-    spread, keeper = Spread(1, 1, 1, 1, 1, 1), Keeper(sink.settings, store)
+    spread, keeper = Spread(1, 1, 1, 1, 1, 1), StatisticsStore(sink.settings, store)
     rows = [ImportedRow(name, tool, 5, spread, spread) for name in "ab" for tool in "xy"]
     keeper.import_times(store, rows, time.time())
     keeper.import_queue(store, QueueImport([QueueRow("a", 7, 2)]), 1000)

@@ -10,10 +10,10 @@ from glideway.common.errors import ConfigError, StateError
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
 from glideway.common.messages.report import Amount, Capacity, Section
 from glideway.server.settings import Destination, ServerSettings
-from glideway.server.sites import state_of
-from glideway.server.sources.amqp_aside import KEPT, SetAside
-from glideway.server.sources.amqp_messages import BadMessageError, read_message
-from glideway.server.sources.galaxy import read_job_conf
+from glideway.server.sites.state import state_of
+from glideway.server.sources.pulsar.bad_messages import KEPT, SetAside
+from glideway.server.sources.pulsar.galaxy import read_job_conf
+from glideway.server.sources.pulsar.messages import BadMessageError, read_message
 from tests.builders import NOW, report
 from tests.pulsar import FIELDS, producer_message
 

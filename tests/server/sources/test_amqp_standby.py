@@ -3,8 +3,8 @@
 import asyncio
 
 from glideway.server.settings import ServerSettings
-from glideway.server.sources import amqp
-from glideway.server.sources.galaxy import read_job_conf
+from glideway.server.sources.pulsar import consumer
+from glideway.server.sources.pulsar.galaxy import read_job_conf
 from tests.pulsar import write_job_conf
 
 
@@ -28,7 +28,7 @@ def test_a_queue_is_open_only_while_the_server_is_active(tmp_path, monkeypatch):
 
     async def change_roles():
         active, settings = asyncio.Event(), ServerSettings(state_dir=tmp_path)
-        task = asyncio.create_task(amqp.PulsarQueues(conf, settings, None, active).run())
+        task = asyncio.create_task(consumer.PulsarQueues(conf, settings, None, active).run())
         for change, event in ((active.set, "opened"), (active.clear, "closed")):
             await asyncio.sleep(0.2)  # time to act too early
             events.append("change")
@@ -36,7 +36,7 @@ def test_a_queue_is_open_only_while_the_server_is_active(tmp_path, monkeypatch):
             await until(event)
         task.cancel()
 
-    monkeypatch.setattr(amqp, "SiteQueue", EmptyQueue)
+    monkeypatch.setattr(consumer, "SiteQueue", EmptyQueue)
     urls = {"it02": "pyamqp://u:p@127.0.0.1//pulsar/it02"}
     conf = read_job_conf(write_job_conf(tmp_path / "job_conf.yml", urls))
     asyncio.run(change_roles())

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from glideway.common.errors import ConfigError, SchedulerError
 from glideway.common.messages.glideins import FreeSlot, Need, Shape
 from glideway.server.settings import ServerSettings
-from glideway.server.sources import pool, pool_ads, pool_messages
-from glideway.server.sources.pool import Pool
-from glideway.server.sources.pool_messages import Census, Location, Queue, merge
+from glideway.server.sources.pool import ads, messages
+from glideway.server.sources.pool import demand as pool
+from glideway.server.sources.pool.demand import Pool
+from glideway.server.sources.pool.messages import Location, PoolState, Queue, merge
 from tests.support import eventually, is_gone, write_command
 
 # Runs the script named like the schedd that the question is for, or else `collector`.
@@ -29,7 +30,7 @@ def daemons_of(tmp_path, monkeypatch):
     def behave(**daemons):
         for name, does in daemons.items():
             if isinstance(does, list):
-                does = Census([Location(each, "", "") for each in does])
+                does = PoolState([Location(each, "", "") for each in does])
             elif isinstance(does, int):
                 does = Queue([Need(Shape(), does, 100)] if does else [])
             if not isinstance(does, str):
@@ -120,7 +121,7 @@ def test_a_constraint_that_does_not_parse_is_refused(text):
 
 
 def test_the_rarest_shapes_are_left_out_with_a_note(monkeypatch):
-    monkeypatch.setattr(pool_messages, "MAX_SHAPES", 2)
+    monkeypatch.setattr(messages, "MAX_SHAPES", 2)
     needs, [note] = merge(
         [Need(Shape(1), 2, 9), Need(Shape(2), 3), Need(Shape(3), 5), Need(Shape(1), 2, 4)]
     )
@@ -145,20 +146,20 @@ def test_the_rarest_shapes_are_left_out_with_a_note(monkeypatch):
     ],
 )
 def test_a_jobs_shape(ad, shape):
-    assert pool_ads.job_shape(ClassAd(f"[{ad}]")) == shape
+    assert ads.job_shape(ClassAd(f"[{ad}]")) == shape
 
 
 atoms = st.sampled_from(
     ["1", "-3", "1e300", 'real("nan")', "true", "error", '"x"', r'"\351"', "{1}", "[a = 1]",
-     "Cpus", "TARGET.Memory", "absTime(0)", "relTime(5)", *pool_ads.SHAPE_ATTRIBUTES]
+     "Cpus", "TARGET.Memory", "absTime(0)", "relTime(5)", *ads.SHAPE_ATTRIBUTES]
 )  # fmt: skip
 expressions = atoms | st.tuples(atoms, st.sampled_from(["*", "-", "?:"]), atoms).map(" ".join)
 
 
-@given(st.dictionaries(st.sampled_from(pool_ads.SHAPE_ATTRIBUTES), expressions))
+@given(st.dictionaries(st.sampled_from(ads.SHAPE_ATTRIBUTES), expressions))
 def test_any_job_has_a_valid_shape_or_none(attributes):
     ad = "; ".join(f"{name} = {expression}" for name, expression in attributes.items())
-    shape = pool_ads.job_shape(ClassAd(f"[{ad}]"))
+    shape = ads.job_shape(ClassAd(f"[{ad}]"))
     assert msgspec.json.decode(msgspec.json.encode(shape), type=Shape | None) == shape
 
 
@@ -172,7 +173,7 @@ def test_free_slots_are_those_that_would_take_a_job():
     clocks = {"MyCurrentTime": 5000, "LastHeardFrom": 990}  # the worker's is far ahead
     glidein = slot(GlidewayTag="t", GlidewayRetireTime=5100, GlidewayOS="el9", GPUs=1, **clocks)
     slots = [slot(), slot(), glidein, *(slot(**each) for each in closed)]
-    assert pool_ads.census(slots, now=1000).free_slots == [
+    assert ads.census(slots, now=1000).free_slots == [
         FreeSlot(Shape(2, 100, 2), 2, glidein=False),
         FreeSlot(Shape(2, 100, 2, 1, 90, "el9")),
     ]
@@ -185,5 +186,5 @@ def test_a_glidein_joins_once_however_many_slots_it_has():
         slot(GlidewayTag="c", GlidewayId="4", State="Claimed"),
         slot(State="Claimed"),
     ]
-    census = pool_ads.census(slots, now=0)
+    census = ads.census(slots, now=0)
     assert (census.joined, census.claimed) == ({"a": 2, "b": 1, "c": 1}, {"b", "c"})

@@ -8,8 +8,8 @@ from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.job_events import Finished
 from glideway.common.messages.statistics import ImportedRow, Spread, Summary
 from glideway.server.settings import Destination
-from glideway.server.statistics import edit, room
-from glideway.server.statistics.keeper import Keeper
+from glideway.server.statistics import limits, transaction
+from glideway.server.statistics.store import StatisticsStore
 from glideway.server.statistics.tables import Tables
 from tests.builders import report, request
 
@@ -123,7 +123,7 @@ async def test_the_window_slides_by_day(admin, service, server_settings, store):
     assert sum((await counts(admin, destination="cedar")).values()) == 3
 
     await service.keeper.slide(service.store, now + 12 * DAY)
-    for statistics in (service.statistics, Keeper(server_settings, store).statistics):
+    for statistics in (service.statistics, StatisticsStore(server_settings, store).statistics):
         assert statistics.summaries("bwa") == {"cedar": Summary(1, 10, 10, 100, 100)}
         assert (statistics.summaries("gone"), statistics.typical_run("gone")) == ({}, None)
         assert statistics.overall("elm").count == 500
@@ -137,7 +137,7 @@ async def test_the_window_slides_by_day(admin, service, server_settings, store):
 async def test_tools_past_a_limit_count_in_the_total_until_there_is_room(
     admin, service, monkeypatch, limit
 ):
-    monkeypatch.setattr(room, limit, 2)
+    monkeypatch.setattr(limits, limit, 2)
     jobs = [job(name, name, end_time=time.time() - 80 * DAY) for name in "abc"]
     (note,) = (await call(admin, "add_jobs", jobs=jobs))["notes"]
     assert "only in its total" in note
@@ -149,9 +149,9 @@ async def test_tools_past_a_limit_count_in_the_total_until_there_is_room(
 
 
 async def test_destinations_days_and_ids_are_bounded(admin, service, monkeypatch):
-    monkeypatch.setattr(room, "MAX_DESTINATIONS", 1)
-    monkeypatch.setattr(edit, "MAX_DAILY_TALLIES", 7)  # a job makes three
-    monkeypatch.setattr(edit, "MAX_JOB_IDS", 2)
+    monkeypatch.setattr(limits, "MAX_DESTINATIONS", 1)
+    monkeypatch.setattr(transaction, "MAX_DAILY_TALLIES", 7)  # a job makes three
+    monkeypatch.setattr(transaction, "MAX_JOB_IDS", 2)
     jobs = [job(days, end_time=time.time() - days * DAY) for days in (30, 20, 10)]
     await call(admin, "add_jobs", jobs=[*jobs, job(1, destination="elm")])
     await service.keeper.slide(service.store, time.time())

@@ -1,8 +1,8 @@
 import pytest
 
 from glideway.common.messages.glideins import Decision, Failure, Shape
-from glideway.server import tokens
-from glideway.server.web import overview
+from glideway.server.auth import tokens
+from glideway.server.dashboard import overview
 from tests.builders import report, request
 
 pytestmark = pytest.mark.gen_test(timeout=60)

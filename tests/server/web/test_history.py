@@ -1,10 +1,10 @@
 from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.glideins import Decision
 from glideway.common.messages.job_events import Start
+from glideway.server.dashboard import charts
+from glideway.server.dashboard.history import read
 from glideway.server.settings import ServerSettings
-from glideway.server.sites import admit
-from glideway.server.web import charts
-from glideway.server.web.history import read
+from glideway.server.sites.state import admit
 from tests.builders import NOW, report
 
 

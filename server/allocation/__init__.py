@@ -1,0 +1,1 @@
+"""Tells each site how many glideins to start."""

@@ -1,0 +1,247 @@
+"""Keeps the demand and each site's supply, and allocates anew whenever either changes."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from glideway.common.allocation.allocator import allocate
+from glideway.common.messages.glideins import (
+    Allocation,
+    Cohort,
+    Demand,
+    Downtime,
+    Grant,
+    Need,
+    Supply,
+)
+from glideway.server.allocation import downtimes
+from glideway.server.allocation.rounds import Round
+from glideway.server.sites.state import STALE_AFTER
+
+log = logging.getLogger(__name__)
+
+# Another copy of a site's client takes over only when the first can no longer be submitting.
+TAKEOVER_SECONDS = 120
+_VALID_SECONDS = 30  # beyond two of the site's intervals
+_TICK_SECONDS = 5
+_REST = 3  # times as long as a round took
+_Call = tuple[str, Supply, asyncio.Future[Allocation]]
+
+
+@dataclass
+class _SiteSupply:
+    supply: Supply
+    heard_at: float
+    pushed: Allocation | None = None
+
+    def silent_for(self, now: float) -> float:
+        return now - self.heard_at - STALE_AFTER * self.supply.interval
+
+    def is_live(self, now: float) -> bool:
+        return self.silent_for(now) < 2
+
+
+class Coordinator:
+    def __init__(
+        self,
+        max_age: float,
+        plans: dict[str, list[Downtime]],
+        push: Callable[[dict[str, Allocation]], None],
+        other_waiting: Callable[[float], Sequence[tuple[float, int]]],
+    ) -> None:
+        self._max_age, self._push, self._other_waiting = max_age, push, other_waiting
+        self.downtimes = plans
+        self.demand: Demand | None = None
+        self.pause: str | None = None  # why no site is granted anything
+        self._sites: dict[str, _SiteSupply] = {}
+        self._asking: list[_Call] = []
+        self._last = Round()
+        self._changed = asyncio.Event()
+        self._turn = asyncio.Lock()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    def current_demand(self) -> Demand | None:
+        fresh = self.demand and abs(time.time() - self.demand.time) < self._max_age
+        return self.demand if fresh else None
+
+    def demand_to_serve(self) -> Demand | None:
+        return None if self.pause else self.current_demand()
+
+    def set_demand(self, demand: Demand) -> None:
+        self.demand = demand
+        self.wake()
+
+    def set_needs(self, needs: list[Need]) -> None:
+        """Without a pool the jobs' ages are unknown, so they count from a shape's first mention."""
+        now, before = time.time(), self.current_demand()
+        since = {need.shape: before.time - need.age for need in before.needs} if before else {}
+        aged = [replace(n, age=max(n.age, now - since.get(n.shape, now - 1))) for n in needs]
+        self.set_demand(Demand(now, [need for need in aged if need.count]))
+
+    def is_duplicate_client(self, site: str, supply: Supply) -> bool:
+        seat = self._sites.get(site)
+        active = seat and seat.silent_for(time.time()) < TAKEOVER_SECONDS
+        return bool(seat and active and seat.supply.ledger != supply.ledger)
+
+    def reported(self, site: str, supply: Supply | None, at: float) -> None:
+        seat = self._sites.get(site)
+        if supply is None:
+            return
+        # A report from before the site's latest call must not undo what that call was granted.
+        if not seat or seat.supply.ledger != supply.ledger or supply.serial >= seat.supply.serial:
+            self._sites[site] = _SiteSupply(supply, at)
+            self.wake()
+
+    def forget(self, site: str) -> None:
+        self._sites.pop(site, None)
+        self.downtimes.pop(site, None)
+
+    async def ask(self, site: str, supply: Supply) -> Allocation:
+        if self.is_duplicate_client(site, supply):
+            return _paused(supply, "another client of this site is active")
+        now, seat = time.time(), self._sites.get(site)
+        self._sites[site] = _SiteSupply(supply, now)
+        self.wake()
+        if self._last.was_slow and seat and seat.is_live(now):  # else no round will have had it
+            return self._from_last_round(site, supply)
+        answer: asyncio.Future[Allocation] = asyncio.get_running_loop().create_future()
+        self._asking.append((site, supply, answer))
+        return await answer
+
+    async def dry_run(self, site: str, supply: Supply) -> Allocation:
+        async with self._turn:
+            return (await self._allocate(self._supplies({site: supply})))[site]
+
+    async def run(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _TICK_SECONDS)
+            async with self._turn:
+                self._changed.clear()
+                self._last = await self._round()
+                if self._last.was_slow:
+                    self._answer_latecomers()
+            await asyncio.sleep(max(0.05, _REST * self._last.took))
+
+    async def _round(self) -> Round:
+        started = time.monotonic()
+        asking, self._asking = self._asking, []
+        supplies = self._supplies({site: supply for site, supply, _ in asking})
+        allocations = await self._allocate(supplies)
+        for site, supply, answer in asking:
+            allocation = allocations.pop(site, None) or _paused(supply, "the site asked twice")
+            self._book(site, supply, allocation)
+            if not answer.done():
+                answer.set_result(allocation)
+        news = {}
+        for site, allocation in allocations.items():
+            seat, essence = self._sites.get(site), _essence(allocation)
+            if seat and seat.supply.serial == allocation.serial and seat.pushed != essence:
+                seat.pushed, news[site] = essence, allocation
+        self._push(news)
+        ended = time.monotonic()
+        return Round(ended - started, ended, supplies, allocations)
+
+    def _answer_latecomers(self) -> None:
+        """Those that called during a slow round, and are in it, need not wait for another."""
+        asking, self._asking = self._asking, []
+        for site, supply, answer in asking:
+            if site not in self._last.supplies:
+                self._asking.append((site, supply, answer))
+            elif not answer.done():
+                answer.set_result(self._from_last_round(site, supply))
+
+    def _book(self, site: str, supply: Supply, allocation: Allocation) -> None:
+        if (seat := self._sites.get(site)) and any(grant.start for grant in allocation.grants):
+            seat.supply = _as_if_started(supply, allocation.grants)
+
+    def _from_last_round(self, site: str, supply: Supply) -> Allocation:
+        """A drain or a pause that came after the round still counts."""
+        allowed, pause = downtimes.apply(supply, self.downtimes.get(site, []), time.time())
+        cause = None if self.demand_to_serve() else self._why_no_demand()
+        found = self._last.take(site, supply)
+        if found and not cause and found.pause == pause:
+            self._book(site, supply, found)
+            return found
+        reason = pause or cause or "the server has yet to work out this site's share"
+        return _paused(supply, reason, _closed_kinds(supply, allowed))
+
+    def _why_no_demand(self) -> str:
+        return self.pause or ("the demand is too old" if self.demand else "no demand is known")
+
+    def _supplies(self, given: dict[str, Supply]) -> dict[str, Supply]:
+        now = time.time()
+        return {site: s.supply for site, s in self._sites.items() if s.is_live(now)} | given
+
+    async def _allocate(self, live: dict[str, Supply]) -> dict[str, Allocation]:
+        now = time.time()
+        open_for = {
+            site: downtimes.apply(supply, self.downtimes.get(site, []), now)
+            for site, supply in live.items()
+        }
+        if not live or not (demand := self.demand_to_serve()):
+            cause = self._why_no_demand()
+            return {
+                site: _paused(supply, pause or cause, _closed_kinds(live[site], supply))
+                for site, (supply, pause) in open_for.items()
+            }
+        supplies = {site: supply for site, (supply, _) in open_for.items()}
+        try:
+            grants = await asyncio.to_thread(allocate, demand, supplies, self._other_waiting(now))
+        except Exception:  # monitoring must outlive a fault in allocation
+            log.exception("allocation failed")
+            return {site: _paused(each, "allocation failed") for site, each in live.items()}
+        left = demand.time + self._max_age - time.time()
+        return {
+            site: Allocation(
+                ledger=supply.ledger,
+                serial=supply.serial,
+                valid_for=min(left, 2 * supply.interval + _VALID_SECONDS),
+                grants=grants.get(site, []),
+                claimed=[
+                    s.tag for c in supply.cohorts for s in c.starting if s.tag in demand.claimed
+                ],
+                pause=pause,
+            )
+            for site, (supply, pause) in open_for.items()
+        }
+
+
+def _closed_kinds(offered: Supply, allowed: Supply) -> set[str]:
+    return {offer.kind for offer in offered.offers} - {offer.kind for offer in allowed.offers}
+
+
+def _paused(supply: Supply, reason: str, closed: Container[str] = ()) -> Allocation:
+    """Starts nothing. Waiting glideins stay, unless a downtime has closed their kind."""
+    return Allocation(
+        ledger=supply.ledger,
+        serial=supply.serial,
+        valid_for=2 * supply.interval + _VALID_SECONDS,
+        grants=[Grant(c.kind, c.shape, 0, 0) for c in supply.cohorts if c.kind in closed],
+        pause=reason,
+    )
+
+
+def _essence(allocation: Allocation) -> Allocation:
+    """Without what changes merely because time passes."""
+    grants = [replace(grant, demand_age=bool(grant.demand_age)) for grant in allocation.grants]
+    return replace(allocation, valid_for=0, grants=grants)
+
+
+def _as_if_started(supply: Supply, grants: list[Grant]) -> Supply:
+    """Until the site reports, nobody else must be given the same jobs."""
+    cohorts = {(cohort.kind, cohort.shape): cohort for cohort in supply.cohorts}
+    for grant in grants:
+        if grant.start:
+            cohort = cohorts.get((grant.kind, grant.shape), Cohort(grant.kind, grant.shape))
+            waiting = (*cohort.waiting, (0, grant.start))
+            cohorts[grant.kind, grant.shape] = replace(cohort, waiting=waiting)
+    offers = [replace(offer, room=0) for offer in supply.offers]
+    return replace(supply, serial=supply.serial + 1, offers=offers, cohorts=list(cohorts.values()))

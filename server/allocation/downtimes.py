@@ -1,0 +1,35 @@
+"""Drains and planned downtimes: what they close, and how they are kept."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from glideway.common.allocation.wording import describe_downtime
+from glideway.common.messages.glideins import Downtime, Supply
+from glideway.server.storage.store import Store
+
+MAX_PER_SITE = 20
+
+
+def upcoming(plans: Sequence[Downtime], now: float) -> list[Downtime]:
+    return [plan for plan in plans if plan.end is None or plan.end > now]
+
+
+def apply(supply: Supply, plans: Sequence[Downtime], now: float) -> tuple[Supply, str | None]:
+    """Without the kinds whose glideins would run into a downtime, and the reason for that."""
+    if not (first := min(upcoming(plans, now), key=lambda plan: plan.start, default=None)):
+        return supply, None
+    offers = [each for each in supply.offers if now + each.sizing.largest.walltime <= first.start]
+    reason = describe_downtime(first) if len(offers) < len(supply.offers) else None
+    return msgspec.structs.replace(supply, offers=offers), reason
+
+
+def load(store: Store) -> dict[str, list[Downtime]]:
+    with store.transaction() as database:
+        rows = database.execute("SELECT site, plans FROM downtimes")
+        return {site: msgspec.json.decode(plans, type=list[Downtime]) for site, plans in rows}
+
+
+def save(store: Store, site: str, plans: list[Downtime]) -> None:
+    with store.transaction() as database:
+        database.execute("REPLACE INTO downtimes VALUES (?, ?)", (site, msgspec.json.encode(plans)))

@@ -1,0 +1,1 @@
+"""What the server offers over HTTP: JSON-RPC, health, Prometheus, pyglidein and TPV."""

@@ -1,0 +1,62 @@
+"""The open WebSockets: pushing to them, and closing them."""
+
+import asyncio
+import logging
+import time
+from typing import Protocol
+
+from glideway.common.messages.glideins import Allocation
+from glideway.server.api.jsonrpc import notification
+from glideway.server.auth.authenticator import Authenticator
+from glideway.server.auth.caller import Caller
+
+log = logging.getLogger(__name__)
+POLICY_VIOLATION, GOING_AWAY = 1008, 1001  # WebSocket close codes
+SILENCE_SECONDS = 30
+
+
+class Connection(Protocol):
+    caller: Caller
+    heard_at: float  # monotonic
+
+    def probe(self) -> None: ...
+
+    def notify(self, message: bytes) -> None: ...
+
+    def close(self, code: int | None = None, reason: str | None = None) -> None: ...
+
+
+class Connections(set[Connection]):
+    _swept_for: object = None
+
+    def sites(self) -> set[str | None]:
+        return {connection.caller.site for connection in self}
+
+    def push(self, allocations: dict[str, Allocation]) -> None:
+        for connection in list(self) if allocations else ():
+            if allocation := allocations.get(connection.caller.site or ""):
+                connection.notify(notification("allocation", allocation))
+
+    def close_all(self, reason: str) -> None:
+        for connection in list(self):
+            connection.close(GOING_AWAY, reason)
+
+    async def close_dead(self) -> None:
+        """Pings only the silent. Tornado would ping all, though our clients ping us anyway."""
+        while True:
+            began = time.monotonic()
+            silent = [each for each in self if began - each.heard_at > SILENCE_SECONDS]
+            for connection in silent:
+                connection.probe()
+            await asyncio.sleep(SILENCE_SECONDS / 2)
+            for connection in (each for each in silent if each.heard_at < began):
+                connection.close(GOING_AWAY, "a ping went unanswered")
+
+    def close_revoked(self, gate: Authenticator) -> None:
+        if gate.tokens is self._swept_for:  # each change makes a new dict
+            return
+        self._swept_for = gate.tokens
+        for connection in [each for each in self if gate.is_revoked(each.caller)]:
+            log.info("closing a connection of the revoked token %s", connection.caller.name)
+            self.discard(connection)
+            connection.close(POLICY_VIOLATION, "the token was revoked")

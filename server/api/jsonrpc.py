@@ -1,0 +1,150 @@
+"""JSON-RPC 2.0 on top of jsonrpcserver.
+
+On its own, that library fails a whole batch for one bad member, accepts NaN and shows callers
+the text of our exceptions. So decoding and checking happen here, and it only dispatches.
+"""
+
+import asyncio
+import functools
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, TypeVar
+
+import jsonrpcserver
+import msgspec
+from jsonrpcserver.async_dispatcher import dispatch_request
+from jsonrpcserver.dispatcher import create_request, to_response
+from jsonrpcserver.methods import Method, Methods
+from jsonrpcserver.response import to_serializable
+from jsonrpcserver.result import Result
+
+from glideway.common.errors import RpcError, StateError
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.retry import ErrorLatch
+from glideway.server.auth.caller import Caller
+
+log = logging.getLogger(__name__)
+P = TypeVar("P", bound=msgspec.Struct)
+MAX_DEPTH = 32
+MAX_BATCH = 100
+COSTS = {"rank": 1 / 50}  # in calls; a router asks for every job
+NO_DISK = "the server cannot use its disk; try later"  # callers are not told our paths
+SEE_LOG = "the server's log has the cause"
+_TOO_DEEP = f"nesting is limited to {MAX_DEPTH} levels"
+_CONTAINERS = frozenset((dict, list))
+_TITLES = {
+    ErrorCode.PARSE_ERROR: "Parse error",
+    ErrorCode.INVALID_REQUEST: "Invalid Request",
+    ErrorCode.INVALID_PARAMS: "Invalid params",
+    ErrorCode.INTERNAL_ERROR: "Internal error",
+    ErrorCode.UNAUTHORIZED: "Unauthorized",
+    ErrorCode.FORBIDDEN: "Forbidden",
+    ErrorCode.TOO_FAST: "Too many calls",
+    ErrorCode.UNAVAILABLE: "Unavailable",
+    ErrorCode.UNSUPPORTED: "Unsupported protocol",
+}
+
+
+class _Request(msgspec.Struct):
+    jsonrpc: Literal["2.0"]
+    method: str
+    params: list[Any] | dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
+    id: str | int | float | None = None
+
+
+def error_reply(code: int, cause: str, request_id: object = None) -> dict[str, Any]:
+    error = {"code": code, "message": _TITLES[ErrorCode(code)], "data": cause}
+    return {"jsonrpc": "2.0", "error": error, "id": request_id}
+
+
+def notification(method: str, params: object) -> bytes:
+    return msgspec.json.encode({"jsonrpc": "2.0", "method": method, "params": params})
+
+
+def typed(handler: Callable[[Caller, P], Awaitable[object]], params: type[P]) -> Method:
+    """Makes a method of a handler that takes checked parameters and raises RpcError."""
+    names = params.__struct_fields__
+    disk = ErrorLatch(log, "")  # logs a cause once, however many calls it fails
+
+    async def method(caller: Caller, /, *by_position: Any, **by_name: Any) -> Result:
+        try:
+            if len(by_position) > len(names):
+                raise msgspec.ValidationError(f"the parameters are {', '.join(names)}")
+            given = msgspec.convert(by_name or dict(zip(names, by_position, strict=False)), params)
+        except msgspec.ValidationError as error:
+            return _failure(ErrorCode.INVALID_PARAMS, str(error))
+        try:
+            return jsonrpcserver.Success(await handler(caller, given))
+        except RpcError as error:
+            return _failure(error.code, str(error))
+        except StateError as error:
+            disk.update(str(error))
+            return _failure(ErrorCode.UNAVAILABLE, NO_DISK)
+        except Exception:
+            log.exception("a method failed")
+            return _failure(ErrorCode.INTERNAL_ERROR, SEE_LOG)
+
+    vars(method)["__signature__"] = inspect.signature(method)  # else worked out at each call
+    return method
+
+
+async def respond(methods: Methods, caller: Caller, message: str | bytes) -> bytes | None:
+    """The answer to one message, or None where it held only notifications."""
+    reply: object
+    try:
+        content = _decode(message)
+    except RpcError as error:
+        caller.rate.allows()  # bad messages use up the allowance too
+        reply = error_reply(error.code, str(error))
+    else:
+        answer = functools.partial(_answer, methods, caller)
+        if isinstance(content, list):
+            reply = [each for each in await asyncio.gather(*map(answer, content)) if each]
+        else:
+            reply = await answer(content)
+    return msgspec.json.encode(reply) if reply else None
+
+
+def _decode(message: str | bytes) -> Any:
+    try:
+        content = msgspec.json.decode(message)
+    except RecursionError:
+        raise RpcError(ErrorCode.INVALID_REQUEST, _TOO_DEEP) from None
+    except ValueError as error:
+        raise RpcError(ErrorCode.PARSE_ERROR, str(error)) from None
+    if isinstance(content, list) and not 0 < len(content) <= MAX_BATCH:
+        raise RpcError(ErrorCode.INVALID_REQUEST, f"a batch holds 1 to {MAX_BATCH} calls")
+    text = message.encode() if isinstance(message, str) else message
+    if text.count(b"{") + text.count(b"[") <= MAX_DEPTH:
+        return content
+    level: list[Any] = [[content]]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if isinstance(parent, dict) else parent)
+            if type(child) in _CONTAINERS
+        ]
+        if not level:
+            return content
+    raise RpcError(ErrorCode.INVALID_REQUEST, _TOO_DEEP)
+
+
+async def _answer(methods: Methods, caller: Caller, request: Any) -> object:
+    try:
+        checked = msgspec.convert(request, _Request)
+    except msgspec.ValidationError as error:
+        caller.rate.allows()
+        return error_reply(ErrorCode.INVALID_REQUEST, str(error))
+    try:
+        caller.spend(COSTS.get(checked.method, 1))
+    except RpcError as error:
+        return error_reply(error.code, str(error), checked.id) if "id" in request else None
+    # The library's entry for whole messages would start a task for each call.
+    call, result = await dispatch_request(methods, caller, create_request(request))
+    return to_serializable(to_response(call, result)) if "id" in request else None
+
+
+def _failure(code: int, cause: str) -> Result:
+    return jsonrpcserver.Error(code, _TITLES[ErrorCode(code)], cause)

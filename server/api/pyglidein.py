@@ -1,0 +1,186 @@
+"""The two methods that unchanged pyglidein clients call. Each client is stored as a site."""
+
+import math
+import re
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any
+
+from jsonrpcserver.methods import Methods
+from msgspec import Meta, Struct
+
+from glideway.common.errors import RpcError
+from glideway.common.messages.calls import ErrorCode, ReportCall
+from glideway.common.messages.fields import MAX_NAME, Name, Text
+from glideway.common.messages.glideins import Demand, Need
+from glideway.common.messages.names import PYGLIDEIN_SITE
+from glideway.common.messages.report import QueueMetrics, Report, Section
+from glideway.server.api.jsonrpc import typed
+from glideway.server.auth.caller import Caller
+from glideway.server.settings import ServerSettings
+from glideway.server.sites.intake import Intake
+from glideway.server.sites.state import STALE_AFTER
+from glideway.server.storage.store import SiteRecord
+
+MAX_CLIENTS = 200  # counted over `retention`
+MAX_PARTITIONS = 32
+
+_DEFAULT_PARTITION = "Cluster"
+_DEFAULT_MEMORY_MB, _DEFAULT_DISK_MB = 2000, 10_000  # pyglidein's, for a job that states none
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 300, 3600
+_MAX_VALUE = 10**9  # far below the `min_idle_time` that stands for "none"
+_FIELDS = {
+    "glideins_launched": "submitted",
+    "glideins_running": "running",
+    "glideins_idle": "idle",
+    "min_idle_time": "min_idle_time",
+    "avg_idle_time": "avg_idle_time",
+    "max_idle_time": "max_idle_time",
+}
+
+_Scalar = float | str | bool | None
+_Metric = Annotated[dict[Name, _Scalar], Meta(max_length=MAX_PARTITIONS)] | _Scalar
+
+
+class _Metrics(Struct, kw_only=True):
+    glideins_launched: _Metric = None
+    glideins_running: _Metric = None
+    glideins_idle: _Metric = None
+    min_idle_time: _Metric = None
+    avg_idle_time: _Metric = None
+    max_idle_time: _Metric = None
+
+
+class _Monitoring(_Metrics):
+    """Its `timestamp` is ignored: the client's is off by its time zone."""
+
+    uuid: Text
+    metrics: _Metrics | None = None  # before 1.1 they sit beside `uuid`
+
+
+class _Nothing(Struct):
+    pass
+
+
+def methods(
+    intake: Intake, settings: ServerSettings, current_demand: Callable[[], Demand | None]
+) -> Methods:
+    clients = _Clients(intake.records.values(), settings.retention)
+
+    async def get_state(caller: Caller, _: _Nothing) -> list[dict[str, Any]]:
+        demand = current_demand()
+        return _state(demand.needs) if demand else []
+
+    async def monitoring(caller: Caller, call: _Monitoring) -> str:
+        if caller.digest:
+            problem = "`monitoring` takes no token; call it from one of `pyglidein_addresses`"
+            raise RpcError(ErrorCode.FORBIDDEN, problem)
+        site, now = _site_name(call.uuid), time.time()
+        report = _report(call.metrics or call, now, clients.admit(site, now))
+        await intake.accept(ReportCall(site, report))
+        return ""
+
+    return {"get_state": typed(get_state, _Nothing), "monitoring": typed(monitoring, _Monitoring)}
+
+
+def waiting_glideins(records: Iterable[SiteRecord], now: float) -> list[tuple[float, int]]:
+    """The average age and the count of the idle glideins of each client that is not silent."""
+    waiting = []
+    for report in (each.latest for each in records if each.name.startswith(PYGLIDEIN_SITE)):
+        silence, glideins = max(0, now - report.time), report.total and report.total.glideins
+        if glideins and glideins.idle and silence <= STALE_AFTER * report.interval:
+            waiting.append(((glideins.avg_idle_time or 0) + silence, glideins.idle))
+    return waiting
+
+
+class _Clients:
+    """When each last called. The intake's records would miss calls that wait for the disk."""
+
+    def __init__(self, records: Iterable[SiteRecord], retention: float) -> None:
+        self._retention = retention
+        self._heard = {r.name: r.latest.time for r in records if r.name.startswith(PYGLIDEIN_SITE)}
+
+    def admit(self, site: str, now: float) -> float:
+        """Returns the client's interval, which it does not state."""
+        if now - self._heard.get(site, -math.inf) >= self._retention:  # it needs a place
+            self._heard = {s: at for s, at in self._heard.items() if now - at < self._retention}
+        if site not in self._heard and len(self._heard) >= MAX_CLIENTS:
+            problem = f"the server knows {MAX_CLIENTS} pyglidein clients already; reuse a `uuid`"
+            raise RpcError(ErrorCode.FORBIDDEN, problem)
+        gap, self._heard[site] = now - self._heard.get(site, now), now
+        return min(max(round(gap), _SHORTEST_INTERVAL), _LONGEST_INTERVAL)
+
+
+def _state(needs: Iterable[Need]) -> list[dict[str, Any]]:
+    """One row a size: the client cannot sort rows that differ only in a null `os`."""
+    by_size = defaultdict(list)
+    for need in (each for each in needs if each.count):
+        job = need.shape
+        memory, disk = job.memory_mb or _DEFAULT_MEMORY_MB, job.disk_mb or _DEFAULT_DISK_MB
+        by_size[job.cpus, memory, disk, job.gpus].append(need)
+    return [
+        dict(zip(("cpus", "memory", "disk", "gpus"), size, strict=True))
+        | {"os": _common_os(alike), "count": sum(need.count for need in alike)}
+        for size, alike in by_size.items()
+    ]
+
+
+def _common_os(needs: list[Need]) -> str | None:
+    first, *others = {need.shape.os for need in needs}
+    # Users write it, and we do not know how a client quotes it.
+    return first if not others and re.fullmatch(r"\w[\w.-]*", first, re.ASCII) else None
+
+
+def _site_name(client: str) -> str:
+    word, longest = re.sub(r"\W", "", client, flags=re.ASCII), MAX_NAME - len(PYGLIDEIN_SITE)
+    if not 0 < len(word) <= longest:
+        raise RpcError(ErrorCode.INVALID_PARAMS, f"`uuid` needs 1 to {longest} letters or digits")
+    return PYGLIDEIN_SITE + word
+
+
+def _report(metrics: _Metrics, now: float, interval: float) -> Report:
+    # pyglidein always writes every series of its default partition.
+    numbers = {_DEFAULT_PARTITION: dict.fromkeys(_FIELDS.values(), 0)}
+    for name, field in _FIELDS.items():
+        given = getattr(metrics, name)
+        by_partition = given if isinstance(given, dict) else {_DEFAULT_PARTITION: given}
+        for partition, value in by_partition.items():
+            numbers.setdefault(partition, {"running": 0, "idle": 0})[field] = _whole(value)
+    return Report(
+        id=secrets.token_hex(16),
+        time=now,
+        interval=interval,
+        scheduler="pyglidein",
+        total=_section(_total(list(numbers.values()))),
+        partitions={partition: _section(each) for partition, each in numbers.items()},
+    )
+
+
+def _total(partitions: list[dict[str, int]]) -> dict[str, int]:
+    """A client gives the idle times of all its glideins under one partition."""
+    if len(partitions) == 1:
+        return partitions[0]
+    rules: dict[str, Callable[[list[int]], int]] = {
+        "min_idle_time": min,
+        "avg_idle_time": max,
+        "max_idle_time": max,
+    }
+    return {
+        field: rules.get(field, sum)([each[field] for each in partitions if each.get(field)] or [0])
+        for field in _FIELDS.values()
+    }
+
+
+def _section(numbers: dict[str, Any]) -> Section:
+    return Section(glideins=QueueMetrics(**numbers))
+
+
+def _whole(value: _Scalar) -> int:
+    """As in pyglidein, what is no number counts as 0."""
+    try:
+        number = float(value or 0)
+    except ValueError:
+        return 0
+    return math.floor(number) if 0 <= number <= _MAX_VALUE else 0

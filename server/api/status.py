@@ -1,0 +1,73 @@
+"""The RPC methods that tell how things stand. They change nothing."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from jsonrpcserver.methods import Methods
+from msgspec import Raw
+
+from glideway.common.errors import RpcError
+from glideway.common.messages.calls import ErrorCode, HistoryQuery, NoParameters, StatusQuery
+from glideway.common.messages.status import DemandStatus, SinkStatus, SiteStatus, Status
+from glideway.server.allocation import downtimes
+from glideway.server.allocation.coordinator import Coordinator
+from glideway.server.api.connections import Connections
+from glideway.server.api.jsonrpc import typed
+from glideway.server.auth.caller import Caller
+from glideway.server.sites import state as sites
+from glideway.server.sources.pool.demand import Pool
+from glideway.server.storage.store import SiteRecord, StoreThread
+
+
+@dataclass
+class StatusMethods:
+    store: StoreThread
+    records: Mapping[str, SiteRecord]
+    expected_sites: Callable[[], set[str]]
+    connections: Connections
+    sinks: Callable[[], list[SinkStatus]]
+    coordinator: Coordinator
+    pool: Pool | None
+
+    @property
+    def table(self) -> Methods:
+        return {
+            "status": typed(self.status, StatusQuery),
+            "demand": typed(self.demand, NoParameters),
+            "history": typed(self.history, HistoryQuery),
+        }
+
+    async def status(self, caller: Caller, query: StatusQuery) -> Status:
+        now, connected = time.time(), self.connections.sites()
+        names = self.expected_sites() | self.records.keys()
+        listed = [
+            self._site(name, name in connected, now)
+            for name in sorted(names if query.site is None else names & {query.site})
+            if caller.may_read(name)
+        ]
+        sinks = [] if caller.role == "site" else self.sinks()
+        demand = await self.demand(caller, NoParameters())
+        return Status(now, listed, sinks, demand if self.pool or self.coordinator.demand else None)
+
+    async def demand(self, caller: Caller, _: NoParameters) -> DemandStatus:
+        problems = [self.pool.problem] if self.pool and self.pool.problem else []
+        if not (demand := self.coordinator.demand):
+            return DemandStatus(None, True, [], problems)
+        too_old = self.coordinator.current_demand() is None
+        notes = [] if caller.role == "site" else problems + demand.notes
+        return DemandStatus(round(time.time() - demand.time, 1), too_old, demand.needs, notes)
+
+    async def history(self, caller: Caller, query: HistoryQuery) -> list[Raw]:
+        if not caller.may_read(query.site):
+            raise RpcError(ErrorCode.FORBIDDEN, "a site's token reads only that site")
+        return await self.store.run(lambda s: s.history(query.site, query.since, query.limit))
+
+    def _site(self, name: str, connected: bool, now: float) -> SiteStatus:
+        if record := self.records.get(name):
+            site = sites.status_of(record, now, connected)
+        else:
+            site = SiteStatus(site=name, state="offline", cause="has never reported")
+        if plans := self.coordinator.downtimes.get(name):
+            site.downtimes = downtimes.upcoming(plans, now)
+        return site

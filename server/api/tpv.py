@@ -1,0 +1,61 @@
+"""The request of the TPV metascheduler, in its present form and its earlier one."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta, Struct, field
+
+from glideway.common.messages.fields import Name, Text
+from glideway.common.messages.ranking import MAX_CANDIDATES, Datasets, JobQuery, Quantity, RankCall
+from glideway.server.ranking.router import Router
+from glideway.server.settings import Location
+
+_EARLIER_NAMES = {
+    "static_objectstores_info": "objectstores",
+    "static_dataset_info": "datasets",
+    "static_job_info": "job_info",
+    "current_dest_info": "destinations",
+}
+
+
+class _Place(Struct, kw_only=True):
+    latitude: Annotated[float, Meta(ge=-90, le=90)] | None = None
+    longitude: Annotated[float, Meta(ge=-360, le=360)] | None = None
+
+    @property
+    def location(self) -> Location:
+        known = self.latitude is not None and self.longitude is not None
+        return Location(self.latitude, self.longitude) if known else Location()
+
+
+class _Destination(_Place):
+    id: Name
+
+
+class _JobInfo(Struct):
+    tool_id: Text | None = None
+    mem: Quantity | None = None  # GB
+    cores: Quantity | None = None
+    gpus: Quantity | None = None
+
+
+class _Request(Struct):
+    destinations: Annotated[list[_Destination], Meta(max_length=MAX_CANDIDATES)]
+    objectstores: dict[str, _Place] | None = None
+    datasets: Datasets | None = None
+    job_info: _JobInfo = field(default_factory=_JobInfo)
+
+
+def sorted_destinations(router: Router, body: bytes) -> list[str]:
+    """Raises ValueError for a bad request. With no fit it lists all, or TPV would fail the job."""
+    given = msgspec.json.decode(body, type=dict[str, Any])
+    renamed = {_EARLIER_NAMES.get(key, key): value for key, value in given.items()}
+    request = msgspec.convert(renamed, _Request, strict=False)
+    info, names = request.job_info, [each.id for each in request.destinations]
+    job = JobQuery(
+        info.tool_id, info.cores, (info.mem or 0) * 1024, info.gpus, None, request.datasets
+    )
+    stores = {name: place.location for name, place in (request.objectstores or {}).items()}
+    locations = {each.id: each.location for each in request.destinations}
+    ranking = router.answer(RankCall(job, names), stores, locations)
+    return [each.site for each in ranking.ranked] or names

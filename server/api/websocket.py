@@ -1,0 +1,62 @@
+"""JSON-RPC over a WebSocket."""
+
+import asyncio
+import contextlib
+import math
+import time
+from typing import Any
+
+from tornado.iostream import StreamClosedError
+from tornado.websocket import WebSocketClosedError, WebSocketHandler
+
+from glideway.server.api import jsonrpc
+from glideway.server.api.handler import GuardedHandler
+
+
+class RpcSocket(GuardedHandler, WebSocketHandler):
+    _notice: asyncio.Future[None] | None = None
+
+    def check_origin(self, origin: str) -> bool:
+        return True  # prepare() has
+
+    def open(self, *_: Any, **__: Any) -> None:
+        self.set_nodelay(True)
+        self._note_life()
+        self.service.connections.add(self)
+        if self.service.gate.is_revoked(self.caller):  # during the handshake, so before the sweep
+            self.close()
+
+    async def on_message(self, message: str | bytes) -> None:
+        # Tornado reads on only when this returns, so a peer that does not read stalls itself.
+        if self.service.gate.is_revoked(self.caller):
+            return
+        self.heard_at = math.inf  # no pong is read while we work
+        reply = await jsonrpc.respond(self.service.methods, self.caller, message)
+        self._note_life()
+        if reply:
+            with contextlib.suppress(WebSocketClosedError):
+                await self.write_message(reply)
+
+    def on_ping(self, data: bytes) -> None:
+        self._note_life()
+
+    def on_pong(self, data: bytes) -> None:
+        self._note_life()
+
+    def probe(self) -> None:
+        with contextlib.suppress(WebSocketClosedError, StreamClosedError):
+            self.ping()
+
+    def notify(self, message: bytes) -> None:
+        if self._notice and not self._notice.done():  # it does not read, and would miss this one
+            self.close()
+            return
+        with contextlib.suppress(WebSocketClosedError):
+            self._notice = self.write_message(message)
+            self._notice.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
+
+    def on_close(self) -> None:
+        self.service.connections.discard(self)
+
+    def _note_life(self) -> None:
+        self.heard_at = time.monotonic()

@@ -1,0 +1,51 @@
+"""Who is calling, and what their role allows."""
+
+from dataclasses import dataclass
+
+from glideway.common.errors import RpcError
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.names import PYGLIDEIN_SITE
+from glideway.server.auth.rate_limit import RateLimit
+from glideway.server.auth.tokens import Role
+
+
+@dataclass
+class Caller:
+    role: Role
+    name: str
+    rate: RateLimit
+    digest: str | None = None  # None under --no-auth
+    site: str | None = None  # the site that this connection reports for
+    pyglidein_only: bool = False  # let in by its address, for pyglidein's two methods
+
+    def may_read(self, site: str) -> bool:
+        return not self.pyglidein_only and (self.role != "site" or site == self.name)
+
+    def spend(self, calls: float = 1) -> None:
+        if not self.rate.allows(calls):
+            problem = f"the limit is {self.rate.per_second:g} calls a second; wait, then repeat"
+            raise RpcError(ErrorCode.TOO_FAST, problem)
+
+    def require_reader(self) -> None:
+        if self.role == "site":
+            mend = "make one with `glideway token add NAME --role reader`"
+            raise RpcError(ErrorCode.FORBIDDEN, f"this needs a reader's token; {mend}")
+
+    def require_admin(self) -> None:
+        if self.role != "admin":
+            mend = "make one with `glideway token add NAME --role admin`"
+            raise RpcError(ErrorCode.FORBIDDEN, f"this needs an admin's token; {mend}")
+
+    def require_site(self, site: str) -> None:
+        if self.pyglidein_only:
+            raise RpcError(ErrorCode.FORBIDDEN, "a token is needed; give it with --token-file")
+        if site.startswith(PYGLIDEIN_SITE):
+            problem = f"names that begin with `{PYGLIDEIN_SITE}` are reserved; rename the site"
+            raise RpcError(ErrorCode.FORBIDDEN, problem)
+        if self.digest and (self.role, self.name) != ("site", site):
+            mend = f"use the token from `glideway token add {site}`"
+            raise RpcError(
+                ErrorCode.FORBIDDEN,
+                f"this is the {self.role} token `{self.name}`, not that of site `{site}`; {mend}",
+            )
+        self.site = site

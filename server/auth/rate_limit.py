@@ -1,0 +1,24 @@
+"""How fast a caller may call."""
+
+import time
+from collections.abc import Callable
+
+BURST_SECONDS = 4
+
+
+class RateLimit:
+    """A token bucket that holds a few seconds' worth of calls."""
+
+    def __init__(self, per_second: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self.per_second, self._clock = per_second, clock
+        self._size = self._level = max(2.0, per_second * BURST_SECONDS)
+        self._checked = clock()
+
+    def allows(self, cost: float = 1) -> bool:
+        now = self._clock()
+        self._level = min(self._size, self._level + (now - self._checked) * self.per_second)
+        self._checked = now
+        if self._level < cost:
+            return False
+        self._level -= cost
+        return True

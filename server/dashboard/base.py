@@ -1,0 +1,130 @@
+"""What all pages share: who may see them, their headers, and signing in."""
+
+import logging
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+from tornado.web import Finish, HTTPError, RequestHandler
+
+from glideway.common.allocation import wording
+from glideway.common.errors import RpcError, StateError
+from glideway.server.api.handler import check_origin
+from glideway.server.auth.caller import Caller
+from glideway.server.dashboard import charts
+from glideway.server.service import Service
+
+log = logging.getLogger(__name__)
+COOKIE = "glideway_token"
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
+    "frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class PageError(HTTPError):
+    def __init__(self, status: int, text: str) -> None:
+        super().__init__(status)
+        self.text = text
+
+
+def link(page: str, /, **query: object) -> str:
+    """Relative, so that a proxy may serve us below a path."""
+    given = urlencode({name: value for name, value in query.items() if value})
+    return (page or ".") + (f"?{given}" if given else "")
+
+
+class Template(RequestHandler):
+    def initialize(self, service: Service) -> None:
+        self.service = service
+
+    def set_default_headers(self) -> None:
+        for name, value in _HEADERS.items():
+            self.set_header(name, value)
+
+    def get_template_path(self) -> str:
+        return str(Path(__file__).with_name("templates"))
+
+    def get_template_namespace(self) -> dict[str, Any]:
+        formats = {
+            "number": charts.number,
+            "duration": charts.duration,
+            "size": charts.size,
+            "share": charts.share,
+        }
+        signed_in = bool(self.get_cookie(COOKIE))
+        return {"link": link, "wording": wording, "signed_in": signed_in, **formats}
+
+    def write_error(self, status_code: int, **details: Any) -> None:
+        error = details.get("exc_info", (None, None))[1]
+        if isinstance(error, StateError):
+            error = PageError(status_code := 503, "The server cannot use its disk.")
+            self.set_status(status_code)
+        text = error.text if isinstance(error, PageError) else self._reason
+        self.render("error.html", status=status_code, text=text)
+
+    def log_exception(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if isinstance(error, StateError):
+            log.warning("%s", error)
+        elif not isinstance(error, HTTPError):
+            super().log_exception(kind, error, trace)
+
+    def check_origin(self) -> None:
+        try:
+            check_origin(self.request, self.service.settings)
+        except RpcError as error:
+            raise PageError(403, str(error)) from None
+
+    async def reader(self, authorization: str) -> Caller | None:
+        try:
+            caller = await self.service.gate.admit(authorization)
+        except RpcError:
+            return None
+        return None if caller.role == "site" else caller
+
+
+class Page(Template):
+    """The cookie opens pages only, and no page changes anything."""
+
+    caller: Caller
+    trusted = True  # False for the public, who see no glidein's log
+
+    async def prepare(self) -> None:
+        self.check_origin()
+        settings, gate = self.service.settings, self.service.gate
+        given = self.request.headers.get("Authorization") or f"Bearer {self.get_cookie(COOKIE)}"
+        if caller := await self.reader(given):
+            self.caller = caller
+        elif settings.no_auth or settings.public_pages:
+            # All strangers share one rate, so that they cannot crowd out the sites.
+            self.caller, self.trusted = gate.anyone("pages"), settings.no_auth
+        else:
+            self.set_status(401)
+            await self.render("sign-in.html", problem=None)
+            raise Finish
+        if not self.caller.rate.allows():
+            raise PageError(429, "Too many requests. Wait a moment.")
+
+
+class SignIn(Template):
+    async def get(self) -> None:
+        await self.render("sign-in.html", problem=None)
+
+    async def post(self) -> None:
+        self.check_origin()
+        secret = self.get_body_argument("token", "")
+        if "sign_out" in self.request.body_arguments:
+            self.clear_cookie(COOKIE)
+        elif await self.reader(f"Bearer {secret}"):
+            secure = self.request.headers.get("Origin", self.request.protocol).startswith("https")
+            flags: dict[str, Any] = {"httponly": True, "samesite": "Lax", "secure": secure}
+            self.set_cookie(COOKIE, secret, expires_days=30, **flags)
+        else:
+            self.set_status(401)
+            await self.render("sign-in.html", problem="That is not a reader's or an admin's token.")
+            return
+        self.redirect(".", status=303)

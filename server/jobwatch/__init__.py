@@ -1,0 +1,1 @@
+"""The samples of watched jobs, as the server keeps them."""

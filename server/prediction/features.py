@@ -1,0 +1,125 @@
+"""Describes one job in one situation as a case and a few numbers, all logarithms."""
+
+from math import exp, inf, log2, sqrt
+
+from glideway.server.prediction.queue_state import QueueState, level
+
+CASES = 4  # whether the job fits now, and whether a lesser job waits
+OPEN = 0  # it fits, and none does
+FEATURES = 18  # the first two are estimates of the wait, and the last is a constant
+_AT_ONCE = 10  # seconds that a scheduler takes to start a job for which it has room
+_NEXT_ROUND = 60
+_NEVER = 2 * 86400  # stands for the age of a start that is not remembered
+
+
+def describe(
+    at: QueueState, cpus: int, gpus: int, walltime: float, minutes: int
+) -> tuple[int, list[float]]:
+    """For a job that arrives so many whole minutes after the report."""
+    cpus, walltime, elapsed = cpus or 1, walltime or at.usual_walltime, 60 * minutes + 30
+    lacking_gpus = 0 if at.free_gpus is None else max(0, gpus - at.free_gpus)
+    fits = cpus <= at.free_cpus and not lacking_gpus
+    queue = _Queue(at, cpus, gpus > 0, walltime)
+    blocked = queue.youngest_lesser < inf
+
+    backlog = (queue.work + max(0, cpus - at.free_cpus) * at.usual_walltime) / at.cpus
+    if gpus and at.gpus:
+        backlog = max(backlog, (queue.gpu_work + lacking_gpus * at.usual_walltime) / at.gpus)
+    stuck = queue.youngest_lesser if blocked else 0
+    by_queue = level(_NEXT_ROUND + backlog + stuck if blocked or not fits else _AT_ONCE)
+    by_starts, since_greater, since_same = _starts(at, cpus, gpus > 0, walltime, elapsed, by_queue)
+
+    return 2 * (not fits) + blocked, [
+        max(by_queue, by_starts) if at.blind else by_queue,
+        by_starts,
+        level(queue.narrow_work / at.cpus),
+        level(queue.lesser_work / at.cpus),
+        level(queue.same_work / at.cpus),
+        _until_free(at, cpus),
+        _until_free(at, cpus + queue.same_cpus),
+        _until_free(at, cpus + queue.narrow_cpus),
+        _until_free(at, cpus + queue.cpus),
+        level(elapsed + queue.youngest) if at.waiting else 0,
+        level(elapsed + queue.oldest_lesser) if blocked else 0,
+        log2(1 + queue.similar),
+        level(since_greater),
+        level(since_same),
+        log2(1 + at.free_cpus),
+        log2((at.free_cpus + 0.5) / cpus),
+        level(walltime),
+        5,
+    ]
+
+
+class _Queue:
+    """Sums over the waiting jobs, seen from a new one. Work is in requested CPU seconds.
+
+    A *narrow* job needs no more than the new one, and a *lesser* one is no longer either.
+    """
+
+    def __init__(self, at: QueueState, cpus: int, gpu: bool, walltime: float) -> None:
+        self.cpus = self.narrow_cpus = self.same_cpus = self.similar = self.oldest_lesser = 0
+        self.work = self.narrow_work = self.lesser_work = self.same_work = self.gpu_work = 0
+        self.youngest = self.youngest_lesser = inf
+        width = 1 << (cpus - 1).bit_length()
+        for group in at.waiting:
+            wanted = group.count * group.max_cpus
+            work, length = wanted * group.walltime, group.walltime / walltime
+            self.cpus += wanted
+            self.work += work
+            if group.min_age < self.youngest:
+                self.youngest = group.min_age
+            if group.gpu:
+                self.gpu_work += group.count * group.walltime
+                if not gpu:
+                    continue
+            if 0.5 <= length <= 2 and width <= 2 * group.max_cpus <= 4 * width:
+                self.similar += group.count
+            if group.max_cpus > width:
+                continue
+            self.narrow_cpus += wanted
+            self.narrow_work += work
+            if length > 1.25:  # a group tells only its mean
+                continue
+            self.lesser_work += work
+            if group.min_age < self.youngest_lesser:
+                self.youngest_lesser = group.min_age
+            if group.max_age > self.oldest_lesser:
+                self.oldest_lesser = group.max_age
+            if group.max_cpus == width and length >= 0.75:
+                self.same_cpus += wanted
+                self.same_work += work
+
+
+def _until_free(at: QueueState, cpus: int) -> float:
+    """When so many CPUs are free, if the running jobs use all their time and no other starts."""
+    lacking, seconds = cpus - at.free_cpus, 45
+    if lacking <= 0:
+        return 0
+    for freed in at.ending:
+        lacking -= freed
+        if lacking <= 0:
+            break
+        seconds *= 2
+    return level(seconds if at.ending else at.usual_walltime)
+
+
+def _starts(
+    at: QueueState, cpus: int, gpu: bool, walltime: float, elapsed: float, default: float
+) -> tuple[float, float, float]:
+    """The recent waits' mean, by likeness and age; the time since a greater, and an equal, job."""
+    size, length, now = log2(cpus), log2(walltime), at.time + elapsed
+    weights = 1e-4
+    total = weights * default
+    since_greater = since_same = float(_NEVER)
+    for start in at.recent:
+        if start.gpu == gpu:
+            wider, longer, age = start.size - size, start.length - length, now - start.time
+            weight = exp(-abs(wider) - 0.7 * abs(longer)) / sqrt(1 + age / 60)
+            weights += weight
+            total += weight * start.wait
+            if wider >= 0 and longer >= 0:
+                since_greater = age
+                if wider == longer == 0:
+                    since_same = age
+    return total / weights, since_greater, since_same

@@ -1,0 +1,1 @@
+"""Orders destinations by where a job will finish soonest."""

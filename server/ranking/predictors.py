@@ -1,0 +1,94 @@
+"""A predictor for each site and partition: fed by reports, and saved now and then."""
+
+import asyncio
+import contextlib
+import logging
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import partial
+
+from glideway.common.errors import GlidewayError, StateError
+from glideway.common.messages.job_events import Start
+from glideway.common.messages.report import Report
+from glideway.server.prediction.predictor import AMPLE, Budget, Predictor
+from glideway.server.settings import Destination
+from glideway.server.statistics.rules import place_of
+from glideway.server.storage.store import Store, StoreThread
+
+log = logging.getLogger(__name__)
+
+Place = tuple[str, str]  # a site, and a partition or "" for the whole
+SAVE_SECONDS = 600
+SHARED = Budget(history_bytes=300_000_000, lessons=10_000)  # for all predictors together
+_SAVE_AT_ONCE = 10  # each is encoded on the event loop
+
+
+class Predictors:
+    def __init__(self, store: Store, destinations: Mapping[str, Destination]) -> None:
+        """Of partitions, only those that a destination names are ever asked about."""
+        self._partitions: dict[str, set[str]] = defaultdict(set)
+        for site, partition in (place_of(name, destinations) for name in destinations):
+            if partition:
+                self._partitions[site].add(partition)
+        self.by_place: dict[Place, Predictor] = {}
+        self._unsaved: set[Place] = set()
+        with store.transaction() as database:
+            for site, partition, state in database.execute("SELECT * FROM predictors"):
+                try:
+                    self.by_place[site, partition] = Predictor.load(state)
+                except (GlidewayError, ValueError) as error:
+                    log.warning("the waits of %r are learnt anew: %s", site, error)
+        self._count_bytes()
+
+    def observe(self, site: str, report: Report) -> None:
+        if report.total and report.total.jobs:
+            self._feed((site, ""), report, report.starts)
+        for name in self._partitions.get(site, set()) & report.partitions.keys():
+            if report.partitions[name].jobs:
+                self._feed((site, name), report, [s for s in report.starts if s.partition == name])
+
+    def forget(self, site: str) -> None:
+        self.by_place = {place: each for place, each in self.by_place.items() if place[0] != site}
+        self._count_bytes()
+
+    async def keep_saved(self, store: StoreThread) -> None:
+        while True:
+            await asyncio.sleep(SAVE_SECONDS)
+            with contextlib.suppress(StateError):  # the intake tells of a full disk
+                while self._unsaved:
+                    await store.run(partial(_save, rows=self._take(_SAVE_AT_ONCE)))
+
+    def save_rest(self, store: Store) -> None:
+        with contextlib.suppress(StateError):
+            _save(store, self._take(len(self._unsaved)))
+
+    def _feed(self, place: Place, report: Report, starts: list[Start]) -> None:
+        section = report.partitions[place[1]] if place[1] else report.total
+        assert section
+        if not (predictor := self.by_place.get(place)):
+            predictor = self.by_place[place] = Predictor()
+        budget = share_of(len(self.by_place), self._bytes)
+        self._bytes -= predictor.history_bytes
+        predictor.observe(report.time, section, starts, budget)
+        self._bytes += predictor.history_bytes
+        self._unsaved.add(place)
+
+    def _count_bytes(self) -> None:
+        self._bytes = sum(each.history_bytes for each in self.by_place.values())
+
+    def _take(self, count: int) -> list[tuple[str, str, bytes]]:
+        places = [self._unsaved.pop() for _ in range(min(count, len(self._unsaved)))]
+        return [(*place, self.by_place[place].dump()) for place in places if place in self.by_place]
+
+
+def share_of(predictors: int, used_bytes: int) -> Budget:
+    """Few sites need much memory, so it is rationed only once it runs out."""
+    history_bytes = AMPLE.history_bytes
+    if used_bytes > SHARED.history_bytes:
+        history_bytes = min(history_bytes, SHARED.history_bytes // predictors)
+    return Budget(history_bytes, max(1, min(AMPLE.lessons, SHARED.lessons // predictors)))
+
+
+def _save(store: Store, rows: list[tuple[str, str, bytes]]) -> None:
+    with store.transaction() as database:
+        database.executemany("REPLACE INTO predictors VALUES (?, ?, ?)", rows)

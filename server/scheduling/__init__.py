@@ -1,1 +1,0 @@
-"""Decides what the sites should do."""

@@ -1,1 +1,0 @@
-"""Where will this job finish soonest?"""

@@ -1,0 +1,81 @@
+"""What a report does to a site's record, and what state that leaves it in. Pure functions."""
+
+from msgspec.structs import replace
+
+from glideway.common.config.units import format_duration
+from glideway.common.messages.calls import ReportCall
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report
+from glideway.common.messages.status import SiteState, SiteStatus
+from glideway.server.settings import ServerSettings
+from glideway.server.storage.store import SiteRecord
+
+SERIES_PER_SECTION = 34
+STALE_AFTER, OFFLINE_AFTER = 3, 10  # intervals
+_FAILURES_KEPT = 5
+_GRACE = 2  # seconds, for short intervals
+
+
+def admit(
+    before: SiteRecord | None, call: ReportCall, now: float, settings: ServerSettings
+) -> tuple[SiteRecord, Report]:
+    """The site's new record, and the report as we store it: on our clock and within limits."""
+    report = call.report
+    offset = max(call.clock_offset, report.time - now)  # no report is from the future
+    if abs(offset) < CLOCK_TOLERANCE:
+        offset = 0
+    time = max(0, min(now, report.time - offset))
+
+    known = before.partitions_seen if before else {}
+    seen = {name: at for name, at in known.items() if now - at < settings.retention}
+    room = (settings.max_series_per_site - 1) // SERIES_PER_SECTION - 1  # beside the total's
+    partitions = {}
+    for name, section in report.partitions.items():
+        if name in seen or len(seen) < room:
+            seen[name], partitions[name] = now, section
+    stored = replace(report, time=time, partitions=partitions)
+    if report.error is not None:
+        stored = replace(stored, total=None, partitions={})
+
+    notes = []
+    if offset:
+        direction = "ahead" if offset > 0 else "behind"
+        notes.append(f"its clock is {format_duration(abs(offset))} {direction}; check its NTP")
+    if left_out := len(report.partitions) - len(partitions):
+        notes.append(f"{left_out} partitions are left out (the server's `max_series_per_site`)")
+    latest = before.latest if before and time < before.latest.time <= now else stored
+    failures = ((before.failures if before else []) + report.failures)[-_FAILURES_KEPT:]
+    record = SiteRecord(
+        call.site, replace(latest, watched=[]), round(offset, 1), seen, notes, failures
+    )
+    return record, replace(stored, supply=None)
+
+
+def state_of(latest: Report, now: float) -> tuple[SiteState, str | None]:
+    """A site's state, and its cause."""
+    age = now - latest.time
+    if age <= (latest.lifetime or STALE_AFTER * latest.interval + latest.read_seconds + _GRACE):
+        return "online" if latest.error is None else "unreadable", latest.error
+    offline = age > (latest.lifetime or OFFLINE_AFTER * latest.interval + _GRACE)
+    return "offline" if offline else "stale", f"no report for {format_duration(age)}"
+
+
+def status_of(record: SiteRecord, now: float, connected: bool) -> SiteStatus:
+    report = record.latest
+    state, cause = state_of(report, now)
+    return SiteStatus(
+        site=record.name,
+        state=state,
+        cause=cause,
+        connected=connected,
+        time=report.time,
+        age=round(max(0, now - report.time), 1),
+        interval=report.interval,
+        clock_offset=record.clock_offset,
+        scheduler=report.scheduler,
+        client_version=report.client_version,
+        notes=record.notes + report.notes,
+        total=report.total,
+        partitions=report.partitions,
+        decisions=report.decisions,
+        failures=[each for each in record.failures if now - each.time < 86400],
+    )

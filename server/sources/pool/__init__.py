@@ -1,0 +1,1 @@
+"""Reads the demand for glideins from the HTCondor pool."""

@@ -1,0 +1,1 @@
+"""Takes the reports of Pulsar sites from their RabbitMQ queues."""

@@ -1,0 +1,119 @@
+"""Takes the reports of Pulsar sites from their queues, each on a connection of its own."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from glideway.common.amqp import SiteQueue, check_queue, import_kombu
+from glideway.common.checks import Finding, examine
+from glideway.common.config.pulsar import Broker
+from glideway.common.errors import ConfigError, GlidewayError, RpcError
+from glideway.common.eventloop import in_daemon_thread
+from glideway.common.messages.calls import Receipt, ReportCall
+from glideway.common.messages.status import SinkStatus
+from glideway.common.retry import Backoff, ErrorLatch
+from glideway.server.settings import ServerSettings
+from glideway.server.sources.pulsar.bad_messages import SetAside
+from glideway.server.sources.pulsar.galaxy import JobConf, read_job_conf
+from glideway.server.sources.pulsar.messages import BadMessageError, read_message
+
+log = logging.getLogger(__name__)
+Accept = Callable[[ReportCall], Awaitable[Receipt]]
+TIMEOUT_SECONDS = 10
+_IDLE_SECONDS = 1
+
+
+class PulsarQueues:
+    def __init__(
+        self, conf: JobConf, settings: ServerSettings, accept: Accept, active: asyncio.Event
+    ) -> None:
+        self._active = active
+        if conf.brokers:
+            import_kombu()
+        self.sites = set(conf.brokers)
+        self._consumers = [_Consumer(broker, settings, accept) for broker in conf.brokers.values()]
+        self._left_out = [
+            SinkStatus(f"runner:{name}", why, 0) for name, why in conf.problems.items()
+        ]
+
+    async def run(self) -> None:
+        await asyncio.gather(*(consumer.run(self._active) for consumer in self._consumers))
+
+    def status(self) -> list[SinkStatus]:
+        return [consumer.status() for consumer in self._consumers] + self._left_out
+
+
+def findings(settings: ServerSettings) -> Iterator[Finding]:
+    def check(broker: Broker) -> Finding:
+        return examine(f"amqp:{broker.site}", lambda: check_queue(broker, TIMEOUT_SECONDS))
+
+    try:
+        conf = read_job_conf(settings.galaxy_job_conf)
+    except ConfigError as error:
+        yield Finding("amqp", "failed", str(error))
+        return
+    yield from (Finding(f"runner:{name}", "failed", why) for name, why in conf.problems.items())
+    with ThreadPoolExecutor(32) as threads:
+        yield from threads.map(check, conf.brokers.values())
+
+
+class _Consumer:
+    """Asks for one message at a time. That bounds memory, and each answer shows a live broker."""
+
+    def __init__(self, broker: Broker, settings: ServerSettings, accept: Accept) -> None:
+        self._broker, self._accept = broker, accept
+        self._pace = 1 / settings.max_calls_per_second
+        self._aside = SetAside(settings.state_dir, broker.site)
+        self._backoff = Backoff(first=1, longest=15)
+        self._trouble = ErrorLatch(log, f"{broker} is read again")
+        self._bad_messages = ErrorLatch(
+            log, f"nothing is set aside in {self._aside.folder} any more"
+        )
+        self._backlog = 0
+
+    def status(self) -> SinkStatus:
+        problem = self._trouble.problem or self._bad_messages.problem
+        return SinkStatus(f"amqp:{self._broker.site}", problem, self._backlog)
+
+    async def run(self, active: asyncio.Event) -> None:
+        while await active.wait():
+            try:
+                await self._consume(active)
+            except GlidewayError as error:
+                self._trouble.update(str(error))
+            except Exception as error:  # a bug that one queue meets must not stop the server
+                log.exception("reading from %s failed", self._broker)
+                self._trouble.update(f"internal error: {error!r}")
+            await asyncio.sleep(self._backoff.pause())
+
+    async def _consume(self, active: asyncio.Event) -> None:
+        queue = await in_daemon_thread(lambda: SiteQueue(self._broker, TIMEOUT_SECONDS))
+        try:
+            while active.is_set():
+                await asyncio.sleep(self._pace if await self._step(queue) else _IDLE_SECONDS)
+        except Exception:
+            await in_daemon_thread(queue.close)  # hands back what we did not acknowledge
+            raise
+        await in_daemon_thread(queue.close)
+
+    async def _step(self, queue: SiteQueue) -> bool:
+        """Says whether there was a message."""
+        delivery = await in_daemon_thread(queue.take)
+        if delivery:
+            self._backlog = delivery.behind + 1
+            await self._store(delivery.body)
+            await in_daemon_thread(partial(queue.acknowledge, delivery))
+        self._backlog = delivery.behind if delivery else 0
+        self._bad_messages.update(await in_daemon_thread(self._aside.summary))
+        self._trouble.update(None)
+        self._backoff.reset()
+        return delivery is not None
+
+    async def _store(self, body: bytes) -> None:
+        read = partial(read_message, body, self._broker.site, self._broker.stem)
+        try:
+            await self._accept(await in_daemon_thread(read))
+        except (BadMessageError, RpcError) as error:
+            await in_daemon_thread(partial(self._aside.add, body, str(error)))

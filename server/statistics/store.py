@@ -1,0 +1,110 @@
+"""Keeps the statistics on disk and in memory in step. What takes a Store runs in its thread."""
+
+import asyncio
+import logging
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from glideway.common.errors import StateError
+from glideway.common.messages.statistics import (
+    MAX_IMPORTED_DESTINATIONS,
+    ImportedQueue,
+    ImportedRow,
+    QueueImport,
+    Summary,
+)
+from glideway.common.retry import ErrorLatch
+from glideway.server.settings import ServerSettings
+from glideway.server.statistics.index import Statistics
+from glideway.server.statistics.limits import Limits
+from glideway.server.statistics.rules import choose, with_totals
+from glideway.server.statistics.tables import Tables
+from glideway.server.statistics.transaction import Transaction
+from glideway.server.storage.store import Store, StoreThread
+
+log = logging.getLogger(__name__)
+_ByTool = defaultdict[str, dict[str, Summary | None]]
+_HOUR = 3600
+
+
+class StatisticsStore:
+    def __init__(self, settings: ServerSettings, store: Store) -> None:
+        self._settings = settings
+        self._room = Limits()
+        self.statistics = Statistics()
+        self._load(store)
+
+    async def run(self, thread: StoreThread) -> None:
+        trouble = ErrorLatch(log, "old statistics are dropped again")
+        while True:
+            try:
+                await self.slide(thread, time.time())
+                trouble.update(None)
+            except StateError as error:
+                trouble.update(str(error))
+            await asyncio.sleep(_HOUR - time.time() % _HOUR)
+
+    async def slide(self, thread: StoreThread, now: float) -> None:
+        """Drops what has left the window."""
+        day = await thread.run(partial(self._begin_slide, now=now))
+        while await thread.run(partial(self._drop_some, day=day, now=now)):
+            await asyncio.sleep(0.01)
+
+    @contextmanager
+    def editing(self, store: Store, now: float) -> Iterator[Transaction]:
+        """A transaction. Ranking sees its changes once they are on disk."""
+        changes: _ByTool = defaultdict(dict)
+        with store.transaction() as database:
+            edit = Transaction(Tables(database), self._settings, self._room, now)
+            yield edit
+            for destination, tool in edit.changed:
+                changes[tool][sys.intern(destination)] = edit.tables.summary((destination, tool))
+        self._room = edit.room
+        for tool, summaries in changes.items():
+            self.statistics.update(tool, summaries)
+
+    def import_times(self, store: Store, rows: Iterable[ImportedRow], now: float) -> None:
+        with store.transaction() as database:
+            Tables(database).replace_imported(with_totals(rows), now)
+        self._load(store)
+
+    def import_queue(self, store: Store, call: QueueImport, now: float) -> None:
+        """gxadmin leaves out a destination without jobs, so those that we knew become empty."""
+        at = max(0, now - call.age)
+        queues = {row.destination: ImportedQueue(row.queued, row.running, at) for row in call.rows}
+        for name in self.statistics.queues:
+            if len(queues) < MAX_IMPORTED_DESTINATIONS:
+                queues.setdefault(name, ImportedQueue(0, 0, at))
+        with store.transaction() as database:
+            Tables(database).save_queues(queues, now)
+        self.statistics.queues = queues
+
+    def _begin_slide(self, store: Store, now: float) -> int:
+        with self.editing(store, now) as edit:
+            expired = edit.tables.drop_imports_before(now - self._settings.statistics_window)
+            day = edit.first_day_to_keep()
+        if expired:
+            self._load(store)
+        return day
+
+    def _drop_some(self, store: Store, day: int, now: float) -> bool:
+        with self.editing(store, now) as edit:
+            return edit.drop_some_before(day)
+
+    def _load(self, store: Store) -> None:
+        room = Limits()
+        tools: _ByTool = defaultdict(dict)
+        with store.transaction() as database:
+            tables = Tables(database)
+            for destination, tool, summary in tables.summaries("reported"):
+                tools[tool][sys.intern(destination)] = summary
+                room.count((destination, tool), 1)
+            for destination, tool, summary in tables.summaries("gxadmin"):
+                tools[tool][sys.intern(destination)] = choose(tools[tool].get(destination), summary)
+            self.statistics.queues = tables.queues()
+        self._room = room
+        self.statistics.replace(tools)

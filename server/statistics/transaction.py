@@ -1,0 +1,121 @@
+"""One transaction's changes to the statistics, within their limits."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from glideway.common.messages.report import Report
+from glideway.common.messages.statistics import FinishedJob, JobsReceipt
+from glideway.server.settings import ServerSettings
+from glideway.server.statistics.index import ALL
+from glideway.server.statistics.limits import Limits
+from glideway.server.statistics.rules import destinations_of
+from glideway.server.statistics.sketch import Tally
+from glideway.server.statistics.tables import Key, Tables
+
+DAY = 86400
+MAX_DAILY_TALLIES = 2_000_000
+MAX_JOB_IDS = 5_000_000
+_KEYS_PER_STEP = 100
+
+
+class Transaction:
+    def __init__(self, tables: Tables, settings: ServerSettings, room: Limits, now: float) -> None:
+        self.tables, self._settings = tables, settings
+        self.room = self._room_before = room
+        self._today = int(now // DAY)
+        self._first_day = int((now - settings.statistics_window) // DAY)
+        self._notes: set[str] = set()
+        self.changed: set[Key] = set()
+
+    def add_report(self, site: str, report: Report) -> None:
+        day = int(report.time // DAY)
+        tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
+        for job in report.finished:
+            if job.count and day >= self._first_day:
+                tallies[job.partition, job.tool].add(job.wait, job.run, job.succeeded, job.count)
+        places = destinations_of(site, self._settings.destinations).items()
+        self._add(
+            ([name for name, only in places if only in (None, partition)], tool, day, tally)
+            for (partition, tool), tally in tallies.items()
+        )
+
+    def add_jobs(self, jobs: Sequence[FinishedJob]) -> JobsReceipt:
+        receipt = JobsReceipt(added=0, repeated=0, too_old=0)
+        tallies: defaultdict[tuple[str, str, int], Tally] = defaultdict(Tally)
+        for job in jobs:
+            day = self._today if job.end_time is None else int(job.end_time // DAY)
+            if day < self._first_day:
+                receipt.too_old += 1
+            elif self.tables.is_new_job(_digest(job)):
+                receipt.added += 1
+                tally = tallies[job.destination, job.tool, min(day, self._today)]
+                tally.add(job.queue_time, job.run_time, job.succeeded, size=job.dataset_bytes)
+            else:
+                receipt.repeated += 1
+        self._add(([name], tool, day, tally) for (name, tool, day), tally in tallies.items())
+        self.tables.keep_job_ids(MAX_JOB_IDS)
+        receipt.notes = sorted(self._notes)
+        return receipt
+
+    def first_day_to_keep(self) -> int:
+        self.tables.drop_notes_before(self._first_day)
+        full = self.tables.day_past(MAX_DAILY_TALLIES)
+        if full is None or full < self._first_day:
+            return self._first_day
+        limit = f"the server keeps {MAX_DAILY_TALLIES:,} sums of a tool, destination and day"
+        self._note(ALL, f"the oldest days were dropped early: {limit}")
+        return min(full + 1, self._today)
+
+    def drop_some_before(self, day: int) -> bool:
+        """Says whether there were any. A step is short, so that reports need not wait."""
+        keys = self.tables.keys_before(day, _KEYS_PER_STEP)
+        for key in keys:
+            self.tables.drop_before(key, day)
+            if not self.tables.has(key):
+                self._count(key, -1)
+        self.changed |= keys
+        return bool(keys)
+
+    def _add(self, groups: Iterable[tuple[list[str], str, int, Tally]]) -> None:
+        """Jobs count once in their tool's total, however many names their site has."""
+        sums: defaultdict[tuple[Key, int], Tally] = defaultdict(Tally)
+        admitted: dict[Key, bool] = {}
+        for names, tool, day, tally in groups:
+            keys = [key for name in names for key in ((name, ALL), (name, tool))]
+            for key in keys:
+                if key not in admitted:
+                    admitted[key] = self._admit(key)
+            kept = {key for key in keys if admitted[key]}
+            if any(kept_tool != ALL for _, kept_tool in kept):
+                kept.add((ALL, tool))
+            for key in kept:
+                sums[key, day].merge(tally)
+        for (key, day), tally in sums.items():
+            self.tables.add(key, day, tally)
+            self.changed.add(key)
+
+    def _admit(self, key: Key) -> bool:
+        if self.tables.has(key):
+            return True
+        if refusal := self.room.refusal(key):
+            self._note(*refusal)
+            return False
+        self._count(key, 1)
+        return True
+
+    def _count(self, key: Key, change: int) -> None:
+        if self.room is self._room_before:  # which must survive a failed commit
+            self.room = self.room.copy()
+        self.room.count(key, change)
+
+    def _note(self, destination: str, text: str) -> None:
+        if text not in self._notes:
+            self._notes.add(text)
+            self.tables.note(destination, text, self._today)
+
+
+def _digest(job: FinishedJob) -> int:
+    """With the destination, so that one site's ids cannot hide another's jobs."""
+    text = repr((job.destination, str(job.id))).encode()
+    return int.from_bytes(hashlib.sha256(text).digest()[:8], signed=True)
