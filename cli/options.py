@@ -1,12 +1,10 @@
-"""Flags and output that several commands share. A flag's name is that of its setting."""
+"""Flags that several commands share. A flag's name is that of its setting."""
 
-import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
 import click
-import msgspec
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -48,15 +46,3 @@ collector = click.option("--collector", metavar="HOST", help="The pool whose idl
 
 def calls_server(command: Command) -> Command:
     return config(server_url(token_file(ca_file(command))))
-
-
-def print_json(value: object) -> None:
-    click.echo(msgspec.json.format(msgspec.json.encode(value)))
-
-
-def start_logging(*, quiet: bool = False) -> None:
-    logging.basicConfig(
-        level=logging.WARNING if quiet else logging.INFO,
-        format="%(asctime)s %(levelname)s %(message)s",
-        datefmt="%Y-%m-%dT%H:%M:%S%z",
-    )

@@ -36,11 +36,11 @@ from glideway.server.statistics import gxadmin
 from tests.builders import NOW, report, request
 from tests.cli.test_backtest import LOG
 from tests.client.schedulers.standins import Cluster, remembered, stand_in
-from tests.common.test_gxadmin import HEADER, INTERVALS, QUEUE, table
 from tests.full_report import full_report
 from tests.mutations import mutate, nearly
 from tests.pulsar import producer_message
 from tests.server.sources.test_amqp import JOB_CONF
+from tests.server.statistics.test_gxadmin import HEADER, INTERVALS, QUEUE, table
 
 SEED = int(os.environ.get("FUZZ_SEED", "1"))
 CLIENT = """

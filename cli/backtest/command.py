@@ -10,7 +10,7 @@ import click
 from rich.console import Console
 from rich.progress import track
 
-from glideway.cli import options, tables
+from glideway.cli import options, output, tables
 from glideway.cli.backtest.replay import replay
 from glideway.cli.backtest.scores import Prediction, Scores, baseline, compare, scored
 from glideway.cli.backtest.swf import Trace, read_trace
@@ -41,7 +41,7 @@ def backtest(log: Path, predictions: Path | None, plot: Path | None, as_json: bo
         with _writing(predictions), predictions.open("w") as file:
             file.write("job,wait_p50,wait_p95\n")
             file.writelines(rows)
-    (options.print_json if as_json else _show)(compare(trace.jobs, ours, base))
+    (output.print_json if as_json else _show)(compare(trace.jobs, ours, base))
     if plot:
         from glideway.cli.backtest.plot import draw
 

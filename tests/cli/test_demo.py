@@ -11,8 +11,8 @@ import subprocess
 import psutil
 import pytest
 
-from glideway.cli.demo_pool import choose_address
-from glideway.cli.demo_workload import SITES
+from glideway.cli.demo.pool import choose_address
+from glideway.cli.demo.workload import SITES
 from tests.support import GLIDEWAY, eventually, glideway, glideway_json, write_command
 
 ANY_PORT = "--listen=127.0.0.1:0"

@@ -3,14 +3,14 @@ import json
 
 from msgspec import to_builtins
 
-from glideway.cli.imports import parts
+from glideway.cli.commands.imports import parts
 from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
 from glideway.common.messages.job_events import Finished
 from glideway.common.messages.statistics import ImportedRow, Spread
 from tests.builders import report
-from tests.common.test_gxadmin import HEADER, QUEUE, SECONDS, table
+from tests.server.statistics.test_gxadmin import HEADER, QUEUE, SECONDS, table
 from tests.support import glideway, glideway_json
 
 

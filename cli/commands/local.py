@@ -8,7 +8,7 @@ from typing import Any
 import click
 import msgspec
 
-from glideway.cli import options, tables
+from glideway.cli import options, output, tables
 from glideway.client.schedulers.local.model import JobSpec, LocalJob
 from glideway.client.schedulers.local.queue import LocalQueue
 from glideway.client.settings import ClientSettings
@@ -82,7 +82,7 @@ def list_jobs(queue: LocalQueue, as_json: bool) -> None:
     """Show the queued jobs, and those that ended lately."""
     _, jobs = queue.read(ended_since=0)
     if as_json:
-        options.print_json({"jobs": [_record(queue, job) for job in jobs]})
+        output.print_json({"jobs": [_record(queue, job) for job in jobs]})
     elif jobs:
         tables.show(tables.simple_table(_COLUMNS, map(_cells, jobs)))
     else:

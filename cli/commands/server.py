@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from glideway.cli import options
+from glideway.cli import options, output
 from glideway.common.config.loader import load
 from glideway.server import daemon
 from glideway.server.settings import ServerSettings
@@ -23,5 +23,5 @@ from glideway.server.settings import ServerSettings
 def server(config: Path | None, **flags: object) -> None:
     """Collect the reports of sites, forward them, and share out demand."""
     settings = load(ServerSettings, config, flags)
-    options.start_logging()
+    output.start_logging()
     daemon.run(settings)

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from glideway.cli import options
+from glideway.cli import options, output
 from glideway.cli.remote import ask_patiently
 from glideway.common.errors import ConfigError
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES
@@ -51,7 +51,7 @@ def gxadmin(file: Path, config: Path | None, as_json: bool, **flags: object) -> 
         query, count = "queue --by destination", len(reading.queues or [])
         ask_patiently(config, flags, "import_queue", QueueImport(reading.queues or [], age), object)
     if as_json:
-        options.print_json({"query": query, "rows": count, "notes": reading.notes})
+        output.print_json({"query": query, "rows": count, "notes": reading.notes})
     else:
         what = "destination" if reading.times is None else "row"
         click.echo(f"Imported {counted(count, what)} of `{query}`.")

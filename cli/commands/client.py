@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from glideway.cli import options
+from glideway.cli import options, output
 from glideway.client import daemon
 from glideway.client.glideins.cycle import dry_run_cycle
 from glideway.client.monitoring.reader import Reader
@@ -36,14 +36,14 @@ def client(config: Path | None, once: bool, dry_run: bool, **flags: object) -> N
     Run it on a submit host. Reports that the server does not acknowledge wait on disk.
     """
     settings = load(ClientSettings, config, flags)
-    options.start_logging(quiet=once)  # cron mails whatever is printed
+    output.start_logging(quiet=once)  # cron mails whatever is printed
     if not dry_run:
         daemon.run(settings, once=once)
         return
     reader = Reader(settings)
     report, snapshot = reader.look()
     if not settings.glideins:
-        options.print_json(report)
+        output.print_json(report)
         return
     decisions, launches = dry_run_cycle(reader.scheduler, snapshot)
     for decision in decisions:

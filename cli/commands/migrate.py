@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from glideway.cli import options
+from glideway.cli import options, output
 from glideway.client.migrate import convert, render
 
 
@@ -20,7 +20,7 @@ def migrate(file: Path, as_json: bool) -> None:
     migration = convert.migrate(file)
     toml = render.as_toml(migration)
     if as_json:
-        options.print_json({"toml": toml, "settings": migration.settings, "notes": migration.notes})
+        output.print_json({"toml": toml, "settings": migration.settings, "notes": migration.notes})
         return
     click.echo(toml.encode(), nl=False)  # TOML is UTF-8 in any locale
     for line in render.note_lines(migration.notes):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from glideway.cli.demo_workload import SITES, SampleSite, Workload, sample_demand
+from glideway.cli.demo.workload import SITES, SampleSite, Workload, sample_demand
 from glideway.client import schedulers
 from glideway.client.delivery import rpc_client
 from glideway.client.settings import ClientSettings

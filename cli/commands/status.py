@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from glideway.cli import options, tables
+from glideway.cli import options, output, tables
 from glideway.cli.remote import ask
 from glideway.common.errors import ConfigError
 from glideway.common.messages.calls import StatusQuery
@@ -41,7 +41,7 @@ def status(
     if only and not answer.sites:
         raise ConfigError(f"the server shows no site named {only!r}; leave out --site to list them")
     if as_json or form == "json":
-        options.print_json(answer)
+        output.print_json(answer)
     elif form == "influx":  # as bytes, so UTF-8 in any locale
         click.echo("".join(f"{line}\n" for line in status_lines(answer)).encode(), nl=False)
     else:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from glideway.cli import options, tables
+from glideway.cli import options, output, tables
 from glideway.client import doctor as site_doctor
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import field_name, load, read_toml
@@ -51,7 +51,7 @@ def doctor(
         if site.machine_reports:
             found += server_doctor.machine_report_findings(site.machine_reports)
     if as_json:
-        options.print_json(found)
+        output.print_json(found)
     else:
         rows = [(f.check, tables.plain(f.result, _COLOURS[f.result]), f.detail) for f in found]
         tables.show(tables.simple_table(["Check", "Result", "Detail"], rows))

@@ -9,7 +9,7 @@ import click
 from msgspec.structs import astuple, replace
 from rich.filesize import decimal
 
-from glideway.cli import options, tables
+from glideway.cli import options, output, tables
 from glideway.cli.remote import ask_patiently
 from glideway.common.config.units import format_duration
 from glideway.common.messages.report import Amount
@@ -153,6 +153,6 @@ def _spread_cell(spread: Spread | None) -> str:
 _PRINTERS = {
     "table": _print_table,
     "csv": _print_csv,
-    "json": options.print_json,
+    "json": output.print_json,
     "influx": _print_influx,
 }

@@ -7,7 +7,7 @@ from typing import get_args
 
 import click
 
-from glideway.cli import options, tables
+from glideway.cli import options, output, tables
 from glideway.common.config.loader import load
 from glideway.server.auth import tokens
 from glideway.server.settings import ServerSettings
@@ -48,7 +48,7 @@ def list_tokens(config: Path | None, as_json: bool, **flags: object) -> None:
     with _existing_store(config, flags) as store:
         known = list(tokens.by_digest(store).values())
     if as_json:
-        options.print_json(known)
+        output.print_json(known)
         return
     rows = [(t.name, t.role, f"{datetime.fromtimestamp(t.created, UTC):%F %R}") for t in known]
     tables.show(tables.simple_table(["Name", "Role", "Created (UTC)"], rows))

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from glideway.cli import options, tables
+from glideway.cli import options, output, tables
 from glideway.cli.remote import ask
 from glideway.common.allocation.demand_file import read_needs, to_rows
 from glideway.common.allocation.wording import describe_shape
@@ -38,7 +38,7 @@ def demand(config: Path | None, file: Path | None, as_json: bool, **flags: objec
     if known.too_old:
         raise GlidewayError("; ".join(["the server's demand is too old to use", *known.notes]))
     if as_json:
-        options.print_json(to_rows(known.needs))
+        output.print_json(to_rows(known.needs))
     else:
         rows = [
             (n.count, describe_shape(n.shape, whole=True), format_duration(n.age))

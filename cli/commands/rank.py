@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from glideway.cli import options, tables
+from glideway.cli import options, output, tables
 from glideway.cli.remote import ask
 from glideway.common.config.units import format_duration, parse_duration, parse_size
 from glideway.common.messages.names import check_name
@@ -52,7 +52,7 @@ def rank(
     job = JobQuery(tool, cpus, memory, gpus, walltime, list(datasets))
     ranking = ask(config, flags, "rank", RankCall(job, list(candidates) or None, dry_run), Ranking)
     if as_json:
-        options.print_json(ranking)
+        output.print_json(ranking)
         return
     rows = [
         (each.site, _span(each.wait), _span(each.run), format_duration(each.transfer), each.reason)

@@ -7,7 +7,7 @@ import pytest
 
 from glideway.common.messages.glideins import Demand, Downtime, Need, Shape
 from glideway.server.allocation import coordinator, rounds
-from tests.server.scheduling.test_coordinator import supply
+from tests.server.test_coordinator import supply
 
 pytestmark = pytest.mark.gen_test(timeout=60)
 

@@ -16,8 +16,8 @@ from rich.console import Console, Group
 from rich.live import Live
 from rich.text import Text
 
-from glideway.cli.demo_pool import REAL_INTERVAL, DemoPool, choose_address, open_pool
-from glideway.cli.demo_workload import SITES
+from glideway.cli.demo.pool import REAL_INTERVAL, DemoPool, choose_address, open_pool
+from glideway.cli.demo.workload import SITES
 from glideway.cli.tables import status_view
 from glideway.common.config.units import Address, parse_address, parse_duration
 from glideway.common.errors import GlidewayError

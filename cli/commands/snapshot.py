@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from glideway.cli import options
+from glideway.cli import options, output
 from glideway.client.monitoring.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
@@ -23,7 +23,7 @@ def snapshot(config: Path | None, as_json: bool, **flags: object) -> None:
     """
     report, _ = Reader(load(ClientSettings, config, flags)).look()
     if as_json:
-        options.print_json(report)
+        output.print_json(report)
     else:
         from glideway.cli import tables  # rich is slow to import
 

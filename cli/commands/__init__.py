@@ -1,0 +1,1 @@
+"""The commands. Each parses its flags, calls the client or the server, and prints."""

@@ -1,0 +1,1 @@
+"""`glideway demo`. It runs both a server and clients, so it lives here."""

@@ -1,0 +1,18 @@
+"""JSON and log output. Tables are in tables.py, which is slow to import."""
+
+import logging
+
+import click
+import msgspec
+
+
+def print_json(value: object) -> None:
+    click.echo(msgspec.json.format(msgspec.json.encode(value)))
+
+
+def start_logging(*, quiet: bool = False) -> None:
+    logging.basicConfig(
+        level=logging.WARNING if quiet else logging.INFO,
+        format="%(asctime)s %(levelname)s %(message)s",
+        datefmt="%Y-%m-%dT%H:%M:%S%z",
+    )
