@@ -1,4 +1,4 @@
-"""The `[glideins]` settings. docs/glideins.md describes each."""
+"""The `[glideins]` settings. docs/site/glideins.md describes each."""
 
 import re
 import string

@@ -1,4 +1,4 @@
-"""A site's settings. docs/settings.md describes each."""
+"""A site's settings. docs/reference/settings.md describes each."""
 
 import re
 from dataclasses import dataclass, field

@@ -1,4 +1,7 @@
-"""A week of a pool and its sites, minute by minute. docs/allocation.md describes the model."""
+"""A week of a pool and its sites, minute by minute.
+
+docs/operator/allocation.md describes the model.
+"""
 
 import math
 import random

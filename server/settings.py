@@ -1,4 +1,4 @@
-"""The server's settings. docs/settings.md describes each."""
+"""The server's settings. docs/reference/settings.md describes each."""
 
 import re
 from dataclasses import dataclass, field

@@ -47,7 +47,7 @@ def back_up(state_dir, file, **options):
 
 def restore(file, state_dir):
     """By the manual's own commands."""
-    manual = (ROOT / "docs" / "availability.md").read_text()
+    manual = (ROOT / "docs/operator/availability.md").read_text()
     script = manual.split("## Restoring")[1].split("```sh")[1].split("```")[0]
     variables = f"STATE='{state_dir}' BACKUP='{file}'"
     subprocess.run(["sh", "-ec", f"{variables}\n{script}"], check=True)

@@ -17,6 +17,6 @@ _PATH = click.Path(path_type=Path, readable=False)  # users cannot list the drop
 def jobwatch(drop_dir: Path, cluster: str, interval: int, lock_file: Path) -> None:
     """Sample the Slurm job that this runs in.
 
-    Slurm's task prolog starts it for a marked job; see docs/job-monitoring.md.
+    Slurm's task prolog starts it for a marked job; see docs/site/job-monitoring.md.
     """
     sampler.run(drop_dir, cluster, interval, lock_file)

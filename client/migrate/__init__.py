@@ -1,1 +1,1 @@
-"""Turns a pyglidein site file into our settings. docs/pyglidein.md has the rules."""
+"""Turns a pyglidein site file into our settings. docs/site/pyglidein.md has the rules."""

@@ -1,4 +1,7 @@
-"""Shares the pool's demand among the sites. docs/allocation.md gives the rule and its reasons."""
+"""Shares the pool's demand among the sites.
+
+docs/operator/allocation.md gives the rule and its reasons.
+"""
 
 import math
 from collections import Counter, defaultdict

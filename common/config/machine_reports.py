@@ -1,4 +1,7 @@
-"""The table [machine_reports], of a site and of the server. See docs/machine-reports.md."""
+"""The table [machine_reports], of a site and of the server.
+
+See docs/integrations/machine-reports.md.
+"""
 
 import re
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-// statsd settings for Glideway. docs/graphite.md explains them.
+// statsd settings for Glideway. docs/integrations/graphite.md explains them.
 {
   // Glideway uses TCP, which loses nothing in a burst. UDP is for other senders.
   servers: [

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Slurm's Epilog: stops a job's sampler, if it has one. See docs/job-monitoring.md.
+# Slurm's Epilog: stops a job's sampler, if it has one. See docs/site/job-monitoring.md.
 # It runs as root, so it reads nothing that a user wrote: a sampler ends when its lock file goes.
 
 lock=/tmp/.glideway-job.${SLURM_JOB_ID-}

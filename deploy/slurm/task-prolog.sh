@@ -1,5 +1,5 @@
 #!/bin/sh
-# Slurm's TaskProlog: starts a sampler for a job that asks for one. See docs/job-monitoring.md.
+# Slurm's TaskProlog: starts a sampler for a job that asks for one. See docs/site/job-monitoring.md.
 # It runs as the job's user, before each task. For other jobs it starts no process.
 
 marker='[GM]'                         # in the job's name; empty for none

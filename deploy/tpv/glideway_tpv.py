@@ -1,4 +1,6 @@
-"""Glideway's rank function for TPV, Galaxy's job router. docs/tpv.md says how to use it.
+"""Glideway's rank function for TPV, Galaxy's job router.
+
+docs/integrations/tpv.md says how to use it.
 
 This file is copied into Galaxy's environment, so it needs only the standard library of Python 3.8.
 """

@@ -1,4 +1,4 @@
-# An example for TPV, with glideway_tpv.py in Galaxy's environment. See docs/tpv.md.
+# An example for TPV, with glideway_tpv.py in Galaxy's environment. See docs/integrations/tpv.md.
 global:
   default_inherits: default
   context:

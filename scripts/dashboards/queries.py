@@ -1,4 +1,4 @@
-"""Graphite targets that stay true at every zoom. docs/grafana.md explains them."""
+"""Graphite targets that stay true at every zoom. docs/integrations/grafana.md explains them."""
 
 ROOT = "stats.gauges.$prefix"
 

@@ -1,4 +1,7 @@
-"""Orders destinations by when a job would finish. Pure; docs/ranking.md gives the reasons."""
+"""Orders destinations by when a job would finish.
+
+Pure; docs/operator/ranking.md gives the reasons.
+"""
 
 from collections.abc import Iterable, Sequence
 from operator import itemgetter

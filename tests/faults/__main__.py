@@ -1,4 +1,4 @@
-"""`scripts/faults`. docs/performance.md gives the method."""
+"""`scripts/faults`. docs/reference/performance.md gives the method."""
 
 import contextlib
 import random

@@ -1,4 +1,7 @@
-"""Fresh reports go through statsd, and the rest to Carbon. docs/graphite.md gives the rule."""
+"""Fresh reports go through statsd, and the rest to Carbon.
+
+docs/integrations/graphite.md gives the rule.
+"""
 
 import logging
 import math

@@ -1,4 +1,7 @@
-"""Sites' reports and states in InfluxDB's line protocol. docs/influxdb.md lists the names."""
+"""Sites' reports and states in InfluxDB's line protocol.
+
+docs/integrations/influxdb.md lists the names.
+"""
 
 from collections.abc import Iterator, Mapping
 

@@ -1,4 +1,7 @@
-"""What every adapter must do, whatever its batch system. docs/schedulers/ says what is real."""
+"""What every adapter must do, whatever its batch system.
+
+docs/site/schedulers/ says what is real.
+"""
 
 import sys
 import time

@@ -132,7 +132,7 @@ async def test_the_server_shows_its_own_health(peer, scrape, service, zipped):
     assert ("X-Consumed-Content-Encoding" in response.headers) == zipped
     found = by_name(parse(response.body), "glideway_")
     assert (found["reports_stored_total"], found["connections"]) == (1, 1)
-    manual = (ROOT / "docs" / "prometheus.md").read_text()
+    manual = (ROOT / "docs/integrations/prometheus.md").read_text()
     own = [name for name in found if not name.startswith(("site_", "partition_"))]
     assert [name for name in own if f"glideway_{name}" not in manual] == []
 

@@ -9,5 +9,5 @@ glideway_client_path: /usr/local/bin:/usr/bin:/bin
 glideway_client_state_dir: /var/lib/glideway-client
 # Keep it in Ansible Vault.
 glideway_client_token: ""
-# The site's settings, as in docs/settings.md.
+# The site's settings, as in docs/reference/settings.md.
 glideway_client_settings: {}

@@ -1,3 +1,3 @@
 ---
-# The server's settings, as in docs/settings.md. Its state is in /var/lib/glideway.
+# The server's settings, as in docs/reference/settings.md. Its state is in /var/lib/glideway.
 glideway_server_settings: {}
