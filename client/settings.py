@@ -3,11 +3,12 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 from glideway.client.glidein_settings import GlideinSettings
-from glideway.common.config.loader import between, default_state_dir
+from glideway.client.plugins import SCHEDULERS
+from glideway.common.config.loader import between, default_state_dir, defaults, suggest
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.config.pulsar import read_pulsar_config
 from glideway.common.config.units import Megabytes, Seconds
@@ -16,6 +17,7 @@ from glideway.common.messages.names import check_name
 from glideway.common.messages.report import MAX_INTERVAL
 from glideway.common.runner import parse_command_line
 
+T = TypeVar("T")
 CommandLine = Annotated[tuple[str, ...], parse_command_line]
 _WEBSOCKET_SCHEMES = {"ws": "ws", "http": "ws", "wss": "wss", "https": "wss"}
 
@@ -49,68 +51,11 @@ def _pattern(value: object) -> re.Pattern[str]:
     return pattern
 
 
-def _gridengine_name(value: object) -> str:
-    if not re.fullmatch(r"[\w*][\w.*-]*", name := str(value).strip()):
-        raise ValueError("not a name; use one that `qconf -spl` or `qconf -sc` lists")
-    return name
-
-
 def _scheduler_name(value: object) -> str:
-    from glideway.client.schedulers import check_scheduler_name  # adapters import this module
-
-    return check_scheduler_name(value)
-
-
-@dataclass(frozen=True)
-class HTCondorSettings:
-    schedd: str | None = None
-    collector: str | None = None
-    partition_attribute: str | None = None
-    machine_attribute: str | None = None  # None is `partition_attribute`
-
-
-class Toleration(NamedTuple):
-    key: str
-    value: str | None  # None is any
-    effect: str | None
-
-
-def _toleration(value: object) -> Toleration:
-    pattern = r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?"
-    if not (match := re.fullmatch(pattern, str(value), re.ASCII)):
-        raise ValueError(f'{value!r} is no taint; write "KEY", "KEY=VALUE" or "KEY:NoSchedule"')
-    return Toleration(*match.groups())
-
-
-def _namespace(value: object) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", str(value)):
-        raise ValueError(f"{value!r} is no namespace; use up to 63 small letters, digits and -")
-    return str(value)
-
-
-@dataclass(frozen=True)
-class KubernetesSettings:
-    context: str | None = None
-    namespace: Annotated[str, _namespace] = "glideway"
-    image: str | None = None
-    tolerations: list[Annotated[Toleration, _toleration]] = field(default_factory=list)
-    node_selector: dict[str, str] = field(default_factory=dict)
-    gpu_resource: str = "nvidia.com/gpu"
-
-
-@dataclass(frozen=True)
-class GridEngineSettings:
-    parallel_environment: Annotated[str, _gridengine_name] = "smp"
-    memory_resource: Annotated[str, _gridengine_name] = "h_vmem"
-    gpu_resource: Annotated[str, _gridengine_name] = "gpu"
-    accounting: bool = True
-
-
-@dataclass(frozen=True)
-class LocalSettings:
-    cpus: Annotated[int, between(1, 1e6)] | None = None
-    memory: Megabytes | None = None
-    gpus: Annotated[int, between(0, 1e3)] = 0
+    name = str(value).strip().lower()
+    if name != "auto" and name not in SCHEDULERS:
+        raise ValueError(f"{value!r} is not a scheduler; {suggest(name, [*SCHEDULERS, 'auto'])}")
+    return name
 
 
 @dataclass(frozen=True)
@@ -135,10 +80,8 @@ class ClientSettings:
     jobwatch_dir: Path | None = None
     glideins: GlideinSettings | None = None
     machine_reports: MachineReportSettings | None = None
-    htcondor: HTCondorSettings = HTCondorSettings()
-    kubernetes: KubernetesSettings = field(default_factory=KubernetesSettings)
-    gridengine: GridEngineSettings = GridEngineSettings()
-    local: LocalSettings = LocalSettings()
+    # The schedulers' own tables, such as [kubernetes], by name. `Scheduler.options` reads them.
+    tables: Annotated[dict[str, Any], SCHEDULERS] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.tool_pattern and not self.tool_attribute:
@@ -159,6 +102,11 @@ class ClientSettings:
     def servers(self) -> tuple[str, ...]:
         """In order of preference."""
         return (self.server,) if isinstance(self.server, str) else self.server
+
+    def table(self, kind: type[T]) -> T:
+        """Returns a scheduler's own table as the file gave it, or else with its defaults."""
+        given = [table for table in self.tables.values() if type(table) is kind]
+        return given[0] if given else defaults(kind, self.scheduler)
 
     def required_site(self) -> str:
         if self.site is None:

@@ -9,6 +9,14 @@ class ConfigError(GlidewayError):
     """A setting, or a file that a setting names, is wrong."""
 
 
+class SettingError(ConfigError):
+    """One setting is wrong. `key` is its dotted name, and `problem` says what is wrong with it."""
+
+    def __init__(self, where: str, key: str, problem: str) -> None:
+        super().__init__(f"{where}: {problem}")
+        self.key, self.problem = key, problem
+
+
 class StateError(GlidewayError):
     """A state folder is damaged, full or from a later release."""
 

@@ -13,9 +13,10 @@ from glideway.common.errors import ConfigError, SinkError, StateError
 from glideway.common.text import counted
 from glideway.server.auth import tokens
 from glideway.server.daemon import listen, tls_context
-from glideway.server.settings import InfluxSettings, ServerSettings
+from glideway.server.settings import ServerSettings
 from glideway.server.sinks import SENDERS
 from glideway.server.sinks.influxdb.api import InfluxApi
+from glideway.server.sinks.influxdb.settings import InfluxSettings
 from glideway.server.sinks.machine_reports.sink import Sender
 from glideway.server.sources.pool.demand import read_once
 from glideway.server.sources.pulsar import consumer
@@ -30,7 +31,7 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
     yield examine("TLS", lambda: _tls(settings))
     yield examine("statsd", lambda: _statsd(settings))
     yield examine("Carbon", lambda: _carbon(settings))
-    if influxdb := settings.influxdb:
+    if influxdb := settings.tables.get("influxdb"):
         yield examine("InfluxDB", lambda: _influxdb(influxdb))
     yield from consumer.findings(settings)
     yield from machine_report_findings(settings.machine_reports)

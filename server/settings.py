@@ -4,12 +4,13 @@ import re
 from dataclasses import dataclass, field
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from glideway.common.config.loader import between, default_state_dir
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.config.units import Address, HostPort, HttpUrl, Megabytes, Seconds, is_loopback
 from glideway.common.messages.names import check_name
+from glideway.server.plugins import SINKS
 
 STATSD_NAMESPACE = "stats.gauges"
 Network = IPv4Network | IPv6Network
@@ -53,28 +54,6 @@ class Destination(Location):
 
 
 @dataclass(frozen=True)
-class InfluxSettings:
-    url: HttpUrl
-    ca_file: Path | None = None
-    database: str | None = None
-    user: str | None = None
-    password_file: Path | None = None
-    org: str | None = None
-    bucket: str | None = None
-    token_file: Path | None = None
-
-    def __post_init__(self) -> None:
-        first = (self.database, self.user, self.password_file)
-        second = (self.org, self.bucket, self.token_file)
-        if not (self.database or all(second)) or (any(first) and any(second)):
-            raise ValueError(
-                "needs either `database` (InfluxDB 1.x) or `org`, `bucket` and `token_file` (2.x)"
-            )
-        if bool(self.user) != bool(self.password_file):
-            raise ValueError("needs both `user` and `password_file`, or neither")
-
-
-@dataclass(frozen=True)
 class ServerSettings:
     listen: HostPort = Address("127.0.0.1", 11001)  # noqa: RUF009
     state_dir: Path = field(default_factory=lambda: default_state_dir("server"))
@@ -91,7 +70,6 @@ class ServerSettings:
     statsd: HostPort | None = None
     carbon: HostPort | None = None
     prefix: Annotated[str, _metric_prefix] = "glideway"
-    influxdb: InfluxSettings | None = None
     galaxy_job_conf: Path | None = None
     machine_reports: MachineReportSettings = field(default_factory=MachineReportSettings)
     collector: str | None = None
@@ -106,6 +84,8 @@ class ServerSettings:
     router_addresses: list[Annotated[Network, _network]] = field(default_factory=list)
     pyglidein_addresses: list[Annotated[Network, _network]] = field(default_factory=list)
     pyglidein_namespace: Annotated[str, _metric_prefix] = "pyglidein"
+    # The sinks' own tables, such as [influxdb], by name.
+    tables: Annotated[dict[str, Any], SINKS] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.no_auth and not is_loopback(self.listen.host):

@@ -1,6 +1,5 @@
 """`glideway doctor`."""
 
-from dataclasses import fields
 from pathlib import Path
 
 import click
@@ -8,7 +7,7 @@ import click
 from glideway.cli import options, output, tables
 from glideway.client import doctor as site_doctor
 from glideway.client.settings import ClientSettings
-from glideway.common.config.loader import field_name, load, read_toml
+from glideway.common.config.loader import field_name, load, read_toml, setting_names
 from glideway.server import doctor as server_doctor
 from glideway.server.settings import ServerSettings
 
@@ -63,7 +62,6 @@ def _role(config: Path | None, flags: dict[str, object]) -> str:
     given = {name for name, value in flags.items() if value is not None}
     given |= {field_name(key) for key in (read_toml(config) if config else ())}
     for_server, for_site = (
-        sum(field.name in given for field in fields(kind))
-        for kind in (ServerSettings, ClientSettings)
+        len(given.intersection(setting_names(kind))) for kind in (ServerSettings, ClientSettings)
     )
     return "server" if for_server > for_site else "site"

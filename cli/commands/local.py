@@ -11,6 +11,7 @@ import msgspec
 from glideway.cli import options, output, tables
 from glideway.client.schedulers.local.model import JobSpec, LocalJob
 from glideway.client.schedulers.local.queue import LocalQueue
+from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 from glideway.common.config.units import format_duration, parse_duration, parse_size
@@ -30,7 +31,7 @@ def _with_queue(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(state_dir: str | None, config: Path | None, **flags: Any) -> None:
         settings = load(ClientSettings, config, {"state_dir": state_dir})
-        command(LocalQueue(settings.state_dir, settings.local), **flags)
+        command(LocalQueue(settings.state_dir, settings.table(LocalSettings)), **flags)
 
     return run
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from glideway.client.schedulers.local.model import JobSpec, Phase
 from glideway.client.schedulers.local.queue import LocalQueue
-from glideway.client.settings import LocalSettings
+from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.common.messages.glideins import Need, Shape
 from glideway.common.messages.report import Resources
 

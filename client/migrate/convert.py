@@ -12,7 +12,7 @@ from glideway.client.migrate.reasons import note_left_overs
 from glideway.client.migrate.source import Note, Source
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
-from glideway.common.errors import ConfigError
+from glideway.common.errors import ConfigError, SettingError
 from glideway.common.messages.report import MAX_INTERVAL
 
 NO_HOST = "CHANGE-ME.invalid"  # a name that never resolves
@@ -138,7 +138,5 @@ def _check(file: Path, settings: Table) -> None:
     """What we print must load."""
     try:
         load(ClientSettings, flags=settings)
-    except ConfigError as error:
-        setting, _, problem = str(error).removeprefix("--").partition(": ")
-        setting = setting.replace("-", "_")  # it was spelt as a flag
-        raise ConfigError(f"{file} would give a wrong `{setting}`: {problem}") from None
+    except SettingError as error:
+        raise ConfigError(f"{file} would give a wrong `{error.key}`: {error.problem}") from None

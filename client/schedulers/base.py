@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
@@ -24,6 +24,8 @@ class Account(NamedTuple):
 class Scheduler(ABC):
     """Builds commands and parses their output. Methods block, and raise SchedulerError."""
 
+    settings_class: type | None = None  # the dataclass of its own table in the settings
+    vocabulary = ""  # the words of its commands and their output that a bug report may keep
     commands: tuple[str, ...] = ()  # the programs that it runs, which a site may override
     has_arrays = True  # whether one call can queue several glideins; else `Launch.count` is 1
     shares_files = True  # whether jobs see the submit host's files; else `Launch.inputs` travel
@@ -31,6 +33,19 @@ class Scheduler(ABC):
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         self.settings = settings
         self.runner = runner
+
+    @cached_property
+    def options(self) -> Any:
+        """Its own table of the site's settings, as an instance of `settings_class`."""
+        return self.settings_class and self.settings.table(self.settings_class)
+
+    def doctor_check(self) -> str | None:
+        """Checks what only this adapter can know of the site's set-up, and changes nothing.
+
+        Returns a sentence on what it found, or None where it has nothing to check. It raises a
+        GlidewayError for a fault, or Advice for something that works but should be changed.
+        """
+        return None
 
     @cached_property
     def account(self) -> Account:

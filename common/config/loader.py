@@ -1,7 +1,8 @@
 """Fills a settings dataclass from a TOML file and from flags.
 
 A field's type says how to read it. `Annotated[T, f, g]` passes the value through the functions
-f and g, which raise ValueError to refuse it.
+f and g, which raise ValueError to refuse it. A field named `tables`, annotated with `Plugins`, is
+not a setting: it collects the tables that are named after those plugins.
 """
 
 import codecs
@@ -18,7 +19,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 
-from glideway.common.errors import ConfigError
+from glideway.common.config.plugins import Plugins
+from glideway.common.errors import ConfigError, SettingError
 
 T = TypeVar("T")
 MAX_FILE_BYTES = 1024 * 1024
@@ -34,6 +36,15 @@ def load(kind: type[T], file: Path | None = None, flags: Mapping[str, object] | 
         return kind(**values)
     except ValueError as error:
         raise ConfigError(f"{file}: {error}" if file else str(error)) from None
+
+
+def defaults(kind: type[T], table: str) -> T:
+    """Returns the settings of a table that the file leaves out, unless it has required ones."""
+    try:
+        found: T = _Source(None).convert(kind, {}, table)
+    except SettingError as error:
+        raise ConfigError(f"add the table [{table}] to the settings: it {error.problem}") from None
+    return found
 
 
 def read_text(file: Path) -> str:
@@ -79,6 +90,21 @@ def field_name(key: str) -> str:
     return key.lower().replace("-", "_")
 
 
+def setting_names(kind: type) -> list[str]:
+    """Returns the keys that a settings dataclass reads, with the tables of its plugins."""
+    hints, plugins = _hints(kind)
+    return [*hints, *(plugins or ())]
+
+
+def _hints(kind: type) -> tuple[dict[str, Any], Plugins | None]:
+    hints = typing.get_type_hints(kind, include_extras=True)
+    match typing.get_args(hints.get("tables")):
+        case (_, Plugins() as plugins):
+            del hints["tables"]
+            return hints, plugins
+    return hints, None
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     names = sorted(choices)
     close = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
@@ -109,21 +135,30 @@ class _Source:
 
     file: Path | None
 
-    def refuse(self, key: str, problem: object) -> ConfigError:
+    def refuse(self, key: str, problem: object) -> SettingError:
         where = f"{self.file}: `{key}`" if self.file else f"--{key.replace('_', '-')}"
-        return ConfigError(f"{where}: {problem}")
+        return SettingError(where, key, str(problem))
 
     def fields(self, kind: type, table: Mapping[str, object], prefix: str) -> dict[str, Any]:
-        hints = typing.get_type_hints(kind, include_extras=True)
+        """Returns the arguments for the dataclass `kind`."""
+        hints, plugins = _hints(kind)
         values: dict[str, Any] = {}
+        tables: dict[str, Any] = {}
         for key, value in table.items():
-            name = field_name(key)
-            if name not in hints:
-                raise self.refuse(prefix + key, f"no such setting; {suggest(name, hints)}")
-            if name in values:
+            if (name := field_name(key)) in hints:
+                target, hint = values, hints[name]
+            elif plugins and (name := key.lower()) in plugins:
+                target, hint = tables, plugins.load(name).settings_class
+                if hint is None:
+                    problem = f"the {plugins.noun} {name} has no settings of its own; remove it"
+                    raise self.refuse(key, problem)
+            else:
+                problem = f"no such setting; {suggest(field_name(key), setting_names(kind))}"
+                raise self.refuse(prefix + key, problem)
+            if name in target:
                 raise self.refuse(prefix + key, "is set twice; remove one")
-            values[name] = self.convert(hints[name], value, prefix + key)
-        return values
+            target[name] = self.convert(hint, value, prefix + key)
+        return values | ({"tables": tables} if tables else {})
 
     def convert(self, hint: Any, value: Any, key: str) -> Any:
         try:

@@ -15,6 +15,7 @@ class Sink(ABC):
     After an error the sink is closed, and is then sent all that it had not confirmed again.
     """
 
+    settings_class: type | None = None  # the dataclass of its own table in the settings
     left_out = 0  # what the service refused, and no retry would mend
     _warning, _warn_until = "", 0.0
 

@@ -22,7 +22,7 @@ def settings_from(tmp_path, content, kind=ClientSettings, **flags):
 def test_values_get_their_units_and_flags_win(tmp_path):
     settings = settings_from(tmp_path, CLEAN, scheduler="LOCAL", site=None)
     assert (settings.site, settings.scheduler) == ("Zürich", "local")
-    assert (settings.interval, settings.local.memory) == (120, 2048)
+    assert (settings.interval, settings.tables["local"].memory) == (120, 2048)
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,9 @@ import threading
 
 from glideway.client.delivery.rpc_client import call
 from glideway.client.schedulers.local.queue import LocalQueue
+from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.schedulers.local.table import open_table
-from glideway.client.settings import ClientSettings, LocalSettings
+from glideway.client.settings import ClientSettings
 from tests.relay import Relay
 from tests.support import GLIDEWAY, eventually, free_port, is_listening, write_command
 

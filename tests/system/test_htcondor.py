@@ -15,7 +15,8 @@ from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.base import Account
 from glideway.client.schedulers.htcondor import query as htcondor_query
 from glideway.client.schedulers.htcondor.adapter import HTCondor, Question
-from glideway.client.settings import ClientSettings, HTCondorSettings
+from glideway.client.schedulers.htcondor.settings import HTCondorSettings
+from glideway.client.settings import ClientSettings
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Amount, Resources
 from glideway.common.runner import Runner
@@ -25,7 +26,9 @@ from tests.system.htcondor import pool as pool
 
 
 def read(since=None, timeout=60, **site):
-    return HTCondor(ClientSettings(htcondor=HTCondorSettings(**site)), Runner(timeout)).read(since)
+    return HTCondor(
+        ClientSettings(tables={"htcondor": HTCondorSettings(**site)}), Runner(timeout)
+    ).read(since)
 
 
 def states(jobs, cluster=None):

@@ -16,7 +16,8 @@ import pytest
 from glideway.client import schedulers
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.kubernetes import api
-from glideway.client.settings import ClientSettings, KubernetesSettings, Toleration
+from glideway.client.schedulers.kubernetes.settings import KubernetesSettings, Toleration
+from glideway.client.settings import ClientSettings
 from glideway.client.tags import new_tag
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape
@@ -33,7 +34,7 @@ GPU = "nvidia.com/gpu"
 
 def adapter(**settings):
     kubernetes = KubernetesSettings(image="worker", **settings)
-    client = ClientSettings(scheduler="kubernetes", site="cedar", kubernetes=kubernetes)
+    client = ClientSettings(scheduler="kubernetes", site="cedar", tables={"kubernetes": kubernetes})
     return schedulers.create(client, Runner(60))
 
 

@@ -38,6 +38,7 @@ from glideway.client.schedulers.gridengine.nodes import (
     to_nodes,
 )
 from glideway.client.schedulers.gridengine.qacct import parse_finished
+from glideway.client.schedulers.gridengine.settings import GridEngineSettings
 from glideway.client.schedulers.gridengine.tasks import Task, by_task, choose
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
@@ -57,11 +58,13 @@ _parsing = partial(parsing, "Grid Engine")
 
 
 class GridEngine(Scheduler):
+    settings_class = GridEngineSettings
+    options: GridEngineSettings
     commands = ("qstat", "qconf", "qhost", "qacct", "qsub", "qhold", "qrls", "qdel")
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         super().__init__(settings, runner)
-        self._complexes = Complexes.assumed(settings.gridengine)  # until a reading tells
+        self._complexes = Complexes.assumed(self.options)  # until a reading tells
         self._eligible: dict[str, float] = {}
         self._qacct_selects_by_end = True
         self._qacct_rests_until = 0.0
@@ -74,14 +77,14 @@ class GridEngine(Scheduler):
         notes: list[str] = []
         with noting(notes, "memory and GPUs of parallel jobs may be miscounted"), _parsing("qconf"):
             table = self._run("qconf", "-sc")
-            self._complexes = Complexes.assumed(self.settings.gridengine).as_defined(table)
+            self._complexes = Complexes.assumed(self.options).as_defined(table)
         resources = ",".join([*HOST_VALUES, *(each.name for each in self._complexes)])
         listing = self._list("*", "prs", "-f", "-F", resources, "-r")
         with _parsing("qstat"):
             jobs = to_jobs(listing, self._complexes, self.account.name)
         self._hold_until_begin_time(jobs)
         jobs = list(with_details(jobs, self._read_details(jobs, ended_since, notes)))
-        if ended_since is not None and self.settings.gridengine.accounting:
+        if ended_since is not None and self.options.accounting:
             jobs += self._read_finished(ended_since, {job.id for job in jobs}, notes)
         now = time.time()
         self._eligible = date_eligibility(jobs, self._eligible, now)
@@ -129,7 +132,7 @@ class GridEngine(Scheduler):
             self._delete(choose(jobs, self._own_tasks(jobs)), jobs)
 
     def _script(self, launch: Launch) -> str:
-        return qsub.script(launch, self.settings.gridengine.parallel_environment, self._complexes)
+        return qsub.script(launch, self.options.parallel_environment, self._complexes)
 
     def _own_tasks(self, jobs: Sequence[Job]) -> dict[Task, Row]:
         numbers = {job.origin for job in jobs}

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from glideway.client.settings import GridEngineSettings
+from glideway.client.schedulers.gridengine.settings import GridEngineSettings
 from glideway.common.messages.report import Resources
 
 _FACTORS = {

@@ -15,6 +15,7 @@ from msgspec import Struct
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import make_log_dir, ours, writing_to
 from glideway.client.schedulers.htcondor.description import describe, script, script_file
+from glideway.client.schedulers.htcondor.settings import HTCondorSettings
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting
 from glideway.client.snapshot import Job, Node, Snapshot, State
@@ -76,6 +77,8 @@ Answer = TypeVar("Answer")
 
 
 class HTCondor(Scheduler):
+    settings_class = HTCondorSettings
+    options: HTCondorSettings
     shares_files = False
 
     @classmethod
@@ -138,7 +141,7 @@ class HTCondor(Scheduler):
             self._change("HTCondor's removal", change)
 
     def _describe(self, launch: Launch) -> str:
-        return describe(launch, self.settings.htcondor.partition_attribute)
+        return describe(launch, self.options.partition_attribute)
 
     def _history(self, since: float) -> Listing:
         try:
@@ -147,7 +150,7 @@ class HTCondor(Scheduler):
             return Listing([], notes=[f"`submitted` may miss jobs that have ended: {error}"])
 
     def _question(self, topic: Topic, since: float = 0, in_detail: bool = False) -> Question:
-        site, tool = self.settings.htcondor, self.settings.tool_attribute
+        site, tool = self.options, self.settings.tool_attribute
         where = site.schedd, site.collector, site.partition_attribute
         return Question(
             topic, *where, self.account.name, since, tool, site.machine_attribute, in_detail

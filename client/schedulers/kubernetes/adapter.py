@@ -16,6 +16,7 @@ from glideway.client.schedulers.kubernetes.api import Api, Page, answered, decod
 from glideway.client.schedulers.kubernetes.nodes import to_node
 from glideway.client.schedulers.kubernetes.objects import Machine, Pod
 from glideway.client.schedulers.kubernetes.quantities import Amounts
+from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting
 from glideway.client.snapshot import Job, Node, Snapshot, State
@@ -29,6 +30,8 @@ _ONLY_OURS = "this account may not list the pods of all namespaces: jobs and cap
 
 
 class Kubernetes(Scheduler):
+    settings_class = KubernetesSettings
+    options: KubernetesSettings
     commands = ("kubectl",)
     has_arrays = False
     shares_files = False
@@ -54,13 +57,13 @@ class Kubernetes(Scheduler):
         return snapshot
 
     def render(self, launch: Launch) -> str:
-        pod = json.dumps(manifests.pod(launch, self.settings.kubernetes), indent=2)
+        pod = json.dumps(manifests.pod(launch, self.options), indent=2)
         given = "".join(f"{path} and " for path in launch.inputs)
         return f"{pod}\n# Its Secret holds {given}this script:\n{launch.body}"
 
     def submit(self, launch: Launch) -> str:
         """The pod comes first, to own the Secret. It cannot start without it."""
-        manifest = manifests.pod(launch, self.settings.kubernetes)
+        manifest = manifests.pod(launch, self.options)
         data = manifests.secret_data(launch)
         pod = decode(self._create("pods", manifest), Pod)
         try:
@@ -96,11 +99,11 @@ class Kubernetes(Scheduler):
 
     @cached_property
     def _api(self) -> Api:
-        return Api(self.runner, self.settings.kubernetes.context)
+        return Api(self.runner, self.options.context)
 
     @property
     def _home(self) -> str:
-        return f"namespaces/{self.settings.kubernetes.namespace}"
+        return f"namespaces/{self.options.namespace}"
 
     def _survey(self, listed: Iterable[Pod]) -> tuple[Snapshot, dict[str, Amounts]]:
         """The jobs, and what all pods take of each node."""
@@ -119,14 +122,14 @@ class Kubernetes(Scheduler):
             if job.state is State.HELD and job.label.startswith(tag_prefix(settings.site)):
                 obstacles[pods.obstacle(pod, now)] += 1
         notes = [f"glideins that cannot start: {n} in {why}" for why, n in obstacles.most_common()]
-        partitions = {settings.kubernetes.namespace: True}
+        partitions = {self.options.namespace: True}
         snapshot = Snapshot(time=time.time(), jobs=jobs, nodes=None, partitions=partitions)
         snapshot.notes = notes
         return snapshot, taken
 
     def _read_nodes(self, taken: dict[str, Amounts], namespaces: tuple[str, ...]) -> list[Node]:
         return [
-            to_node(machine, taken[machine.metadata.name], namespaces, self.settings.kubernetes)
+            to_node(machine, taken[machine.metadata.name], namespaces, self.options)
             for machine in self._api.each("nodes", Page[Machine])
         ]
 
@@ -143,7 +146,7 @@ class Kubernetes(Scheduler):
 
     def _delete(self, doomed: Iterable[Pod]) -> None:
         names = [pod.metadata.name for pod in doomed]
-        self._api.delete_pods(self.settings.kubernetes.namespace, names)
+        self._api.delete_pods(self.options.namespace, names)
 
     def _log_tail(self, pod: Pod) -> str:
         try:

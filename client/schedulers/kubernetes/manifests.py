@@ -5,8 +5,8 @@ import json
 from typing import Any
 
 from glideway.client.schedulers.kubernetes.pods import TAG_LABEL
+from glideway.client.schedulers.kubernetes.settings import KubernetesSettings, Toleration
 from glideway.client.schedulers.launch import Launch
-from glideway.client.settings import KubernetesSettings, Toleration
 from glideway.common.errors import RejectedError
 
 Manifest = dict[str, Any]

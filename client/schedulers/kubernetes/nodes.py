@@ -2,7 +2,7 @@
 
 from glideway.client.schedulers.kubernetes.objects import Machine, Taint
 from glideway.client.schedulers.kubernetes.quantities import Amounts, amounts, rounded_down
-from glideway.client.settings import KubernetesSettings, Toleration
+from glideway.client.schedulers.kubernetes.settings import KubernetesSettings, Toleration
 from glideway.client.snapshot import Node
 
 

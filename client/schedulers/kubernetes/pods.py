@@ -7,6 +7,7 @@ from datetime import datetime
 
 from glideway.client.schedulers.kubernetes.objects import Pod, PodSpec
 from glideway.client.schedulers.kubernetes.quantities import Amounts, amounts, rounded_up
+from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, State
 
@@ -58,8 +59,9 @@ def state_of(pod: Pod, now: float) -> State:
 
 
 def to_job(pod: Pod, asked: Amounts, settings: ClientSettings, now: float) -> Job:
-    about, size = pod.metadata, rounded_up(asked, settings.kubernetes.gpu_resource)
-    created, own = about.creation_timestamp, about.namespace == settings.kubernetes.namespace
+    options = settings.table(KubernetesSettings)
+    about, size = pod.metadata, rounded_up(asked, options.gpu_resource)
+    created, own = (about.creation_timestamp, about.namespace == options.namespace)
     job = Job(
         id=about.uid,
         state=state_of(pod, now),

@@ -13,6 +13,7 @@ from glideway.client.schedulers.command import inherited_environment, make_log_d
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.local.model import JobSpec, LocalJob, Outcome, Phase, left_over
 from glideway.client.schedulers.local.queue import LocalQueue
+from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError, StateError
@@ -23,6 +24,9 @@ PARTITION = "main"
 
 
 class Local(Scheduler):
+    settings_class = LocalSettings
+    options: LocalSettings
+
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         super().__init__(settings, runner)
         if (settings.tool_attribute or "name").lower() != "name":
@@ -34,7 +38,7 @@ class Local(Scheduler):
 
     @property
     def queue(self) -> LocalQueue:
-        return LocalQueue(self.settings.state_dir, self.settings.local)
+        return LocalQueue(self.settings.state_dir, self.options)
 
     def read(self, ended_since: float | None) -> Snapshot:
         with _as_scheduler_error():

@@ -12,8 +12,8 @@ import psutil
 from glideway.client.schedulers.local import dispatcher
 from glideway.client.schedulers.local.files import JobFiles, is_locked
 from glideway.client.schedulers.local.model import JobSpec, LocalJob, Outcome, Phase, fits
+from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.schedulers.local.table import FILE_NAME, Table, open_table
-from glideway.client.settings import LocalSettings
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.fields import MAX_NAME
 from glideway.common.messages.report import Resources

@@ -6,8 +6,8 @@ from urllib.parse import urlencode
 
 from glideway.common.config.loader import read_secret
 from glideway.common.errors import SinkError
-from glideway.server.settings import InfluxSettings
 from glideway.server.sinks.http import HttpTarget, basic_auth, excerpt
+from glideway.server.sinks.influxdb.settings import InfluxSettings
 
 Refusal = tuple[int, str]  # how many points, and why
 

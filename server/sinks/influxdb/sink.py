@@ -10,6 +10,7 @@ from glideway.server.settings import ServerSettings
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.influxdb import line_protocol, periodic, site_lines
 from glideway.server.sinks.influxdb.api import InfluxApi
+from glideway.server.sinks.influxdb.settings import InfluxSettings
 from glideway.server.statistics.rules import destinations_of
 from glideway.server.storage.store import LoggedReport, Store
 
@@ -24,10 +25,11 @@ _LOOK_SHARE = 0.02  # of our time at most, however many sites there are
 
 
 class InfluxSink(Sink):
+    settings_class = InfluxSettings
+
     def __init__(self, settings: ServerSettings) -> None:
         super().__init__(settings)
-        assert settings.influxdb
-        self._influxdb = settings.influxdb
+        self._influxdb: InfluxSettings = settings.tables["influxdb"]
         self._api: InfluxApi | None = InfluxApi(self._influxdb)  # a bad file stops the start
         self._store: Store | None = None
         self._states: dict[tuple[str, str], object] = {}  # as last written
@@ -36,7 +38,7 @@ class InfluxSink(Sink):
 
     @staticmethod
     def is_configured(settings: ServerSettings) -> bool:
-        return settings.influxdb is not None
+        return "influxdb" in settings.tables
 
     def send(self, reports: Sequence[LoggedReport]) -> None:
         self._write(line for logged in reports for line in self._lines(logged))

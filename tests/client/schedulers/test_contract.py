@@ -10,9 +10,9 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from glideway.client import schedulers
 from glideway.client.glidein_settings import Kind
 from glideway.client.monitoring.metrics import summarize
+from glideway.client.plugins import SCHEDULERS
 from glideway.client.schedulers.launch import Launch
 from glideway.client.tags import new_tag
 from glideway.common.errors import RejectedError, SchedulerError
@@ -71,7 +71,7 @@ def our_glideins(adapter):
 
 
 def test_every_adapter_is_under_contract():
-    assert sorted(NAMES) == sorted(schedulers.ADAPTERS)
+    assert sorted(NAMES) == sorted(SCHEDULERS.built_in)
 
 
 def test_an_empty_queue_is_empty(adapter):

@@ -6,12 +6,13 @@ import psutil
 import pytest
 
 from glideway.client import schedulers
+from glideway.client.plugins import SCHEDULERS
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import SchedulerError
 from glideway.common.runner import Runner
 from tests.support import eventually, write_command
 
-WITH_COMMANDS = [name for name in schedulers.ADAPTERS if schedulers.adapter_class(name).commands]
+WITH_COMMANDS = [name for name in SCHEDULERS.built_in if SCHEDULERS.load(name).commands]
 
 
 @pytest.fixture(params=WITH_COMMANDS)
@@ -20,7 +21,7 @@ def read_with(request, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
 
     def read(script, timeout):
-        for command in schedulers.adapter_class(request.param).commands:
+        for command in SCHEDULERS.load(request.param).commands:
             write_command(tmp_path / "bin", command, script)
         settings = ClientSettings(scheduler=request.param, site="cedar", state_dir=tmp_path)
         return schedulers.create(settings, Runner(timeout)).read(None)

@@ -25,8 +25,8 @@ from glideway.client.schedulers.gridengine.listing import (
 )
 from glideway.client.schedulers.gridengine.nodes import open_queues, to_nodes
 from glideway.client.schedulers.gridengine.qacct import parse_finished
+from glideway.client.schedulers.gridengine.settings import GridEngineSettings
 from glideway.client.schedulers.launch import Launch
-from glideway.client.settings import GridEngineSettings
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape

@@ -13,7 +13,8 @@ from glideway.client.schedulers.kubernetes.adapter import Kubernetes
 from glideway.client.schedulers.kubernetes.api import Page, decode
 from glideway.client.schedulers.kubernetes.objects import Machine, Pod, PodSpec
 from glideway.client.schedulers.kubernetes.quantities import amounts, thousandths
-from glideway.client.settings import ClientSettings, KubernetesSettings
+from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
+from glideway.client.settings import ClientSettings
 from glideway.client.tags import new_tag
 from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError
@@ -35,7 +36,7 @@ def system():
 
 def configured(folder, table):
     (folder / "site.toml").write_text(f"[kubernetes]\n{table}")
-    return load(ClientSettings, folder / "site.toml").kubernetes
+    return load(ClientSettings, folder / "site.toml").table(KubernetesSettings)
 
 
 def capture(name):

@@ -11,7 +11,8 @@ from glideway.client.schedulers.local import files, table
 from glideway.client.schedulers.local.adapter import Local
 from glideway.client.schedulers.local.model import JobSpec, Outcome, Phase
 from glideway.client.schedulers.local.queue import MAX_QUEUED_JOBS, LocalQueue
-from glideway.client.settings import ClientSettings, LocalSettings
+from glideway.client.schedulers.local.settings import LocalSettings
+from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import State
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Resources
@@ -98,7 +99,7 @@ def test_the_snapshot_shows_each_state_and_what_is_free(queue):
     queue.submit(big, count=2)
     shell(queue, "true", hold=True)
     eventually(lambda: Phase.RUNNING in states(queue))
-    local = Local(ClientSettings(state_dir=queue.folder.parent, local=SIZE), Runner(5))
+    local = Local(ClientSettings(state_dir=queue.folder.parent, tables={"local": SIZE}), Runner(5))
     snapshot = local.read(ended.ended_at)
     expected = [State.ENDED, State.RUNNING, State.IDLE, State.HELD]
     assert [job.state for job in snapshot.jobs] == expected

@@ -5,7 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from glideway.client.schedulers.local.adapter import Local
-from glideway.client.settings import ClientSettings, LocalSettings
+from glideway.client.schedulers.local.settings import LocalSettings
+from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import State
 from glideway.common.errors import RejectedError
 from glideway.common.messages.glideins import Shape
@@ -16,7 +17,9 @@ from tests.support import eventually
 
 @pytest.fixture
 def local(tmp_path):
-    settings = ClientSettings(state_dir=tmp_path, local=LocalSettings(cpus=1, memory=1000))
+    settings = ClientSettings(
+        state_dir=tmp_path, tables={"local": LocalSettings(cpus=1, memory=1000)}
+    )
     local = Local(settings, Runner(10))
     yield local
     local.queue.cancel(job.id for job in local.queue.read()[1])

@@ -9,6 +9,7 @@ from glideway.client import schedulers
 from glideway.client.glideins.worker import job_script
 from glideway.client.migrate.convert import migrate
 from glideway.client.migrate.render import as_toml
+from glideway.client.plugins import SCHEDULERS
 from glideway.client.schedulers import command as cancelling
 from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
@@ -59,7 +60,7 @@ def test_the_qstats_are_told_apart(tmp_path, monkeypatch, programs, found):
     for program in programs.split():
         (tmp_path / program).touch(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert [n for n in ("pbs", "torque") if schedulers.adapter_class(n).installed()] == found
+    assert [n for n in ("pbs", "torque") if SCHEDULERS.load(n).installed()] == found
 
 
 def test_what_is_missing_is_noted(adapter, system):

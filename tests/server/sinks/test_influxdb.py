@@ -14,10 +14,11 @@ from glideway.common.errors import ConfigError, SinkError
 from glideway.common.messages.statistics import ImportedRow, QueueImport, QueueRow, Spread
 from glideway.common.messages.status import SinkStatus, SiteStatus, Status
 from glideway.server.auth import tokens
-from glideway.server.settings import Destination, InfluxSettings, ServerSettings
+from glideway.server.settings import Destination, ServerSettings
 from glideway.server.sinks.influxdb import periodic
 from glideway.server.sinks.influxdb import sink as influxdb
 from glideway.server.sinks.influxdb.api import InfluxApi
+from glideway.server.sinks.influxdb.settings import InfluxSettings
 from glideway.server.sinks.influxdb.site_lines import status_lines
 from glideway.server.statistics.store import StatisticsStore
 from glideway.server.storage.store import LoggedReport, Store
@@ -67,7 +68,7 @@ def sink(stand_in, tmp_path):
     table = InfluxSettings(
         f"{stand_in.url}/below/", org="my org", bucket="a&b", token_file=tmp_path / "token"
     )
-    settings = ServerSettings(state_dir=tmp_path, influxdb=table)
+    settings = ServerSettings(state_dir=tmp_path, tables={"influxdb": table})
     with contextlib.closing(influxdb.InfluxSink(settings)) as sink:
         yield sink
 

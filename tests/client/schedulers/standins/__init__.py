@@ -99,6 +99,8 @@ class StandIn(Runner):
 
     def adapter(self, state_dir, **settings):
         name = type(self).__module__.rpartition(".")[2]
+        if name in settings:
+            settings["tables"] = {name: settings.pop(name)}
         client = ClientSettings(scheduler=name, site="cedar", state_dir=state_dir, **settings)
         return schedulers.create(client, self)
 

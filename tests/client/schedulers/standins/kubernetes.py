@@ -5,7 +5,7 @@ import time
 import zlib
 from urllib.parse import parse_qsl, urlsplit
 
-from glideway.client.settings import KubernetesSettings
+from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
 from glideway.common.runner import CommandError
 from tests.client.schedulers.standins import StandIn
 

@@ -1,0 +1,46 @@
+"""Finds a scheduler or a sink by its name, whether it is built in or from another package."""
+
+import pkgutil
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+from glideway.common.errors import ConfigError
+
+
+class Plugins:
+    """The classes of one sort, by name. Each is imported only when it is first needed.
+
+    Classes are named as in an entry point, "module:Class". Another package adds one to the
+    entry-point group, and cannot replace one that is built in.
+    """
+
+    def __init__(self, noun: str, base: str, group: str, built_in: Mapping[str, str]) -> None:
+        self.noun, self.built_in = noun, built_in
+        self._base, self._group = base, group
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.built_in or name in self._installed
+
+    def __iter__(self) -> Iterator[str]:
+        return iter({**self.built_in, **self._installed})
+
+    def load(self, name: str) -> Any:
+        """Returns the class, which is a subclass of `base`."""
+        try:
+            found = pkgutil.resolve_name(self.built_in.get(name) or self._installed[name])
+        except (ImportError, AttributeError) as error:
+            problem = f"cannot load the {self.noun} {name} ({error})"
+            raise ConfigError(f"{problem}; reinstall it") from None
+        base = pkgutil.resolve_name(self._base)
+        if not (isinstance(found, type) and issubclass(found, base)):
+            raise ConfigError(
+                f"the entry point of the {self.noun} {name} names no subclass of {base.__name__}"
+            )
+        return found
+
+    @cached_property
+    def _installed(self) -> dict[str, str]:
+        from importlib.metadata import entry_points  # slow, and seldom needed
+
+        return {point.name.lower(): point.value for point in entry_points(group=self._group)}
