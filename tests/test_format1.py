@@ -1,6 +1,7 @@
 """Every release must open the files of format 1. If this fails, add a migration."""
 
 import shutil
+import sqlite3
 from contextlib import closing
 
 import msgspec
@@ -133,3 +134,15 @@ def test_the_local_queue(folder):
     assert (jobs[0].outcome, jobs[0].exit_code, jobs[0].ended_at) == ("exited", 3, THEN + 61)
     assert (list(spec.command), spec.name, spec.walltime) == (["sleep", "60"], "nap", 90)
     assert spec.resources == Resources(1, 500)
+
+
+def test_what_was_kept_among_the_cursors_moves_to_its_own_table(folder):
+    rows = [("/ready", 5), ("logstash/cedar", 3600), ("opensearch/a/b", 7200)]
+    with closing(sqlite3.connect(folder / "server.db")) as database, database:
+        cursors = database.execute("SELECT * FROM cursors").fetchall()
+        database.executemany("INSERT INTO cursors VALUES (?, ?)", rows)
+    with closing(Store(folder)) as store, store.transaction() as database:
+        assert database.execute("SELECT * FROM cursors").fetchall() == cursors != []
+        assert store.last_period("logstash", "cedar") == 3600
+        assert store.last_period("opensearch", "a/b") == 7200
+        assert store.last_period("opensearch", "cedar") == 0

@@ -7,7 +7,7 @@ from tornado.web import RequestHandler
 
 from glideway.common.errors import StateError
 from glideway.server.service import Service
-from glideway.server.storage.store import StoreThread
+from glideway.server.storage.store import Store, StoreThread
 
 _REUSE_SECONDS, _TIMEOUT_SECONDS = 1, 5
 
@@ -28,8 +28,8 @@ class DiskProbe:
         return any(probe.result() for probe in done)
 
     async def _commit(self) -> bool:
-        try:  # a new value each time, or SQLite would write nothing
-            await self._store.run(lambda store: store.save_cursor("/ready", time.time_ns()))
+        try:
+            await self._store.run(Store.probe_disk)
         except StateError:
             return False
         return True

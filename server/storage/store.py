@@ -15,43 +15,9 @@ from glideway.common.errors import ConfigError
 from glideway.common.messages.glideins import Failure
 from glideway.common.messages.report import Report
 from glideway.common.storage.sqlite import explained, open_database
+from glideway.server.storage.migrations import MIGRATIONS
 
 T = TypeVar("T")
-MIGRATIONS = [
-    """
-    CREATE TABLE tokens (
-        name TEXT PRIMARY KEY, role TEXT NOT NULL, digest TEXT NOT NULL UNIQUE,
-        created REAL NOT NULL);
-    CREATE TABLE token_version AS SELECT 0 AS changes;
-    CREATE TABLE sites (name TEXT PRIMARY KEY, record BLOB NOT NULL);
-    CREATE TABLE reports (
-        position INTEGER PRIMARY KEY AUTOINCREMENT, site TEXT NOT NULL, id TEXT NOT NULL,
-        time REAL NOT NULL, received REAL NOT NULL, body BLOB NOT NULL, UNIQUE (site, id));
-    CREATE INDEX reports_by_time ON reports (site, time);
-    CREATE TABLE downtimes (site TEXT PRIMARY KEY, plans BLOB NOT NULL);
-    CREATE TABLE predictors (
-        site TEXT NOT NULL, partition TEXT NOT NULL, state BLOB NOT NULL,
-        PRIMARY KEY (site, partition));
-    CREATE TABLE watched_jobs (
-        site TEXT NOT NULL, cluster TEXT NOT NULL, id TEXT NOT NULL, last REAL NOT NULL,
-        state BLOB NOT NULL, samples BLOB NOT NULL, PRIMARY KEY (site, cluster, id));
-    CREATE INDEX watched_jobs_by_time ON watched_jobs (last);
-    CREATE TABLE charted_jobs (site TEXT PRIMARY KEY, day INTEGER NOT NULL, count INTEGER NOT NULL);
-    CREATE TABLE cursors (sink TEXT PRIMARY KEY, position INTEGER NOT NULL);
-    CREATE TABLE statistics (
-        destination TEXT NOT NULL, tool TEXT NOT NULL, source TEXT NOT NULL,
-        summary BLOB NOT NULL, detail BLOB NOT NULL, PRIMARY KEY (destination, tool, source));
-    CREATE TABLE job_days (
-        destination TEXT NOT NULL, tool TEXT NOT NULL, day INTEGER NOT NULL, tally BLOB NOT NULL,
-        PRIMARY KEY (destination, tool, day));
-    CREATE INDEX job_days_by_day ON job_days (day);
-    CREATE TABLE job_ids (position INTEGER PRIMARY KEY, digest INTEGER NOT NULL UNIQUE);
-    CREATE TABLE imports (query TEXT PRIMARY KEY, time REAL NOT NULL, body BLOB);
-    CREATE TABLE statistics_notes (
-        destination TEXT NOT NULL, note TEXT NOT NULL, day INTEGER NOT NULL,
-        PRIMARY KEY (destination, note))
-    """
-]
 _PRUNE_ROWS = 500
 _PAGE_BYTES = 512 * 1024
 _BULK_ROWS = 100
@@ -195,6 +161,22 @@ class Store:
     def save_cursor(self, sink: str, position: int) -> None:
         with self.transaction() as database:
             database.execute("INSERT OR REPLACE INTO cursors VALUES (?, ?)", (sink, position))
+
+    def last_period(self, sink: str, site: str) -> int:
+        """Returns the start of the last period whose machine report the sink has sent, or 0."""
+        with self.transaction() as database:
+            query = "SELECT start FROM machine_report_periods WHERE sink = ? AND site = ?"
+            return int((database.execute(query, (sink, site)).fetchone() or [0])[0])
+
+    def save_last_period(self, sink: str, site: str, start: int) -> None:
+        with self.transaction() as database:
+            statement = "REPLACE INTO machine_report_periods VALUES (?, ?, ?)"
+            database.execute(statement, (sink, site, start))
+
+    def probe_disk(self) -> None:
+        """Commits a small change, and so raises StateError if the disk takes none."""
+        with self.transaction() as database:
+            database.execute("UPDATE disk_probe SET writes = writes + 1")
 
 
 def _in_bulk(

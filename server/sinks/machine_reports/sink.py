@@ -69,13 +69,12 @@ class MachineReportSink(Sink):
         # By our clock, two reports of a site that is a little ahead may fall into one period.
         if abs(usage.time - at) > _TRUSTED_SKEW:
             usage = replace(usage, time=at)
-        cursor = f"{self.sender.setting}/{site}"  # holds the start of the last period sent
         period = period_start(usage.time, self._table.interval)
-        if period > store.cursor(cursor):
+        if period > store.last_period(self.sender.setting, site):
             # A new sender each time, so that a renewed password is read.
             for refusal in self.sender(self._table).send(kbase.lines(site, usage, at, self._table)):
                 self._set_aside(refusal)
-            store.save_cursor(cursor, period)
+            store.save_last_period(self.sender.setting, site, period)
 
     def _set_aside(self, refusal: Refusal) -> None:
         log.warning("%s; set aside: %s", refusal.cause, kbase.encode(refusal.line).decode().strip())

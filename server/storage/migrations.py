@@ -1,0 +1,50 @@
+"""The schema of the server's database.
+
+The Nth migration makes format N. One that has been released never changes.
+"""
+
+MIGRATIONS = [
+    """
+    CREATE TABLE tokens (
+        name TEXT PRIMARY KEY, role TEXT NOT NULL, digest TEXT NOT NULL UNIQUE,
+        created REAL NOT NULL);
+    CREATE TABLE token_version AS SELECT 0 AS changes;
+    CREATE TABLE sites (name TEXT PRIMARY KEY, record BLOB NOT NULL);
+    CREATE TABLE reports (
+        position INTEGER PRIMARY KEY AUTOINCREMENT, site TEXT NOT NULL, id TEXT NOT NULL,
+        time REAL NOT NULL, received REAL NOT NULL, body BLOB NOT NULL, UNIQUE (site, id));
+    CREATE INDEX reports_by_time ON reports (site, time);
+    CREATE TABLE downtimes (site TEXT PRIMARY KEY, plans BLOB NOT NULL);
+    CREATE TABLE predictors (
+        site TEXT NOT NULL, partition TEXT NOT NULL, state BLOB NOT NULL,
+        PRIMARY KEY (site, partition));
+    CREATE TABLE watched_jobs (
+        site TEXT NOT NULL, cluster TEXT NOT NULL, id TEXT NOT NULL, last REAL NOT NULL,
+        state BLOB NOT NULL, samples BLOB NOT NULL, PRIMARY KEY (site, cluster, id));
+    CREATE INDEX watched_jobs_by_time ON watched_jobs (last);
+    CREATE TABLE charted_jobs (site TEXT PRIMARY KEY, day INTEGER NOT NULL, count INTEGER NOT NULL);
+    CREATE TABLE cursors (sink TEXT PRIMARY KEY, position INTEGER NOT NULL);
+    CREATE TABLE statistics (
+        destination TEXT NOT NULL, tool TEXT NOT NULL, source TEXT NOT NULL,
+        summary BLOB NOT NULL, detail BLOB NOT NULL, PRIMARY KEY (destination, tool, source));
+    CREATE TABLE job_days (
+        destination TEXT NOT NULL, tool TEXT NOT NULL, day INTEGER NOT NULL, tally BLOB NOT NULL,
+        PRIMARY KEY (destination, tool, day));
+    CREATE INDEX job_days_by_day ON job_days (day);
+    CREATE TABLE job_ids (position INTEGER PRIMARY KEY, digest INTEGER NOT NULL UNIQUE);
+    CREATE TABLE imports (query TEXT PRIMARY KEY, time REAL NOT NULL, body BLOB);
+    CREATE TABLE statistics_notes (
+        destination TEXT NOT NULL, note TEXT NOT NULL, day INTEGER NOT NULL,
+        PRIMARY KEY (destination, note))
+    """,
+    # Format 1 kept the disk probe and the periods of machine reports among the sinks' cursors.
+    """
+    CREATE TABLE disk_probe AS SELECT 0 AS writes;
+    CREATE TABLE machine_report_periods (
+        sink TEXT NOT NULL, site TEXT NOT NULL, start INTEGER NOT NULL, PRIMARY KEY (sink, site));
+    INSERT INTO machine_report_periods
+        SELECT substr(sink, 1, instr(sink, '/') - 1), substr(sink, instr(sink, '/') + 1), position
+        FROM cursors WHERE instr(sink, '/') > 1;
+    DELETE FROM cursors WHERE instr(sink, '/')
+    """,
+]
