@@ -1,22 +1,20 @@
 """The points that no report brings: who is online, and the tool statistics."""
 
 from collections.abc import Iterator, Mapping
-from itertools import islice
 
 from glideway.common.messages.names import PYGLIDEIN_SITE
-from glideway.common.messages.statistics import DestinationState, Stats, StatsRow
+from glideway.common.messages.statistics import DestinationState, Stats, StatsQuery
 from glideway.common.messages.status import SiteState
 from glideway.server.auth import tokens
 from glideway.server.settings import Destination
 from glideway.server.sinks.influxdb import site_lines
 from glideway.server.sites import state as sites
-from glideway.server.statistics.index import ALL
+from glideway.server.statistics.paging import read_page
 from glideway.server.statistics.rules import place_of
 from glideway.server.statistics.tables import Key, Tables
 from glideway.server.storage.store import Store
 
 PAGE_ROWS = 1000
-START: Key = (ALL, ALL)
 State = tuple[tuple[str, str], object, list[str]]  # whose it is, its value, and its lines
 
 
@@ -36,30 +34,19 @@ def states(store: Store, destinations: Mapping[str, Destination], now: float) ->
             yield ("destination", name), online, list(site_lines.online_lines(name, online, now))
 
 
-def statistics_page(store: Store, after: Key, now: float) -> Stats:
-    """Its `next` is the following page's `after`."""
-    page = Stats(now, 0, [], [])
+def statistics_page(store: Store, after: Key | None, now: float, window: float) -> Stats:
+    """Returns a page of the tool statistics, with the queues that gxadmin's output gave.
+
+    The queues that sites report are left out, because each report has written its own.
+    """
     with store.transaction() as database:
         tables = Tables(database)
-        rows = list(islice(_rows(tables, after), PAGE_ROWS))
-        queues = tables.queues() if after == START else {}
-    for name, queue in queues.items():
-        imported = DestinationState(name, queue.queued, queue.running, age=now - queue.time)
-        page.destinations.append(imported)
-    for row in rows:
-        if row.tool == ALL:
-            page.destinations.append(DestinationState(row.destination, all_tools=row))
-        else:
-            page.tools.append(row)
-    if len(rows) == PAGE_ROWS:
-        page.next = rows[-1].destination, rows[-1].tool
-    return page
+        queues = tables.queues()
 
+        def describe(name: str) -> DestinationState:
+            if queue := queues.get(name):
+                return DestinationState(name, queue.queued, queue.running, age=now - queue.time)
+            return DestinationState(name)
 
-def _rows(tables: Tables, after: Key) -> Iterator[StatsRow]:
-    last_name, last_tool = after
-    for name in tables.destinations():
-        if name > last_name and (total := tables.all_tools(name)):
-            yield total
-        if name >= last_name:
-            yield from tables.tools(name, last_tool if name == last_name else ALL, None)
+        query = StatsQuery(after=after, limit=PAGE_ROWS)
+        return read_page(tables, query, {*tables.destinations(), *queues}, describe, now, window)

@@ -12,6 +12,7 @@ from glideway.server.sinks.influxdb import line_protocol, periodic, site_lines
 from glideway.server.sinks.influxdb.api import InfluxApi
 from glideway.server.sinks.influxdb.settings import InfluxSettings
 from glideway.server.statistics.rules import destinations_of
+from glideway.server.statistics.tables import Key
 from glideway.server.storage.store import LoggedReport, Store
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class InfluxSink(Sink):
         self._api: InfluxApi | None = InfluxApi(self._influxdb)  # a bad file stops the start
         self._store: Store | None = None
         self._states: dict[tuple[str, str], object] = {}  # as last written
-        self._statistics_after = periodic.START
+        self._statistics_after: Key | None = None
         self._look_at = self._states_at = self._statistics_at = 0.0
 
     @staticmethod
@@ -80,9 +81,10 @@ class InfluxSink(Sink):
 
     def _write_some_statistics(self, store: Store) -> None:
         """A page a call, so that reports never wait for long."""
-        page = periodic.statistics_page(store, self._statistics_after, time.time())
+        window = self.settings.statistics_window
+        page = periodic.statistics_page(store, self._statistics_after, time.time(), window)
         self._write(line_protocol.statistics_lines(page))
-        self._statistics_after = page.next or periodic.START
+        self._statistics_after = page.next
         if not page.next:
             self._statistics_at = time.monotonic() + STATISTICS_SECONDS
 
