@@ -65,16 +65,16 @@ def test_glideins_follow_demand(site, server, start_daemon, transport):
     site.set_demand(100)
     eventually(lambda: site.glideins() == (2, 3))
     eventually(lambda: server.site("cedar")["total"]["glideins"]["requested"]["idle"]["cpus"] == 3)
-    eventually(lambda: "bound by: max_idle" in glideway("status", "--server", server.url).stdout)
+    eventually(lambda: "because max_idle" in glideway("status", "--server", server.url).stdout)
     site.set_demand(0)
     eventually(lambda: site.glideins() == (2, 0))
-    eventually(lambda: "cancel 3; bound by: demand" in client.log)
+    eventually(lambda: "cancelling 3 waiting glideins, because the pool needs fewer" in client.log)
 
 
 def test_a_dry_run_shows_what_cron_then_does(site, server):
     site.set_demand(2)
     rehearsal = glideway("client", *site.flags, "--dry-run").stdout
-    assert "start 2; bound by: demand" in rehearsal
+    assert "starting 2 glideins, because the pool needs that many" in rehearsal
     assert "start.sh" in rehearsal
     assert (site.glideins(), (site.folder / "cedar").exists()) == ((0, 0), False)
     for _ in range(2):

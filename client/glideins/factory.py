@@ -133,7 +133,7 @@ class Factory:
         for decision, launch in work:
             halt = halt or self._reason_to_halt(end)
             if halt:
-                decision.limit = halt
+                _overrule(decision, halt)
                 continue
             if id(decision) in refused:
                 continue
@@ -145,12 +145,13 @@ class Factory:
             except RejectedError as error:
                 untried.add(launch.tag)
                 refused.add(id(decision))
-                decision.limit = f"the scheduler refused: {error}"[:MAX_TEXT]
+                _overrule(decision, f"the scheduler refused: {error}")
                 self.failures.append(
                     self._brakes.refused(decision.kind, launch.shape, decision.limit)
                 )
             except SchedulerError as error:
-                halt = decision.limit = f"a submission's fate is unknown: {error}"[:MAX_TEXT]
+                halt = f"a submission's fate is unknown: {error}"
+                _overrule(decision, halt)
 
     def _reason_to_halt(self, deadline: float) -> str | None:
         if stop.is_stopped(self._client.state_dir):
@@ -174,3 +175,8 @@ class Factory:
     def _save(self) -> None:
         self._check_lock()
         ledger.save(self.ledger, self._client.state_dir)
+
+
+def _overrule(decision: Decision, reason: str) -> None:
+    """Replaces the limit that the planner found by what stopped the submission."""
+    decision.limit, decision.backing_off = reason[:MAX_TEXT], False

@@ -9,9 +9,7 @@ from glideway.client.glideins.ledger import Ledger
 from glideway.client.glideins.supply import Key
 from glideway.common.allocation.sizing import allows, by_priority
 from glideway.common.messages.fields import MAX_TEXT
-from glideway.common.messages.glideins import Allocation, Decision, Grant
-
-DEMAND = "demand"
+from glideway.common.messages.glideins import DEMAND, Allocation, Decision, Grant
 
 
 def plan(
@@ -49,15 +47,18 @@ def plan(
 
 
 def _start(grant: Grant, caps: Caps, brakes: BackoffRules, waiting: int) -> Decision:
-    limits = {}
+    limits, backoff = {}, None
     if (allowed := brakes.allowed(grant.kind, grant.shape)) is not None:
-        limits[brakes.explain(grant.kind, grant.shape)] = allowed - waiting
+        backoff = brakes.explain(grant.kind, grant.shape)
+        limits[backoff] = allowed - waiting
     # The server knows our caps, so on a tie it is the cap that bound the grant.
     limits |= caps.limits(grant.kind, grant.shape) | {DEMAND: grant.start}
     limit = min(limits, key=lambda name: max(0, limits[name]))
     count = max(0, limits[limit])
     caps.take(grant.kind, grant.shape, count)
-    return Decision(grant.kind, grant.shape, limit, grant.start, start=count)
+    return Decision(
+        grant.kind, grant.shape, limit, grant.start, count, backing_off=limit == backoff
+    )
 
 
 def _cancellations(
@@ -72,12 +73,16 @@ def _cancellations(
     after = caps.copy()
     for (kind, shape), count in waiting.items():
         surplus = {DEMAND: count - grants[kind, shape].keep if (kind, shape) in grants else 0}
+        backoff = None
         if (allowed := brakes.allowed(kind, shape)) is not None:
-            surplus = {brakes.explain(kind, shape): count - allowed} | surplus
+            backoff = brakes.explain(kind, shape)
+            surplus = {backoff: count - allowed} | surplus
         if kind in settings.partitions:  # caps may have been lowered
             surplus |= {name: -room for name, room in after.limits(kind, shape).items()}
         limit = max(surplus, key=lambda name: surplus[name])
         if (cancel := min(count, surplus[limit])) > 0:
             after.give_back(kind, shape, cancel)
-            decisions.append(Decision(kind, shape, limit, cancel=cancel))
+            decisions.append(
+                Decision(kind, shape, limit, cancel=cancel, backing_off=limit == backoff)
+            )
     return decisions

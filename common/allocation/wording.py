@@ -4,8 +4,18 @@ from collections.abc import Sequence
 
 from glideway.common.allocation.sizing import DISK_STEP
 from glideway.common.config.units import format_duration
-from glideway.common.messages.glideins import Decision, Downtime, Failure, Need, Shape
+from glideway.common.messages.glideins import DEMAND, Decision, Downtime, Failure, Need, Shape
 from glideway.common.text import counted, format_time
+
+_CAPS = {
+    "max_total",
+    "max_idle",
+    "max_per_cycle",
+    "max_total_cpus",
+    "max_total_gpus",
+    "the site's max_total",
+    "the site's max_idle",
+}
 
 
 def describe_shape(shape: Shape, *, whole: bool = False) -> str:
@@ -27,10 +37,32 @@ def describe_needs(needs: Sequence[Need]) -> str:
 
 
 def describe_decision(decision: Decision) -> str:
+    """A sentence that says what a site did and why, for its log, `status` and the site page."""
     what = decision.kind + (f" ({describe_shape(decision.shape)})" if decision.shape else "")
-    action = f"cancel {decision.cancel}" if decision.cancel else f"start {decision.start}"
-    granted = f" of {decision.granted} granted" if decision.granted > decision.start else ""
-    return f"{what}: {action}{granted}; bound by: {decision.limit}"
+    return f"{what}: {_action(decision)}, {_reason(decision)}"
+
+
+def _action(decision: Decision) -> str:
+    if decision.cancel:
+        return f"cancelling {counted(decision.cancel, 'waiting glidein')}"
+    if decision.granted > decision.start:
+        return f"starting {decision.start} of {counted(decision.granted, 'granted glidein')}"
+    return f"starting {counted(decision.start, 'glidein') if decision.start else 'no glideins'}"
+
+
+def _reason(decision: Decision) -> str:
+    limit = decision.limit
+    if decision.backing_off:
+        return f"because earlier ones failed ({limit})"
+    if limit in _CAPS:
+        return f"because {limit} " + ("is exceeded" if decision.cancel else "allows no more")
+    if limit != DEMAND:  # a pause or a refusal, which comes in words
+        return f"for this reason: {limit}"
+    if decision.cancel:
+        return "because the pool needs fewer from this site"
+    if decision.start:
+        return "because the pool needs that many from this site"
+    return "because the pool needs no more from this site"
 
 
 def describe_failure(failure: Failure) -> str:

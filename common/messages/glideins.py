@@ -16,6 +16,8 @@ MAX_SHAPES = 10_000
 MAX_EVENTS = 50
 MAX_LOG_TAIL = 2000
 
+DEMAND = "demand"  # a decision's `limit` when the site did just what the server asked
+
 Priority = Literal[
     "cpus", "memory", "disk", "gpus", "walltime", "-cpus", "-memory", "-disk", "-gpus", "-walltime"
 ]
@@ -143,14 +145,21 @@ class AllocationCall(Struct):
 
 
 class Decision(Struct):
-    """What a site did about one kind and shape in one cycle, and what bound it."""
+    """What a site did about one kind and shape in one cycle, and why it did not do more."""
 
     kind: Text
     shape: Shape | None
-    limit: Text  # a setting's name, "demand", or another cause
+    limit: Text  # a cap's name, DEMAND, or another reason in words
     granted: Count = 0
     start: Count = 0
     cancel: Count = 0
+    backing_off: bool | None = None  # whether `limit` is a back-off; __post_init__ replaces None
+
+    def __post_init__(self) -> None:
+        # The released wire format has no `backing_off`, and marks a back-off by this prefix.
+        # msgspec calls this as it decodes, so it covers old clients and stored reports alike.
+        if self.backing_off is None:
+            self.backing_off = self.limit.startswith("back-off")
 
 
 class Failure(Struct):

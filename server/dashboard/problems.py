@@ -23,7 +23,7 @@ def of_site(site: SiteStatus, now: float) -> list[Problem]:
     if site.state == "online":
         if site.total and site.total.closed:
             found.append(Problem("bad", "it starts no jobs: every partition is closed"))
-        paused = [each.limit for each in site.decisions if each.limit.startswith("back-off")]
+        paused = [each.limit for each in site.decisions if each.backing_off]
         failed = [describe_failure(f) for f in site.failures if now - f.time < _RECENT_SECONDS]
         found += [Problem("warn", text) for text in paused[:1] or failed[-1:]]
         found += [Problem("warn", note) for note in site.notes]

@@ -42,4 +42,5 @@ def test_jobs_that_never_match_make_the_site_back_off(loop):
     loop.submit("requirements = false", "request_memory = 500", count=50)
     eventually(lambda: "back-off" in str(loop.status("slurm")["decisions"]), timeout=180, pause=1)
     assert "never claimed" in loop.status("slurm")["failures"][-1]["cause"]
-    eventually(lambda: "start 1; bound by: back-off, probing" in loop.clients["slurm"].log, 180)
+    probe = "starting 1 glidein, because earlier ones failed (back-off, probing"
+    eventually(lambda: probe in loop.clients["slurm"].log, 180)

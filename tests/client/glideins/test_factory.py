@@ -67,6 +67,14 @@ def test_a_refusal_pauses_that_shape_and_is_reported(world):
     assert "invalid account" in world.failures[0].cause
 
 
+def test_a_refused_probe_names_the_refusal_and_not_the_back_off(world):
+    world.cluster.faults = ["rejected", "rejected"]
+    decisions = [world.cycle()[0] for _ in range(8)]
+    refused = [each.limit.startswith("the scheduler refused") for each in decisions]
+    assert refused.count(True) == 2
+    assert [not each.backing_off for each in decisions] == refused
+
+
 def test_surplus_is_cancelled_only_while_pending_and_is_no_failure(world):
     stranger = job(label="glideway.not.ours", own=True)
     world.cycle()
@@ -87,6 +95,7 @@ def test_failing_glideins_back_off_and_a_good_probe_resumes(world, outcome):
         world.cluster.end(outcome=outcome, code=1, says="no such file")
     assert 5 <= world.cluster.submitted <= 15
     assert decisions[0].limit.startswith("back-off")
+    assert decisions[0].backing_off
     assert ("no such file" in world.failures[0].log_tail) == bool(outcome)
 
     before = world.cluster.submitted
