@@ -80,6 +80,19 @@ class HTCondor(Scheduler):
     settings_class = HTCondorSettings
     options: HTCondorSettings
     shares_files = False
+    # A line each: the child's command, its request, jobs, nodes, and the key words of its errors.
+    vocabulary = """
+        python python3 P m glideway client schedulers htcondor query change
+        topic queue history slots schedd collector account since in_detail partition_attribute
+            tool_attribute machine_attribute
+        jobs cluster cluster_sizes time notes refusal id state partitions default count array_id
+            cpus memory_mb gpus submitted_at eligible_at started_at ended_at succeeded walltime
+            tool_text own uid label factory
+        name total unused usable usage claimed reserved used disk_mb
+        s exited with code signal gave no full answer within command_timeout cut-off or garbled
+            the knows failed to connect communication fetch ads from authenticate condor_q
+            condor_history condor_status
+    """
 
     @classmethod
     def installed(cls) -> bool:

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from unittest import mock
@@ -286,6 +287,22 @@ def test_only_overrides_that_lead_to_the_schedd_are_passed_on(read_with, monkeyp
     read_with(slots=f"env >{tmp_path}/env; echo []")
     passed = {line.partition("=")[0] for line in (tmp_path / "env").read_text().splitlines()}
     assert passed & (kept | dropped) == kept
+
+
+def test_a_bug_report_may_keep_every_key_of_requests_and_answers(tmp_path):
+    system = stand_in("htcondor", Cluster(NOW))
+    system.cluster.add("running", tasks=2)
+    texts, answer = [], system.answer
+
+    def record(command, env, stdin):
+        texts.extend([command[-1], answer(command, env, stdin)])
+        return texts[-1]
+
+    system.answer = record
+    system.adapter(tmp_path).read(NOW - 120)
+    system.adapter(tmp_path).read_in_detail()
+    keys = set(re.findall(r'"([a-z_]+)":', " ".join(texts)))
+    assert {"topic", "array_id", "reserved"} <= keys <= set(HTCondor.vocabulary.split())
 
 
 def test_the_bindings_alone_are_no_installation(tmp_path, monkeypatch):
