@@ -139,7 +139,7 @@ class RpcClient:
         transport = self._settings.transport
         if transport == "none":
             raise LinkError('`transport` is "none", so no server is called')
-        if transport == "websocket" or (transport == "auto" and not endpoint.proxies):
+        if transport == "websocket" or (transport == "auto" and not endpoint.proxy):
             try:
                 return await WebSocketTransport(endpoint, self._notice, self._closed_by_peer).open()
             except LinkError as error:

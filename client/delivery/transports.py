@@ -1,11 +1,8 @@
 """The two ways to carry a JSON-RPC message to the server: WebSocket and POST."""
 
 import asyncio
-import http.client
 import socket
 import ssl
-import urllib.error
-import urllib.request
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
@@ -20,8 +17,9 @@ from tornado.websocket import WebSocketClientConnection, WebSocketError, websock
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import read_secret
 from glideway.common.config.units import is_loopback
-from glideway.common.errors import ConfigError, LinkError
+from glideway.common.errors import LinkError
 from glideway.common.eventloop import in_daemon_thread
+from glideway.common.http import HttpClient, HttpError, environment_proxy, tls_context
 
 MAX_REPLY_BYTES = 256 * 1024 * 1024  # the status of ten thousand sites
 Message = dict[str, Any]
@@ -52,13 +50,7 @@ class Endpoint:
         headers = {"Content-Type": "application/json"}
         if settings.token_file:
             headers["Authorization"] = f"Bearer {read_secret(settings.token_file)}"
-        tls = None
-        if url.startswith("wss:"):
-            try:
-                tls = ssl.create_default_context(cafile=settings.ca_file)
-            except OSError as error:
-                problem = f"cannot use {settings.ca_file} as `ca_file` ({error.strerror})"
-                raise ConfigError(f"{problem}; it must hold certificates as PEM") from None
+        tls = tls_context(settings.ca_file) if url.startswith("wss:") else None
         return cls(url, headers, tls, settings.network_timeout)
 
     @property
@@ -74,26 +66,23 @@ class Endpoint:
         return is_loopback(urlsplit(self.url).hostname or "")
 
     @property
-    def proxies(self) -> dict[str, str]:
-        """The environment's proxy for this URL, if it has one."""
-        url = urlsplit(self.http_url)
-        proxy = urllib.request.getproxies().get(url.scheme)
-        plain_loopback = not self.tls and self._is_loopback
-        if not proxy or plain_loopback or urllib.request.proxy_bypass(url.netloc):
-            return {}
-        return {url.scheme: proxy}
+    def proxy(self) -> str | None:
+        """The environment's proxy for this URL. Plain text to loopback never goes through one."""
+        return None if self._is_loopback and not self.tls else environment_proxy(self.http_url)
 
-    def failure(self, error: object) -> LinkError:
-        cause = getattr(error, "real_error", None) or getattr(error, "reason", None) or error
-        for candidate in (error, cause):
-            if isinstance(candidate, ssl.SSLCertVerificationError):
-                return LinkError(
-                    f"the certificate of {self.url} is not trusted: {candidate.verify_message}; "
-                    "check the host name, or name the server's CA in `ca_file`"
-                )
-        if isinstance(cause, ConnectionRefusedError):
+    def failure(self, error: BaseException | str) -> LinkError:
+        """Returns the error to raise for a failed call, with the likely fix."""
+        cause = getattr(error, "real_error", None) or error  # Tornado wraps the socket's error
+        if isinstance(cause, OSError) and not isinstance(cause, StreamClosedError):
+            cause = HttpError(cause)
+        if isinstance(cause, HttpError) and cause.untrusted:
+            return LinkError(
+                f"the certificate of {self.url} is not trusted ({cause}); "
+                "check the host name, or name the server's CA in `ca_file`"
+            )
+        if isinstance(cause, HttpError) and cause.refused:
             return ServerDownError(f"cannot reach {self.url}: connection refused; is it running?")
-        return LinkError(f"cannot reach {self.url}: {str(cause) or 'no answer in time'}")
+        return LinkError(f"cannot reach {self.url}: {str(cause) or 'the connection was closed'}")
 
     def decode(self, body: str | bytes) -> Message:
         try:
@@ -175,45 +164,32 @@ class WebSocketTransport:
             self._on_close()
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    def redirect_request(self, *_: Any, **__: Any) -> None:
-        """A redirect would hand our token to another host."""
-
-
 class PostTransport:
-    """Uses urllib, since Tornado's own HTTP client knows no proxies."""
+    """Sends each call as an HTTP POST, which also works through a proxy."""
 
     name = "POST"
 
     def __init__(self, endpoint: Endpoint) -> None:
         self._endpoint = endpoint
-        self._opener = urllib.request.build_opener(
-            urllib.request.ProxyHandler(endpoint.proxies),
-            urllib.request.HTTPSHandler(context=endpoint.tls),
-            _NoRedirects,
+        self._client = HttpClient(
+            timeout=endpoint.timeout,
+            max_reply_bytes=MAX_REPLY_BYTES,
+            tls=endpoint.tls,
+            proxy=endpoint.proxy,
         )
 
     async def exchange(self, request: Message) -> Message:
+        endpoint = self._endpoint
         try:
-            async with asyncio.timeout(self._endpoint.timeout):
-                return await in_daemon_thread(lambda: self._post(request))
-        except (OSError, ValueError, http.client.HTTPException) as error:
-            raise self._endpoint.failure(error) from None
+            reply = await self._client.request_async(
+                "POST", endpoint.http_url, msgspec.json.encode(request), endpoint.headers
+            )
+        except HttpError as error:
+            raise endpoint.failure(error) from None
+        # When our own server refuses a call, it sends a JSON-RPC error whatever the status.
+        if reply.status // 100 != 2 and reply.content_type != "application/json":
+            raise endpoint.failure(f"HTTP {reply.status}; check the URL")
+        return endpoint.decode(reply.body)
 
     def close(self) -> None:
-        """Each call has a connection of its own."""
-
-    def _post(self, message: Message) -> Message:
-        endpoint = self._endpoint
-        request = urllib.request.Request(
-            endpoint.http_url, msgspec.json.encode(message), endpoint.headers
-        )
-        try:
-            response = self._opener.open(request, timeout=endpoint.timeout)
-        except urllib.error.HTTPError as refusal:
-            if refusal.headers.get_content_type() != "application/json":
-                refusal.close()
-                raise endpoint.failure(f"HTTP {refusal.code}; check the URL") from None
-            response = refusal  # our server's refusals carry a JSON-RPC error
-        with response:
-            return endpoint.decode(response.read(MAX_REPLY_BYTES))
+        """Does nothing: each call has a connection of its own."""
