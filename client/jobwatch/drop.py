@@ -52,14 +52,14 @@ class Outbox:
 
 def check(folder: Path) -> str:
     """Refuses a folder that would not keep users apart."""
-    mend = "make it as the client's user, with `install -d -m 1733`"
+    fix = "make it as the client's user, with `install -d -m 1733`"
     try:
         found = folder.stat()
     except OSError as error:
-        raise ConfigError(f"`jobwatch_dir` {folder}: {error.strerror}; {mend}") from None
+        raise ConfigError(f"`jobwatch_dir` {folder}: {error.strerror}; {fix}") from None
     is_ours = os.geteuid() in (0, found.st_uid)
     if not is_ours or found.st_mode & ~stat.S_ISGID != stat.S_IFDIR | MODE:
-        raise ConfigError(f"`jobwatch_dir` {folder} has the wrong owner or mode; {mend}")
+        raise ConfigError(f"`jobwatch_dir` {folder} has the wrong owner or mode; {fix}")
     return f"{folder} takes samples"
 
 

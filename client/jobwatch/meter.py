@@ -1,17 +1,64 @@
 """Finds one job's processes on this node, and reads what they have used."""
 
 import contextlib
+import importlib
 import os
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import psutil
 
-from glideway.client.jobwatch.cgroup import Cgroup
+CGROUP_ROOT = Path("/sys/fs/cgroup")
+_RESIDENT = (("anon", "file_mapped"), ("total_rss", "total_mapped_file"))  # without the page cache
 
 
-class Reading(NamedTuple):
+@dataclass(frozen=True)
+class Cgroup:
+    folders: tuple[Path, ...]  # version 1 has one for each controller
+
+    def pids(self) -> set[int]:
+        found: set[int] = set()
+        with contextlib.suppress(OSError):
+            for file in self.folders[0].rglob("cgroup.procs"):
+                with contextlib.suppress(OSError):  # a step has just ended
+                    found.update(map(int, file.read_text().split()))
+        return found
+
+    def cpu_seconds(self) -> float | None:
+        if microseconds := self._table("cpu.stat").get("usage_usec"):
+            return microseconds / 1e6
+        nanoseconds = self._read("cpuacct.usage")
+        return int(nanoseconds) / 1e9 if nanoseconds else None
+
+    def resident_bytes(self) -> int | None:
+        table = self._table("memory.stat")
+        return next((table[a] + table.get(b, 0) for a, b in _RESIDENT if a in table), None)
+
+    def _table(self, name: str) -> dict[str, int]:
+        return {key: int(value) for key, value in map(str.split, self._read(name).splitlines())}
+
+    def _read(self, name: str) -> str:
+        for folder in self.folders:
+            with contextlib.suppress(OSError):
+                return (folder / name).read_text()
+        return ""
+
+
+def find_cgroup(job_id: str, memberships: str, root: Path = CGROUP_ROOT) -> Cgroup | None:
+    """`memberships` is /proc/PID/cgroup of one of the job's processes."""
+    folders = []
+    for line in memberships.splitlines():
+        _, controllers, path = line.split(":", 2)
+        above, job, _ = f"{path}/".partition(f"/job_{job_id}/")
+        if job and (folder := Path(f"{root}/{controllers}{above}{job}")).is_dir():
+            folders.append(folder)
+    return Cgroup(tuple(folders)) if folders else None
+
+
+class JobTotals(NamedTuple):
     """All but memory are totals that never fall."""
 
     cpu_seconds: float
@@ -47,7 +94,7 @@ class Meter:
             return bool(self._members())
         return any(map(self._is_step, self._steps)) or bool(self._find_steps())
 
-    def read(self) -> Reading:
+    def read(self) -> JobTotals:
         processes = self._members()
         trees: list[dict[psutil.Process, float]] = [defaultdict(float) for _ in self._counters]
         cpu, read, written = trees
@@ -65,17 +112,17 @@ class Meter:
             counter.update(values)
         cpu_seconds, read_bytes, written_bytes = (each.total for each in self._counters)
         return self._corrected_by_cgroup(
-            Reading(cpu_seconds or 0, resident, read_bytes, written_bytes)
+            JobTotals(cpu_seconds or 0, resident, read_bytes, written_bytes)
         )
 
-    def _corrected_by_cgroup(self, reading: Reading) -> Reading:
+    def _corrected_by_cgroup(self, totals: JobTotals) -> JobTotals:
         """A control group misses no process and counts shared pages once, but it holds us too."""
         if self._cgroup and (seconds := self._cgroup.cpu_seconds()) is not None:
-            reading = reading._replace(cpu_seconds=seconds - sum(os.times()[:2]))
+            totals = totals._replace(cpu_seconds=seconds - sum(os.times()[:2]))
         if self._cgroup and (resident := self._cgroup.resident_bytes()) is not None:
             ours = psutil.Process().memory_info()
-            reading = reading._replace(resident_bytes=max(0, resident - ours.rss + ours.shared))
-        return reading
+            totals = totals._replace(resident_bytes=max(0, resident - ours.rss + ours.shared))
+        return totals
 
     def _members(self) -> list[psutil.Process]:
         members = []
@@ -115,3 +162,39 @@ def _with_roots(processes: list[psutil.Process]) -> Iterator[tuple[psutil.Proces
         for process in family:
             family += children[process.pid]
             yield process, root
+
+
+class Gpus:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        listed = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
+        self.names = [name for name in listed if name.isdecimal() or name[:4] in ("GPU-", "MIG-")]
+        self._nvml = _load_nvml() if self.names else None
+
+    def read(self) -> tuple[float, float] | tuple[None, None]:
+        """How many are busy, and the megabytes in use."""
+        if not (nvml := self._nvml):
+            return None, None
+        try:
+            devices = [
+                nvml.nvmlDeviceGetHandleByIndex(int(name))
+                if name.isdecimal()
+                else nvml.nvmlDeviceGetHandleByUUID(name)
+                for name in self.names
+            ]
+            percent = sum(nvml.nvmlDeviceGetUtilizationRates(each).gpu for each in devices)
+            used = sum(nvml.nvmlDeviceGetMemoryInfo(each).used for each in devices)
+        except nvml.NVMLError:  # as for a MIG slice, which has no utilisation
+            return None, None
+        return percent / 100, round(used / 2**20, 1)
+
+
+def _load_nvml() -> Any:
+    try:
+        nvml = importlib.import_module("pynvml")
+    except ImportError:
+        return None
+    try:
+        nvml.nvmlInit()
+    except nvml.NVMLError:
+        return None
+    return nvml

@@ -12,10 +12,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from glideway.client.jobwatch import cgroup
 from glideway.client.jobwatch.drop import Outbox
-from glideway.client.jobwatch.gpus import Gpus
-from glideway.client.jobwatch.meter import Meter, Reading
+from glideway.client.jobwatch.meter import Gpus, JobTotals, Meter, find_cgroup
 from glideway.common.errors import ConfigError
 from glideway.common.messages.jobwatch import Request, Sample, Trace
 
@@ -25,7 +23,7 @@ _LOOK_SECONDS = 1.0  # between looks at whether the job is still here
 def run(drop_dir: Path, cluster: str, interval: int, lock_file: Path) -> None:
     gpus = Gpus(os.environ)
     job = identify(os.environ, cluster, len(gpus.names))
-    meter = Meter(job.id, cgroup.find(job.id, Path("/proc/self/cgroup").read_text()))
+    meter = Meter(job.id, find_cgroup(job.id, Path("/proc/self/cgroup").read_text()))
     outbox, stopped = Outbox(drop_dir), threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
 
@@ -38,10 +36,10 @@ def run(drop_dir: Path, cluster: str, interval: int, lock_file: Path) -> None:
 
     before, began = meter.read(), time.monotonic()
     while lasts_until(tick := next_tick(time.time(), interval)):
-        reading, now = meter.read(), time.monotonic()
-        sample = to_sample(tick, now - began, before, reading, gpus.read())
+        totals, now = meter.read(), time.monotonic()
+        sample = to_sample(tick, now - began, before, totals, gpus.read())
         outbox.put(replace(job, samples=[sample]))
-        before, began = reading, now
+        before, began = totals, now
     outbox.put(replace(job, ended=True))
     with contextlib.suppress(OSError):
         lock_file.unlink()
@@ -71,8 +69,8 @@ def next_tick(now: float, interval: int) -> int:
 def to_sample(
     tick: int,
     seconds: float,
-    before: Reading,
-    after: Reading,
+    before: JobTotals,
+    after: JobTotals,
     gpus: tuple[float | None, float | None],
 ) -> Sample:
     def rate(old: float | None, new: float | None) -> float | None:

@@ -1,31 +1,34 @@
 """A whole site file, as our settings and the notes that go with them."""
 
+import glob
 import re
 import shlex
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
+from typing import Any, get_args
 
-from glideway.client.migrate import job
 from glideway.client.migrate.dialects import Dialect, dialect_of
-from glideway.client.migrate.kinds import Table, limits
-from glideway.client.migrate.reasons import note_left_overs
-from glideway.client.migrate.source import Note, Source
+from glideway.client.migrate.source import IniSection, Note, PyglideinFile, note_left_overs
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError, SettingError
+from glideway.common.messages.glideins import Priority
 from glideway.common.messages.report import MAX_INTERVAL
+
+SettingsDict = dict[str, Any]
+_LARGEST = {"cpus": 12, "memory": 24000, "disk": 100000, "gpus": 8}
 
 NO_HOST = "CHANGE-ME.invalid"  # a name that never resolves
 
 
 @dataclass(frozen=True)
 class Migration:
-    settings: Table
+    settings: SettingsDict
     notes: list[Note]
 
 
 def migrate(file: Path) -> Migration:
-    source = Source(file)
+    source = PyglideinFile(file)
     dialect = dialect_of(source)
     partitions = _partition_names(source)
     settings = _client(source, dialect) | {"glideins": _glideins(source, dialect, partitions)}
@@ -34,7 +37,7 @@ def migrate(file: Path) -> Migration:
     return Migration(settings, sorted(dict.fromkeys(source.notes), key=lambda note: not note.todo))
 
 
-def _partition_names(source: Source) -> list[str]:
+def _partition_names(source: PyglideinFile) -> list[str]:
     cluster = source["Cluster"]
     names = [name.strip() for name in ",".join(cluster.lines("partitions")).split(",")]
     names = [name for name in names if name]
@@ -44,9 +47,12 @@ def _partition_names(source: Source) -> list[str]:
     return names or ["Cluster"]
 
 
-def _client(source: Source, dialect: Dialect) -> Table:
+def _client(source: PyglideinFile, dialect: Dialect) -> SettingsDict:
     glidein = source["Glidein"]
-    settings: Table = {"site": glidein.text("site") or "CHANGE-ME", "scheduler": dialect.scheduler}
+    settings: SettingsDict = {
+        "site": glidein.text("site") or "CHANGE-ME",
+        "scheduler": dialect.scheduler,
+    }
     if dialect.scheduler == "gridengine":  # the names in pyglidein's directives
         settings["gridengine"] = {"memory_resource": "h_rss", "parallel_environment": "multicore"}
     if settings["site"] == "CHANGE-ME":
@@ -67,21 +73,21 @@ def _client(source: Source, dialect: Dialect) -> Table:
     return settings | {"server": f"wss://{NO_HOST}/jsonrpc", "token_file": "site.token"}
 
 
-def _glideins(source: Source, dialect: Dialect, partitions: list[str]) -> Table:
-    directives, setup = job.custom_lines(source, dialect)
-    environment, exports = job.variables(source)
+def _glideins(source: PyglideinFile, dialect: Dialect, partitions: list[str]) -> SettingsDict:
+    directives, setup = _custom_lines(source, dialect)
+    environment, exports = _variables(source)
     kinds, pilots = {}, []
     for name in partitions:
         partition = source.partition(name)
-        arguments = job.submit_arguments(partition, dialect)
+        arguments = _submit_arguments(partition, dialect)
         lines = {
             "size_directives": dialect.size_directives(partition),
             "directives": directives,
             "submit_arguments": arguments,
         }
         ours = "main" if partitions == ["Cluster"] else name
-        kinds[ours] = limits(partition, dialect) | _given(lines)
-        pilots += job.pilot_names(partition, dialect, [*directives, shlex.join(arguments)])
+        kinds[ours] = _limits(partition, dialect) | _given(lines)
+        pilots += _pilot_names(partition, dialect, [*directives, shlex.join(arguments)])
     scratch_dir = dialect.scheduler != "htcondor" and source["SubmitFile"].text("local_dir")
     around = {
         "demand_file": source["Glidein"].flag("ssh_state") and "~/glidein_state",
@@ -95,7 +101,7 @@ def _glideins(source: Source, dialect: Dialect, partitions: list[str]) -> Table:
     return _worker(source) | _given(around)
 
 
-def _worker(source: Source) -> Table:
+def _worker(source: PyglideinFile) -> SettingsDict:
     advice = "ask your operator for `collector`, and for a token to save in `pool_token_file`"
     source.note("collector", f"pyglidein's start script named the pool; {advice}", todo=True)
     worker = {"collector": f"{NO_HOST}:9618", "pool_token_file": "pool.token"}
@@ -113,7 +119,7 @@ def _worker(source: Source) -> Table:
     return worker
 
 
-def _s3(source: Source) -> Table:
+def _s3(source: PyglideinFile) -> SettingsDict:
     logging = source["StartdLogging"]
     if logging.value("send_startd_logs") is not True:
         return {}
@@ -130,13 +136,169 @@ def _s3(source: Source) -> Table:
     }
 
 
-def _given(table: Table) -> Table:
+def _given(table: SettingsDict) -> SettingsDict:
     return {key: value for key, value in table.items() if value}
 
 
-def _check(file: Path, settings: Table) -> None:
+def _check(file: Path, settings: SettingsDict) -> None:
     """What we print must load."""
     try:
         load(ClientSettings, flags=settings)
     except SettingError as error:
         raise ConfigError(f"{file} would give a wrong `{error.key}`: {error.problem}") from None
+
+
+def _limits(partition: IniSection, dialect: Dialect) -> SettingsDict:
+    kind: SettingsDict = {
+        "queue": partition.text("partition") if dialect.scheduler == "slurm" else "",
+        "max_total": partition.whole("max_total_jobs", 1000),
+        "max_idle": partition.whole("max_idle_jobs", 1000),
+        "max_per_cycle": partition.whole("limit_per_submit", 50),
+        "walltime": f"{partition.whole('walltime_hrs', 20)}h",
+    }
+    kind |= {key: True for key in ("cpu_only", "gpu_only") if partition.flag(key)}
+    fixed = partition.flag("whole_node")
+    kind |= _fixed_size(partition) if fixed else _sized_to_demand(partition, dialect)
+    if dialect.has_memory_per_core:
+        _note_memory_per_core(partition, kind)
+    for name in _LARGEST:
+        if f"min_{name}_per_job" in partition:
+            kind[f"min_{name}"] = partition.whole(f"min_{name}_per_job")
+    return kind | {"priorities": _priorities(partition), "arrays": partition.flag("group_jobs")}
+
+
+def _fixed_size(partition: IniSection) -> SettingsDict:
+    size = {name: partition.whole(f"whole_node_{name}") for name in ("cpus", "memory", "disk")}
+    if gpus := partition.whole("whole_node_gpus", 0):
+        size["gpus"] = gpus
+    elif partition.flag("gpu_only"):
+        size["gpus"] = 1
+        partition.note("whole_node_gpus", "`gpu_only` needs a number; check `gpus = 1`", todo=True)
+    return size
+
+
+def _sized_to_demand(partition: IniSection, dialect: Dialect) -> SettingsDict:
+    size: SettingsDict = {
+        f"max_{name}": partition.whole(f"max_{name}_per_job", default)
+        for name, default in _LARGEST.items()
+    }
+    if dialect.has_memory_per_core:
+        size["memory_per_core"] = partition.whole("mem_per_core", 2000)
+    submit = partition.source["SubmitFile"]
+    margin = round(dialect.memory_margin * submit.number("mem_safety_scale", 1), 6)
+    if margin < 1:
+        submit.note("mem_safety_scale", "a glidein never gets less than its job asks for")
+    return size | {"memory_margin": max(1.0, margin)}
+
+
+def _note_memory_per_core(partition: IniSection, kind: SettingsDict) -> None:
+    """Where our request is not pyglidein's, since that asked for less than its glidein offered."""
+    key = "mem_per_core"
+    if "memory" in kind:
+        if key in partition and partition.whole(key) < kind["memory"]:
+            partition.note(
+                key, "no longer cuts the request; a fixed size asks for all its `memory`"
+            )
+        return
+    per_core = kind["memory_per_core"]
+    if kind["max_memory"] <= per_core:
+        return
+    partition.note(key, "pmem stays per core; any other request is now for the whole glidein")
+    if kind["max_gpus"] and "cpu_only" not in kind:
+        partition.note(key, "a GPU job that needs more now gets more cores, not less memory")
+    if kind["max_memory"] > per_core * kind["max_cpus"]:
+        partition.note(key, "cores added for memory now count against `max_cpus`; raise it to suit")
+
+
+def _priorities(partition: IniSection) -> list[str]:
+    key = "prioritize_jobs"
+    given = partition.value(key, ["gpus", "memory"])
+    if not isinstance(given, list | tuple) or not all(isinstance(name, str) for name in given):
+        raise partition.refuse(key, 'must be a list, as in ["memory", "disk"]')
+    names = [f"{name}s" if name.lstrip("-") in ("gpu", "cpu") else name for name in given]
+    known = [name for name in names if name in get_args(Priority)]
+    if names != list(given):
+        partition.note(key, '"gpu" and "cpu" matched nothing; as "gpus" and "cpus" they now count')
+    if known != names:
+        partition.note(key, "names other than cpus, memory, disk and gpus are left out")
+    return list(dict.fromkeys(known))
+
+
+def _submit_arguments(partition: IniSection, dialect: Dialect) -> list[str]:
+    key = "submit_command"
+    command = partition.text(key).removesuffix("<")  # bsub reads the script on standard input
+    try:
+        words = shlex.split(command)
+    except ValueError:
+        raise partition.refuse(key, "has a quote that is not closed") from None
+    if not words:
+        return []
+    programs = [PurePosixPath(word).name for word in words]
+    start = programs.index(dialect.program) + 1 if dialect.program in programs else 1
+    if words[:start] != [dialect.program]:
+        setting = f"`{dialect.program}` in [commands] to: {shlex.join(words[:start])}"
+        partition.note(key, f"does not run plain {dialect.program}; set {setting}", todo=True)
+    unquoted = re.sub(r"""'[^']*'|"[^"$`]*\"""", "", command)
+    if re.search(r"[$`|;&<>]|\s~", unquoted):
+        advice = "write out what it stands for in `submit_arguments`"
+        partition.note(key, f"has shell syntax, and no shell reads it now; {advice}", todo=True)
+    return words[start:]
+
+
+def _custom_lines(source: PyglideinFile, dialect: Dialect) -> tuple[list[str], list[str]]:
+    """The directives, and the shell lines."""
+    submit = source["SubmitFile"]
+    lines = submit.lines("custom_header") + submit.lines("custom_middle")
+    if dialect.scheduler == "htcondor":
+        log = [f"log = {file}" for file in submit.lines("log")]
+        return log + lines + submit.lines("custom_footer"), []
+    directives: list[str] = []
+    setup: list[str] = []
+    for line in lines:
+        # Only Grid Engine heeded a directive that followed a command.
+        heeded = dialect.scheduler == "gridengine" or all(s.startswith("#") for s in setup)
+        (directives if heeded and line.startswith(dialect.prefix) else setup).append(line)
+    return directives, setup
+
+
+def _variables(source: PyglideinFile) -> tuple[dict[str, str], list[str]]:
+    """The plain ones, and shell lines for those whose value the node works out."""
+    glidein, custom = source["Glidein"], source["CustomEnv"]
+    names = {"resourcename": "ResourceName", "cluster": "CLUSTER"}
+    values = {name: glidein.text(key) for key, name in names.items() if key in glidein}
+    if source["SubmitFile"].flag("cvmfs_job_wrapper"):
+        values["CVMFS_JOB_WRAPPER"] = "1"
+    exports = []
+    for name in source.sections.get("CustomEnv", {}):
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            raise custom.refuse(name, "is not a variable's name; use letters, digits and _")
+        value = custom.text(name)
+        if re.search(r"""[$`"'\\]|^~""", value):
+            exports.append(f"export {name}={value}")
+        elif value or not custom.value(name):  # else it was withheld as a secret
+            values[name] = value
+    return values, exports
+
+
+def _pilot_names(partition: IniSection, dialect: Dialect, options: list[str]) -> list[str]:
+    """Patterns for the names of pyglidein's jobs. Of the options, the last wins."""
+    submit = partition.source["SubmitFile"]
+    if dialect.scheduler == "htcondor":
+        return [_base_name(submit.text("env_wrapper_name") or "env_wrapper.sh")]
+    arrays = partition.flag("group_jobs")
+    option = "|".join(dialect.name_options)
+    named = re.findall(rf"""(?:^|\s)(?:{option})[\s=]*("[^"]+"|'[^']+'|\S+)""", " ".join(options))
+    if named:
+        name = glob.escape(named[-1].strip("\"'"))
+    elif dialect.scheduler == "slurm":
+        name = "glidein"
+    elif dialect.scheduler == "lsf":
+        # Its arrays were named "[1-N]"; a job without a name goes by the text of its script.
+        return ["[[]*]" if arrays else "#!/bin/bash*#BSUB -W *"]
+    else:
+        name = _base_name(submit.text("filename") or "submit.pbs")
+    return [name, f"{name}-[0-9]*"] if arrays and dialect.scheduler == "torque" else [name]
+
+
+def _base_name(path: str) -> str:
+    return glob.escape(PurePosixPath(path).name)

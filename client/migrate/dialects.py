@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from glideway.client.migrate.source import Section, Source
+from glideway.client.migrate.source import IniSection, PyglideinFile
 from glideway.common.config.loader import suggest
 
 _TORQUE_MEMORY = {
@@ -20,13 +20,13 @@ class Dialect:
     scheduler: str
     program: str
     prefix: str  # of a directive in a job script
-    size_directives: Callable[[Section], list[str] | None]
+    size_directives: Callable[[IniSection], list[str] | None]
     name_options: tuple[str, ...] = ()
     memory_margin: float = 1.05
     has_memory_per_core: bool = True
 
 
-def dialect_of(source: Source) -> Dialect:
+def dialect_of(source: PyglideinFile) -> Dialect:
     cluster = source["Cluster"]
     if "scheduler" not in cluster:
         raise cluster.refuse("scheduler", "is missing; is this a pyglidein site file?")
@@ -40,7 +40,7 @@ def _literal(text: str) -> str:
     return text.replace("{", "{{").replace("}", "}}")
 
 
-def _slurm(partition: Section) -> list[str] | None:
+def _slurm(partition: IniSection) -> list[str] | None:
     submit = partition.source["SubmitFile"]
     if not (option := submit.text("gpu_submit")):
         return None
@@ -51,7 +51,7 @@ def _slurm(partition: Section) -> list[str] | None:
     return [f"#SBATCH {option}" for option in (*size, "--time={walltime_minutes}")]
 
 
-def _torque(partition: Section) -> list[str]:
+def _torque(partition: IniSection) -> list[str]:
     nodes = "nodes=1:ppn={cpus}"
     if node_property := partition.text("node_property"):
         nodes += f":{_literal(node_property)}"
@@ -67,7 +67,7 @@ def _torque(partition: Section) -> list[str]:
     return [f"#PBS -l {request}" for request in (*requests, memory, "walltime={walltime_hms}")]
 
 
-def _lsf(partition: Section) -> list[str]:
+def _lsf(partition: IniSection) -> list[str]:
     submit = partition.source["SubmitFile"]
     host = submit.text("ref_host")
     walltime = "{walltime_minutes}" + (f"/{_literal(host)}" if host else "")
@@ -79,7 +79,7 @@ def _lsf(partition: Section) -> list[str]:
     return [f"#BSUB {option}" for option in options]
 
 
-def _lsf_memory(submit: Section) -> str:
+def _lsf_memory(submit: IniSection) -> str:
     per_megabyte = f"{1000 * submit.number('mem_scale', 1):.9g}"
     if re.fullmatch("10*", per_megabyte):
         return "{memory_mb}" + per_megabyte[1:]
@@ -90,7 +90,7 @@ def _lsf_memory(submit: Section) -> str:
     return "{memory_mb}MB"
 
 
-def _grid_engine(partition: Section) -> list[str]:
+def _grid_engine(partition: IniSection) -> list[str]:
     return [
         "#$ -l h_rss={memory_per_cpu_mb}M",
         "#$ -l tmpdir_size={disk_per_cpu_mb}M",

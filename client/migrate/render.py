@@ -5,8 +5,7 @@ import textwrap
 import tomlkit
 from tomlkit.items import Table as TomlTable
 
-from glideway.client.migrate.convert import Migration
-from glideway.client.migrate.kinds import Table
+from glideway.client.migrate.convert import Migration, SettingsDict
 from glideway.client.migrate.source import Note
 from glideway.common.text import printable
 
@@ -30,7 +29,7 @@ def as_toml(migration: Migration) -> str:
     return f"{header}\n{tomlkit.dumps(_fill(tomlkit.table(), migration.settings))}"
 
 
-def _fill(table: TomlTable, values: Table) -> TomlTable:
+def _fill(table: TomlTable, values: SettingsDict) -> TomlTable:
     for key, value in values.items():
         if isinstance(value, dict):
             table[key] = _fill(tomlkit.table(), value)

@@ -24,6 +24,67 @@ _SECRET = re.compile(
     re.IGNORECASE,
 )
 
+_NEVER_READ = "pyglidein never read it"
+_COUNTED = (
+    "the client reads the queue itself; `max_total` counts waiting and running glideins, so raise "
+    "it if this counted only running ones, and add other jobs that it counted to `other_pilots`"
+)
+_CLEANED = "each glidein removes its own scratch folder; delete pyglidein's old ones by hand"
+_UNUSED = "it had no effect with this scheduler and these sizes; nothing to do"
+_NO_FILE = "the client names its own job scripts; nothing to do"
+_NOT_PRINTED = "secrets are never printed; keep it in the file that `secrets_file` names"
+_UNUSED_IN_PARTITION = (
+    *("mem_per_core", "partition", "node_property", "set_gpu_req"),
+    *("pmem_only", "pvmem", "vmem_only", "mem_only"),
+    *(f"whole_node_{name}" for name in ("cpus", "memory", "disk", "gpus")),
+    *(f"max_{name}_per_job" for name in ("cpus", "memory", "disk", "gpus")),
+)
+_UNUSED_IN_SUBMIT_FILE = (
+    *("local_dir", "custom_footer", "log", "env_wrapper_name"),
+    *("gpu_submit", "mem_safety_scale", "mem_scale", "ref_host"),
+)
+_REASONS = {
+    "Mode": {"debug": "every glidein's output is kept; `log_dir` says where"},
+    "Glidein": {
+        "address": "with `ssh_state`, the client contacts no server; nothing to do",
+        "uuid": "a client is known by its `site` and token; its Graphite paths change",
+        "tarball": "pyglidein's archive does not fit; set `tarball` to a release of HTCondor",
+        "executable": f"{_NEVER_READ} in this section; a script of your own is `start_script`",
+        "loc": "it only said where pyglidein's `tarball` was; nothing to do",
+        "glidein_script": "[SubmitFile] executable ran in its place, and is now `start_script`",
+    },
+    "Cluster": {
+        "user": "the client counts the glideins of the account that runs it; nothing to do",
+        "os": f"{_NEVER_READ}; set `os` only to turn away jobs that ask for another system",
+        "cvmfs": f"{_NEVER_READ}; to test for CVMFS, add a script to `health_checks`",
+        "running_cmd": _COUNTED,
+        "idle_cmd": "the client counts its waiting glideins itself; nothing to do",
+        "mma_cmd": "the client works out idle times itself; nothing to do",
+        "max_disk": f"{_NEVER_READ}; the limit on disk comes from max_disk_per_job",
+        "max_running_jobs": f"{_NEVER_READ}; lower `max_total` if you want this cap",
+        "cleanup": _CLEANED,
+        "dir_cleanup": _CLEANED,
+        **dict.fromkeys(_UNUSED_IN_PARTITION, _UNUSED),
+    },
+    "SubmitFile": {
+        "filename": _NO_FILE,
+        "sbatch": f"{_NEVER_READ}; nothing to do",
+        "requirements": f"{_NEVER_READ}; to apply it, add a line to `directives`",
+        "custom_end": "nothing runs after the worker, which removes its own scratch folder; "
+        "other last steps need a `start_script`",
+        **dict.fromkeys(_UNUSED_IN_SUBMIT_FILE, _UNUSED),
+    },
+    "StartdLogging": {
+        **dict.fromkeys(("url", "bucket"), "send_startd_logs is off; to upload, add [glideins.s3]"),
+        **dict.fromkeys(("access_key", "secret_key"), _NOT_PRINTED),
+    },
+}
+_OVERRIDABLE = (
+    *("submit_command", "max_total_jobs", "max_idle_jobs", "limit_per_submit", "walltime_hrs"),
+    *("prioritize_jobs", "cpu_only", "gpu_only", "whole_node", "group_jobs"),
+    *(f"min_{name}_per_job" for name in ("cpus", "memory", "disk", "gpus")),
+)
+
 
 @dataclass(frozen=True)
 class Note:
@@ -35,7 +96,7 @@ class Note:
         return f"{'TODO' if self.todo else 'Note'}: {self.key}: {self.text}"
 
 
-class Source:
+class PyglideinFile:
     def __init__(self, file: Path) -> None:
         self.file = file
         self.notes: list[Note] = []
@@ -54,11 +115,11 @@ class Source:
                     )
             self.sections.setdefault(name, {})
 
-    def __getitem__(self, name: str) -> "Section":
-        return Section(self, (name,))
+    def __getitem__(self, name: str) -> "IniSection":
+        return IniSection(self, (name,))
 
-    def partition(self, name: str) -> "Section":
-        return Section(self, (name, "Cluster"))
+    def partition(self, name: str) -> "IniSection":
+        return IniSection(self, (name, "Cluster"))
 
     def note(self, key: str, text: str, *, todo: bool = False) -> None:
         self.notes.append(Note(key, text, todo))
@@ -69,28 +130,28 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Section:
+class IniSection:
     """Reading a key marks it as carried over. Errors never quote a value: it may be a secret."""
 
-    source: Source
+    source: PyglideinFile
     names: tuple[str, ...]  # the first that has a key wins
 
     def __contains__(self, key: str) -> bool:
-        return key in self.source.sections.get(self._home(key), {})
+        return key in self.source.sections.get(self._section_of(key), {})
 
     def note(self, key: str, text: str, *, todo: bool = False) -> None:
-        self.source.handled.add((self._home(key), key))
-        self.source.note(f"[{self._home(key)}] {key}", text, todo=todo)
+        self.source.handled.add((self._section_of(key), key))
+        self.source.note(f"[{self._section_of(key)}] {key}", text, todo=todo)
 
     def refuse(self, key: str, problem: str) -> ConfigError:
-        return ConfigError(f"{self.source.file}: [{self._home(key)}] {key} {problem}")
+        return ConfigError(f"{self.source.file}: [{self._section_of(key)}] {key} {problem}")
 
     def value(self, key: str, default: object = None) -> object:
         """As pyglidein saw it: a Python literal, or else text."""
         if key not in self:
             return default
-        self.source.handled.add((self._home(key), key))
-        text = self.source.sections[self._home(key)][key]
+        self.source.handled.add((self._section_of(key), key))
+        text = self.source.sections[self._section_of(key)][key]
         try:
             with warnings.catch_warnings(action="ignore"):
                 value = ast.literal_eval(text)
@@ -102,7 +163,7 @@ class Section:
     def lines(self, key: str) -> list[str]:
         """Without those that seem to hold a secret."""
         value = self.value(key, "")
-        text = value if isinstance(value, str) else self.source.sections[self._home(key)][key]
+        text = value if isinstance(value, str) else self.source.sections[self._section_of(key)][key]
         lines = [line.strip() for line in text.splitlines() if line.strip()]
         safe = [line for line in lines if not _SECRET.search(f"{key}={line}")]
         if safe != lines:
@@ -140,7 +201,7 @@ class Section:
             )
         return bool(value)
 
-    def _home(self, key: str) -> str:
+    def _section_of(self, key: str) -> str:
         sections = self.source.sections
         return next((name for name in self.names if key in sections.get(name, {})), self.names[0])
 
@@ -162,3 +223,18 @@ def _parse(file: Path) -> configparser.ConfigParser:
         line = error.errors[0][0]
         raise ConfigError(f"{file}: line {line} is neither `key = value` nor `[section]`") from None
     return parser
+
+
+def note_left_overs(source: PyglideinFile, partitions: list[str]) -> None:
+    for section, key in source.left_over():
+        if section == "Cluster" and key in _OVERRIDABLE:
+            reason = "every partition has its own value; nothing to do"
+        elif section in partitions or section in SECTIONS:
+            reasons = _REASONS.get("Cluster" if section in partitions else section, {})
+            reason = reasons.get(key, f"{_NEVER_READ} here; if it is misspelt, mend it and retry")
+        else:
+            reason = (
+                "pyglidein ignored this section; to use it, correct its name or add it to "
+                "`partitions`, and migrate again"
+            )
+        source.note(f"[{section}] {key}", reason)

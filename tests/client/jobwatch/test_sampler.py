@@ -9,9 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.jobwatch import cgroup, drop
-from glideway.client.jobwatch.gpus import Gpus
-from glideway.client.jobwatch.meter import Meter
+from glideway.client.jobwatch import drop
+from glideway.client.jobwatch.meter import Gpus, Meter, find_cgroup
 from glideway.client.jobwatch.sampler import identify, next_tick
 from glideway.common.errors import ConfigError
 from glideway.common.messages.jobwatch import Request
@@ -129,8 +128,8 @@ def test_a_control_group_is_read(tmp_path, step, memberships, files):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text.replace("PID", f"{step.pid}\n{os.getpid()}"))
-    assert cgroup.find("70", memberships, tmp_path) is None
-    meter = Meter("7", cgroup.find("7", memberships, tmp_path))
+    assert find_cgroup("70", memberships, tmp_path) is None
+    meter = Meter("7", find_cgroup("7", memberships, tmp_path))
     assert meter.read().cpu_seconds == pytest.approx(9e6, rel=0.01)
     assert meter.read().resident_bytes == pytest.approx(8.5e9, abs=0.5e9)
     assert meter.job_is_here()
