@@ -73,9 +73,9 @@ def test_glideins_follow_demand(site, server, start_daemon, transport):
 
 def test_a_dry_run_shows_what_cron_then_does(site, server):
     site.set_demand(2)
-    rehearsal = glideway("client", *site.flags, "--dry-run").stdout
-    assert "starting 2 glideins, because the pool needs that many" in rehearsal
-    assert "start.sh" in rehearsal
+    dry_run = glideway("client", *site.flags, "--dry-run").stdout
+    assert "starting 2 glideins, because the pool needs that many" in dry_run
+    assert "start.sh" in dry_run
     assert (site.glideins(), (site.folder / "cedar").exists()) == ((0, 0), False)
     for _ in range(2):
         glideway("client", *site.flags, "--once")

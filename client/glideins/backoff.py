@@ -29,25 +29,25 @@ class BackoffRules:
     def __init__(self, ledger: Ledger, settings: GlideinSettings, interval: float) -> None:
         self._ledger, self._settings, self._interval = ledger, settings, interval
 
-    def judge(self, ended: Sequence[tuple[Entry, Ending]]) -> list[Failure]:
+    def note_endings(self, ended: Sequence[tuple[Entry, Ending]]) -> list[Failure]:
         groups = defaultdict(list)
         for entry, ending in ended:
             if not entry.removed:
                 groups[entry.kind, entry.shape].append((entry, ending))
-        failures = [self._judge_group(kind, shape, each) for (kind, shape), each in groups.items()]
+        failures = [self._note_group(kind, shape, each) for (kind, shape), each in groups.items()]
         self.release()
         return [failure for failure in failures if failure]
 
-    def trip(self, kind: str, shape: Shape, cause: str) -> Failure:
+    def pause_now(self, kind: str, shape: Shape, cause: str) -> Failure:
         """Pauses at once, without waiting for more failures."""
         self._fail(kind, shape, cause, FAILURES_TO_PAUSE)
         return Failure(self._ledger.time, kind, shape, cause[:MAX_TEXT])
 
-    def refused(self, kind: str, shape: Shape, cause: str) -> Failure:
+    def note_refusal(self, kind: str, shape: Shape, cause: str) -> Failure:
         """Where equal glideins were accepted and still wait, we have only met a quota."""
         entries = self._ledger.entries.values()
         if not any(e.kind == kind and e.shape == shape and e.seen and e.waiting for e in entries):
-            return self.trip(kind, shape, cause)
+            return self.pause_now(kind, shape, cause)
         until = self._ledger.time + FIRST_PAUSE_INTERVALS * self._interval
         self._ledger.refusals[kind] = until, cause
         return Failure(self._ledger.time, kind, shape, cause)
@@ -55,50 +55,50 @@ class BackoffRules:
     def release(self, claimed: Collection[str] = (), unwanted: Collection[object] = ()) -> None:
         """`claimed` are tags that run jobs; `unwanted` are (kind, shape) that no job waits for."""
         self._ledger.health = [
-            health
-            for health in self._ledger.health
-            if not self._is_proven(health, claimed)
-            and not (health.only_unclaimed and (health.kind, health.shape) in unwanted)
-            and self._ledger.time < max(health.since, health.resume_at) + _FORGET_AFTER
+            state
+            for state in self._ledger.health
+            if not self._is_proven(state, claimed)
+            and not (state.only_unclaimed and (state.kind, state.shape) in unwanted)
+            and self._ledger.time < max(state.since, state.resume_at) + _FORGET_AFTER
         ]
 
     def allowed(self, kind: str, shape: Shape) -> int | None:
         """How many may wait, or None for no limit."""
-        health = self._find(kind, shape)
-        if not health or not health.pauses:
+        state = self._find(kind, shape)
+        if not state or not state.pauses:
             return None
-        probe_runs = any(e.started and e.submitted_at >= health.since for _, e in self._of(health))
-        return 0 if probe_runs or self._ledger.time < health.resume_at else 1
+        probe_runs = any(e.started and e.submitted_at >= state.since for _, e in self._of(state))
+        return 0 if probe_runs or self._ledger.time < state.resume_at else 1
 
     def explain(self, kind: str, shape: Shape) -> str:
-        health = self._find(kind, shape)
-        assert health
-        step = "paused" if self._ledger.time < health.resume_at else "probing with one"
-        return f"back-off, {step}: {health.cause}"[:MAX_TEXT]
+        state = self._find(kind, shape)
+        assert state
+        step = "paused" if self._ledger.time < state.resume_at else "probing with one"
+        return f"back-off, {step}: {state.cause}"[:MAX_TEXT]
 
-    def _judge_group(
+    def _note_group(
         self, kind: str, shape: Shape, ended: list[tuple[Entry, Ending]]
     ) -> Failure | None:
-        now, health = self._ledger.time, self._find(kind, shape)
+        now, state = self._ledger.time, self._find(kind, shape)
         bad = [(entry, ending) for entry, ending in ended if self._is_failure(entry, ending)]
-        paused_since = health.since if health and health.pauses else 0
+        paused_since = state.since if state and state.pauses else 0
         successes = sum(
             now - ending.seconds >= paused_since
             for entry, ending in ended
             if ending.outcome != "unclaimed" and not self._is_failure(entry, ending)
         )
         did_well = successes and len(bad) < FAILURES_TO_PAUSE * successes
-        if did_well and health:
-            self._ledger.health.remove(health)
+        if did_well and state:
+            self._ledger.health.remove(state)
         if not bad:
             return None
         example = max((ending for _, ending in bad), key=lambda ending: bool(ending.log_tail))
         cause = f"a glidein {_CAUSES[example.outcome]}"
         since_pause = sum(entry.submitted_at >= paused_since for entry, _ in bad)
         if since_pause and not did_well:
-            health = self._fail(kind, shape, cause, since_pause)
-            health.needs_claim = example.outcome in ("unjoined", "unclaimed")
-            health.only_unclaimed = example.outcome == "unclaimed"
+            state = self._fail(kind, shape, cause, since_pause)
+            state.needs_claim = example.outcome in ("unjoined", "unclaimed")
+            state.only_unclaimed = example.outcome == "unclaimed"
         if example.code:
             cause += f" (exit code {example.code} after {format_duration(example.seconds)})"
         return Failure(now, kind, shape, cause, len(bad), example.log_tail[-MAX_LOG_TAIL:])
@@ -112,26 +112,26 @@ class BackoffRules:
 
     def _fail(self, kind: str, shape: Shape, cause: str, count: int) -> BackoffState:
         now = self._ledger.time
-        if not (health := self._find(kind, shape)):
-            health = BackoffState(kind, shape, now)
-            self._ledger.health.append(health)
-        health.cause, health.needs_claim, health.only_unclaimed = cause, False, False
-        health.failures += count
-        if health.failures >= FAILURES_TO_PAUSE:
+        if not (state := self._find(kind, shape)):
+            state = BackoffState(kind, shape, now)
+            self._ledger.health.append(state)
+        state.cause, state.needs_claim, state.only_unclaimed = cause, False, False
+        state.failures += count
+        if state.failures >= FAILURES_TO_PAUSE:
             first = FIRST_PAUSE_INTERVALS * self._interval
-            pause = min(first * 2 ** min(health.pauses, 30), max(first, LONGEST_PAUSE))
-            health.since, health.resume_at = now, now + pause
-            health.pauses += 1
-        return health
+            pause = min(first * 2 ** min(state.pauses, 30), max(first, LONGEST_PAUSE))
+            state.since, state.resume_at = now, now + pause
+            state.pauses += 1
+        return state
 
-    def _is_proven(self, health: BackoffState, claimed: Collection[str]) -> bool:
-        settings, patience = self._settings, self._shortest_life(health.shape)
-        if health.needs_claim:  # without a job it would have left by then
-            patience = 1.5 * (settings.join_timeout + settings.idle_exit)
+    def _is_proven(self, state: BackoffState, claimed: Collection[str]) -> bool:
+        settings, long_enough = self._settings, self._shortest_life(state.shape)
+        if state.needs_claim:  # without a job it would have left by then
+            long_enough = 1.5 * (settings.join_timeout + settings.idle_exit)
         return any(
-            (tag in claimed and entry.submitted_at >= health.since)
-            or any(health.since <= at <= self._ledger.time - patience for at in entry.started)
-            for tag, entry in self._of(health)
+            (tag in claimed and entry.submitted_at >= state.since)
+            or any(state.since <= at <= self._ledger.time - long_enough for at in entry.started)
+            for tag, entry in self._of(state)
         )
 
     def _shortest_life(self, shape: Shape) -> float:
@@ -141,6 +141,6 @@ class BackoffRules:
     def _find(self, kind: str, shape: Shape) -> BackoffState | None:
         return next((h for h in self._ledger.health if (h.kind, h.shape) == (kind, shape)), None)
 
-    def _of(self, health: BackoffState) -> list[tuple[str, Entry]]:
+    def _of(self, state: BackoffState) -> list[tuple[str, Entry]]:
         entries = self._ledger.entries.items()
-        return [(t, e) for t, e in entries if e.kind == health.kind and e.shape == health.shape]
+        return [(t, e) for t, e in entries if e.kind == state.kind and e.shape == state.shape]

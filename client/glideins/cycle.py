@@ -5,18 +5,30 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from glideway.client.delivery.rpc_client import RpcClient
-from glideway.client.glideins.allocations import Allocations
 from glideway.client.glideins.factory import Factory
 from glideway.client.glideins.s3 import LogStore
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.launch import Launch
+from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Snapshot
+from glideway.common.allocation.allocator import allocate
+from glideway.common.allocation.demand_file import read_needs
 from glideway.common.allocation.wording import describe_decision, describe_failure
-from glideway.common.errors import BusyError, GlidewayError, SinkError
+from glideway.common.errors import BusyError, ConfigError, GlidewayError, SinkError
 from glideway.common.eventloop import in_daemon_thread
-from glideway.common.messages.glideins import MAX_EVENTS, Allocation, Decision
+from glideway.common.messages.glideins import (
+    MAX_EVENTS,
+    Allocation,
+    AllocationCall,
+    Decision,
+    Demand,
+    Supply,
+)
 from glideway.common.messages.report import Report
 from glideway.common.retry import ErrorLatch
 from glideway.common.text import printable
@@ -25,47 +37,47 @@ log = logging.getLogger(__name__)
 
 
 class GlideinCycle:
-    def __init__(self, scheduler: Scheduler, uplink: RpcClient, check_lock: Callable[[], None]):
+    def __init__(self, scheduler: Scheduler, rpc: RpcClient, check_lock: Callable[[], None]):
         settings = scheduler.settings
         self._factory = Factory(scheduler, check_lock)
-        self._allocations = Allocations(settings, uplink)
+        self._source = AllocationSource(settings, rpc)
         s3 = settings.glideins and settings.glideins.s3
         self._store = s3 and LogStore(s3, settings.required_site(), settings.network_timeout)
-        self._trouble = ErrorLatch(log, "glideins are managed again")
-        self._upload_trouble = ErrorLatch(log, "logs are uploaded again")
+        self._error = ErrorLatch(log, "glideins are managed again")
+        self._upload_error = ErrorLatch(log, "logs are uploaded again")
         self._logged: list[str] = []
 
     async def cycle(self, snapshot: Snapshot, report: Report, *, may_call: bool) -> None:
         factory, decisions = self._factory, []
         try:
             await asyncio.to_thread(factory.observe, snapshot)
-            allocation = await self._allocations.obtain(factory.supply(), may_call=may_call)
+            allocation = await self._source.obtain(factory.supply(), may_call=may_call)
             deadline = time.monotonic() + allocation.valid_for
             decisions = factory.decide(allocation)
             await asyncio.to_thread(factory.act, decisions, deadline)
         except BusyError:
             raise
         except GlidewayError as error:
-            self._trouble.update(f"glideins: {error}")
+            self._error.update(f"glideins: {error}")
             report.add_note(f"glideins: {error}")
         else:
-            self._trouble.update(None)
+            self._error.update(None)
         self._add_to(report, decisions, clock_gap=report.time - snapshot.time)
 
     async def upload_logs(self) -> None:
         if store := self._store:
             try:
                 await in_daemon_thread(lambda: self._factory.logs.upload(store.upload))
-                self._upload_trouble.update(None)
+                self._upload_error.update(None)
             except SinkError as error:
-                self._upload_trouble.update(str(error))
+                self._upload_error.update(str(error))
 
     def _add_to(self, report: Report, decisions: list[Decision], clock_gap: float) -> None:
         ledger = self._factory.ledger
-        report.supply = self._allocations.reported = self._factory.supply()
+        report.supply = self._source.reported = self._factory.supply()
         report.decisions = sorted(decisions, key=lambda d: not (d.start or d.cancel))[:MAX_EVENTS]
         report.failures, self._factory.failures = self._factory.failures[:MAX_EVENTS], []
-        if problem := self._upload_trouble.problem:
+        if problem := self._upload_error.problem:
             report.add_note(problem)
         if report.total and report.total.glideins and ledger.spent_seconds >= 1:
             report.total.glideins.useful_share = round(
@@ -87,9 +99,57 @@ def dry_run_cycle(scheduler: Scheduler, snapshot: Snapshot) -> tuple[list[Decisi
     factory.observe(snapshot, dry_run=True)
 
     async def ask() -> Allocation:
-        with contextlib.closing(RpcClient(scheduler.settings)) as uplink:
-            allocations = Allocations(scheduler.settings, uplink)
-            return await allocations.obtain(factory.supply(), may_call=True, dry_run=True)
+        with contextlib.closing(RpcClient(scheduler.settings)) as rpc:
+            source = AllocationSource(scheduler.settings, rpc)
+            return await source.obtain(factory.supply(), may_call=True, dry_run=True)
 
     decisions = factory.decide(asyncio.run(ask()))
     return decisions, [launch for each in decisions for launch in factory.launches(each)]
+
+
+class AllocationSource:
+    def __init__(self, settings: ClientSettings, rpc: RpcClient) -> None:
+        assert settings.glideins
+        self._settings, self._site = settings.glideins, settings.required_site()
+        self._rpc = rpc
+        self.reported: Supply | None = None
+
+    async def obtain(self, supply: Supply, *, may_call: bool, dry_run: bool = False) -> Allocation:
+        """Never fails: without an answer, the allocation is empty and says why."""
+        try:
+            if file := self._settings.demand_file:
+                return await in_daemon_thread(lambda: self._from_file(file, supply))
+            if pushed := self._pushed(supply):
+                return pushed
+            if may_call:
+                call = AllocationCall(self._site, supply, dry_run)
+                return await self._rpc.call("allocation", call, Allocation)
+            pause = "the server is out of reach"
+        except GlidewayError as error:
+            pause = str(error)
+        return Allocation(ledger=supply.ledger, serial=supply.serial, valid_for=0, pause=pause)
+
+    def _pushed(self, supply: Supply) -> Allocation | None:
+        """A push answers our last report, so it holds only while nothing has moved since."""
+        pushed = self._rpc.take_pushed()
+        if not pushed or not self.reported or _without_ages(self.reported) != _without_ages(supply):
+            return None
+        answers_us = (pushed.ledger, pushed.serial) == (supply.ledger, supply.serial)
+        return pushed if answers_us and pushed.valid_for > 0 else None
+
+    def _from_file(self, file: Path, supply: Supply) -> Allocation:
+        # The file tells no ages. With this one, back-off counts an unclaimed glidein as failed.
+        needs = [replace(need, age=self._settings.idle_exit / 2) for need in read_needs(file)]
+        try:
+            age = time.time() - file.stat().st_mtime
+        except OSError as error:
+            raise ConfigError(f"cannot read {file}: {error.strerror}") from None
+        if (left := self._settings.demand_max_age - abs(age)) <= 0:
+            raise ConfigError(f"{file} is older than `demand_max_age`")
+        grants = allocate(Demand(time.time(), needs), {self._site: supply})[self._site]
+        return Allocation(ledger=supply.ledger, serial=supply.serial, valid_for=left, grants=grants)
+
+
+def _without_ages(supply: Supply) -> object:
+    cohorts = [(c.kind, c.shape, c.waiting_count, c.starting, c.allowed) for c in supply.cohorts]
+    return supply.room, supply.offers, cohorts

@@ -2,22 +2,22 @@
 
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from glideway.client.glideins import ledger, stop, tracking
 from glideway.client.glideins.backoff import BackoffRules
-from glideway.client.glideins.cancel import Cancellations
 from glideway.client.glideins.caps import Caps, other_pilots
-from glideway.client.glideins.ledger import Entry
+from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.logs import Logs
 from glideway.client.glideins.planner import plan
 from glideway.client.glideins.supply import describe_supply
+from glideway.client.glideins.tracking import is_waiting, note_cancelled
 from glideway.client.glideins.worker import job_script, pool_token
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.launch import Launch
-from glideway.client.snapshot import Job, Snapshot
+from glideway.client.snapshot import Job, Snapshot, State
 from glideway.client.tags import new_tag
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError
 from glideway.common.messages.fields import MAX_TEXT
@@ -26,6 +26,8 @@ from glideway.common.retry import ErrorLatch
 from glideway.common.storage.sqlite import make_private_folder
 
 log = logging.getLogger(__name__)
+
+STUCK_AFTER = 1800  # held for this long, or running this far past its walltime
 
 
 class Factory:
@@ -38,11 +40,11 @@ class Factory:
         self._settings, self._site = client.glideins, client.required_site()
         self.logs = Logs(self._settings.log_dir or client.state_dir / "glidein-logs", self._site)
         self.ledger = ledger.load(client.state_dir)
-        self._brakes = BackoffRules(self.ledger, self._settings, client.interval)
+        self._backoff = BackoffRules(self.ledger, self._settings, client.interval)
         self._jobs: dict[str, list[Job]] = {}
         self._others: list[Job] = []
-        self._tidy_trouble = ErrorLatch(log, "tidying up after glideins works again")
-        self._obstacle: str | None = None
+        self._tidy_error = ErrorLatch(log, "tidying up after glideins works again")
+        self._blocker: str | None = None
         self.failures: list[Failure] = []  # since the latest observe()
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
@@ -55,29 +57,29 @@ class Factory:
         ended = tracking.reconcile(self.ledger, snapshot, self._settings, self._site, self.logs)
         self._jobs = tracking.our_jobs(snapshot, self._site, self.ledger.entries)
         self._others = other_pilots(snapshot.jobs, self._settings, self.ledger)
-        self._obstacle = self._find_obstacle()
-        self.failures = self._brakes.judge(ended)
+        self._blocker = self._find_blocker()
+        self.failures = self._backoff.note_endings(ended)
         self.logs.tidy(self.ledger.entries)
 
     def supply(self) -> Supply:
         interval = self._client.interval
-        supply = describe_supply(self.ledger, self._settings, self._caps(), self._brakes, interval)
-        return replace(supply, offers=[]) if self._obstacle else supply
+        supply = describe_supply(self.ledger, self._settings, self._caps(), self._backoff, interval)
+        return replace(supply, offers=[]) if self._blocker else supply
 
     def decide(self, allocation: Allocation) -> list[Decision]:
         if (allocation.ledger, allocation.serial) != (self.ledger.id, self.ledger.serial):
             allocation = replace(allocation, grants=[], claimed=[], pause="an outdated allocation")
-        if self._obstacle:
+        if self._blocker:
             grants = [replace(grant, start=0, demand_age=0) for grant in allocation.grants]
-            allocation = replace(allocation, grants=grants, pause=self._obstacle)
+            allocation = replace(allocation, grants=grants, pause=self._blocker)
         else:
             ages = {(grant.kind, grant.shape): grant.demand_age for grant in allocation.grants}
             for entry in self.ledger.entries.values():
                 entry.demand_age = ages.get((entry.kind, entry.shape), 0)
-            self._brakes.release(allocation.claimed, [key for key, age in ages.items() if not age])
+            self._backoff.release(allocation.claimed, [key for key, age in ages.items() if not age])
         if any(grant.start for grant in allocation.grants):
             self.ledger.serial += 1
-        return plan(self.ledger, self._settings, self._caps(), self._brakes, allocation)
+        return plan(self.ledger, self._settings, self._caps(), self._backoff, allocation)
 
     def launches(self, decision: Decision) -> list[Launch]:
         if not decision.start or not (shape := decision.shape):
@@ -93,11 +95,11 @@ class Factory:
 
     def act(self, decisions: list[Decision], deadline: float) -> None:
         """Amends the decisions to what was done. `deadline` is by time.monotonic()."""
-        withdrawals = Cancellations(self.ledger, self._jobs)
-        for entry, cause in withdrawals.choose_stuck():
-            self.failures.append(self._brakes.trip(entry.kind, entry.shape, cause))
+        cancellations = Cancellations(self.ledger, self._jobs)
+        for entry, cause in cancellations.choose_stuck():
+            self.failures.append(self._backoff.pause_now(entry.kind, entry.shape, cause))
         for decision in decisions:
-            decision.cancel = withdrawals.choose_surplus(decision)
+            decision.cancel = cancellations.choose_surplus(decision)
         work = [(decision, launch) for decision in decisions for launch in self.launches(decision)]
         untried = {launch.tag for _, launch in work}
         for decision, launch in work:
@@ -105,7 +107,7 @@ class Factory:
             self.ledger.entries[launch.tag] = entry
         try:
             self._save()
-            failure = withdrawals.carry_out(self._scheduler)
+            failure = cancellations.carry_out(self._scheduler)
             self._submit(work, untried, deadline)
         finally:
             for decision, launch in work:
@@ -123,9 +125,9 @@ class Factory:
         try:
             self._scheduler.tidy_up(snapshot, self.logs.folder)
         except SchedulerError as error:
-            self._tidy_trouble.update(f"cannot tidy up after glideins: {error}")
+            self._tidy_error.update(f"cannot tidy up after glideins: {error}")
         else:
-            self._tidy_trouble.update(None)
+            self._tidy_error.update(None)
 
     def _submit(self, work: list[tuple[Decision, Launch]], untried: set[str], end: float) -> None:
         """Takes a tag out of `untried` for as long as its glideins may exist."""
@@ -147,7 +149,7 @@ class Factory:
                 refused.add(id(decision))
                 _overrule(decision, f"the scheduler refused: {error}")
                 self.failures.append(
-                    self._brakes.refused(decision.kind, launch.shape, decision.limit)
+                    self._backoff.note_refusal(decision.kind, launch.shape, decision.limit)
                 )
             except SchedulerError as error:
                 halt = f"a submission's fate is unknown: {error}"
@@ -160,7 +162,7 @@ class Factory:
             return "the client is stopping"
         return "the allocation has expired" if time.monotonic() > deadline else None
 
-    def _find_obstacle(self) -> str | None:
+    def _find_blocker(self) -> str | None:
         if stop.is_stopped(self._client.state_dir):
             return stop.STOPPED
         try:
@@ -180,3 +182,56 @@ class Factory:
 def _overrule(decision: Decision, reason: str) -> None:
     """Replaces the limit that the planner found by what stopped the submission."""
     decision.limit, decision.backing_off = reason[:MAX_TEXT], False
+
+
+class Cancellations:
+    """Only jobs that bear our tag and belong to our account ever get here."""
+
+    def __init__(self, ledger: Ledger, jobs: Mapping[str, list[Job]]) -> None:
+        self._ledger, self._jobs = ledger, jobs
+        self._pending: list[Job] = []
+        self._overdue: list[Job] = []
+
+    def choose_stuck(self) -> Iterator[tuple[Entry, str]]:
+        """Yields the entries whose long hold points to a fault, with the cause."""
+        long_ago = self._ledger.time - STUCK_AFTER
+        for tag, entry in self._ledger.entries.items():
+            jobs = self._jobs.get(tag, [])
+            if not entry.adopted:  # else we do not know its walltime
+                due = long_ago - entry.shape.walltime
+                self._overdue += [
+                    j for j in jobs if j.state is State.RUNNING and 0 < j.started_at < due
+                ]
+            held = [job for job in jobs if job.state is not State.IDLE and is_waiting(job)]
+            if held and entry.cancelled:  # a cancellation was cut short after its hold
+                self._pending += held
+            elif held and entry.held_since is not None and entry.held_since < long_ago:
+                self._pending += held
+                entry.cancelled += sum(job.count for job in held)
+                entry.held_since = None
+                yield entry, "a glidein was stuck on hold in the queue"
+
+    def choose_surplus(self, decision: Decision) -> int:
+        """The youngest, which have least to lose. Returns how many it found."""
+        left = decision.cancel
+        for tag, entry in reversed(self._ledger.entries.items()) if left else ():
+            if (entry.kind, entry.shape) == (decision.kind, decision.shape):
+                for job in self._jobs.get(tag, []):
+                    if left and job.state is State.IDLE and is_waiting(job):
+                        count = min(left, job.count)
+                        self._pending.append(replace(job, count=count))
+                        note_cancelled(self._ledger, entry, count)
+                        left -= count
+        return decision.cancel - left
+
+    def carry_out(self, scheduler: Scheduler) -> SchedulerError | None:
+        """Returns a failure, since one glidein that will not go must hold up nothing else."""
+        failure = None
+        work = (scheduler.cancel_pending, self._pending), (scheduler.remove, self._overdue)
+        for cancel, jobs in work:
+            try:
+                if jobs:
+                    cancel(jobs)
+            except SchedulerError as error:
+                failure = error
+        return failure

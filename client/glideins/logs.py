@@ -13,9 +13,14 @@ from msgspec import Struct
 
 from glideway.client.tags import tag_prefix
 
+KEEP_SECONDS = 3 * 86400
+KEEP_FILES = 1000
+_TAIL_BYTES = 8192
+_TAG_PARTS = 4
+
 # `worked`: ran a pool job. `unclaimed`: joined, and left idle. `unjoined`: never reached the pool.
 # `unhealthy`: failed a check or its set-up. `unknown`: a site's own start script ran.
-Outcome = Literal["worked", "unclaimed", "unjoined", "unhealthy", "unknown"]
+GlideinOutcome = Literal["worked", "unclaimed", "unjoined", "unhealthy", "unknown"]
 
 _LINE = re.compile(
     r"^glideway-ending outcome=(worked|unclaimed|unjoined|unhealthy|unknown)"
@@ -25,7 +30,7 @@ _LINE = re.compile(
 
 
 class Ending(Struct):
-    outcome: Outcome
+    outcome: GlideinOutcome
     seconds: float
     code: int = 0
     busy: float = 0  # seconds of jobs, each weighted by its share of the glidein's CPUs
@@ -37,12 +42,6 @@ def parse_ending(log_tail: str) -> Ending | None:
         return None
     outcome, code, seconds, busy = found[-1]
     return Ending(outcome, int(seconds), int(code), min(int(busy), int(seconds)), log_tail)
-
-
-KEEP_SECONDS = 3 * 86400
-KEEP_FILES = 1000
-_TAIL_BYTES = 8192
-_TAG_PARTS = 4
 
 
 class Logs:
@@ -68,7 +67,7 @@ class Logs:
                 endings.append(ending)
         return endings
 
-    def last_words(self, tag: str) -> str:
+    def log_tail(self, tag: str) -> str:
         """For a submission whose glideins were all killed before their last line."""
         return next(filter(None, map(_tail, self._files.get(tag, []))), "")
 

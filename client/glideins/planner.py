@@ -6,7 +6,7 @@ from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.backoff import BackoffRules
 from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Ledger
-from glideway.client.glideins.supply import Key
+from glideway.client.glideins.supply import KindAndShape
 from glideway.common.allocation.sizing import allows, by_priority
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.glideins import DEMAND, Allocation, Decision, Grant
@@ -16,17 +16,17 @@ def plan(
     ledger: Ledger,
     settings: GlideinSettings,
     caps: Caps,
-    brakes: BackoffRules,
+    backoff: BackoffRules,
     allocation: Allocation,
 ) -> list[Decision]:
     """At least one decision for each kind. Uses up `caps`."""
-    waiting: Counter[Key] = Counter()
-    in_queue: Counter[Key] = Counter()  # only those seen in the queue can be cancelled
+    waiting: Counter[KindAndShape] = Counter()
+    in_queue: Counter[KindAndShape] = Counter()  # only those seen in the queue can be cancelled
     for entry in ledger.entries.values():
         waiting[entry.kind, entry.shape] += entry.waiting - entry.held
         in_queue[entry.kind, entry.shape] += (entry.waiting - entry.held) * entry.seen
     grants = {(grant.kind, grant.shape): grant for grant in allocation.grants}
-    decisions = _cancellations(settings, caps, brakes, +in_queue, grants)
+    decisions = _cancellations(settings, caps, backoff, +in_queue, grants)
     shrinking = {(decision.kind, decision.shape) for decision in decisions}
     for name, kind in settings.partitions.items():
         wanted = [g for key, g in grants.items() if key[0] == name and key not in shrinking]
@@ -34,7 +34,7 @@ def plan(
             if grant.start and not allows(kind.sizing, grant.shape):
                 decisions.append(Decision(name, grant.shape, "the size limits", grant.start))
             elif grant.start or grant.demand_age:
-                decisions.append(_start(grant, caps, brakes, waiting[name, grant.shape]))
+                decisions.append(_start(grant, caps, backoff, waiting[name, grant.shape]))
         if not any(decision.kind == name for decision in decisions):
             limit, room = min(caps.limits(name).items(), key=lambda item: item[1])
             decisions.append(
@@ -46,43 +46,43 @@ def plan(
     return decisions
 
 
-def _start(grant: Grant, caps: Caps, brakes: BackoffRules, waiting: int) -> Decision:
-    limits, backoff = {}, None
-    if (allowed := brakes.allowed(grant.kind, grant.shape)) is not None:
-        backoff = brakes.explain(grant.kind, grant.shape)
-        limits[backoff] = allowed - waiting
+def _start(grant: Grant, caps: Caps, backoff: BackoffRules, waiting: int) -> Decision:
+    limits, backoff_limit = {}, None
+    if (allowed := backoff.allowed(grant.kind, grant.shape)) is not None:
+        backoff_limit = backoff.explain(grant.kind, grant.shape)
+        limits[backoff_limit] = allowed - waiting
     # The server knows our caps, so on a tie it is the cap that bound the grant.
     limits |= caps.limits(grant.kind, grant.shape) | {DEMAND: grant.start}
     limit = min(limits, key=lambda name: max(0, limits[name]))
     count = max(0, limits[limit])
     caps.take(grant.kind, grant.shape, count)
     return Decision(
-        grant.kind, grant.shape, limit, grant.start, count, backing_off=limit == backoff
+        grant.kind, grant.shape, limit, grant.start, count, backing_off=limit == backoff_limit
     )
 
 
 def _cancellations(
     settings: GlideinSettings,
     caps: Caps,
-    brakes: BackoffRules,
-    waiting: dict[Key, int],
-    grants: dict[Key, Grant],
+    backoff: BackoffRules,
+    waiting: dict[KindAndShape, int],
+    grants: dict[KindAndShape, Grant],
 ) -> list[Decision]:
     """Their room is not used again in this cycle: a glidein may start before it is cancelled."""
     decisions = []
     after = caps.copy()
     for (kind, shape), count in waiting.items():
         surplus = {DEMAND: count - grants[kind, shape].keep if (kind, shape) in grants else 0}
-        backoff = None
-        if (allowed := brakes.allowed(kind, shape)) is not None:
-            backoff = brakes.explain(kind, shape)
-            surplus = {backoff: count - allowed} | surplus
+        backoff_limit = None
+        if (allowed := backoff.allowed(kind, shape)) is not None:
+            backoff_limit = backoff.explain(kind, shape)
+            surplus = {backoff_limit: count - allowed} | surplus
         if kind in settings.partitions:  # caps may have been lowered
             surplus |= {name: -room for name, room in after.limits(kind, shape).items()}
         limit = max(surplus, key=lambda name: surplus[name])
         if (cancel := min(count, surplus[limit])) > 0:
             after.give_back(kind, shape, cancel)
             decisions.append(
-                Decision(kind, shape, limit, cancel=cancel, backing_off=limit == backoff)
+                Decision(kind, shape, limit, cancel=cancel, backing_off=limit == backoff_limit)
             )
     return decisions

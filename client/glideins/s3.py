@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 HEAD_BYTES = 1024**2
 TAIL_BYTES = 15 * 1024**2
 _ONE_PART = 2 * (HEAD_BYTES + TAIL_BYTES)  # a failed upload in parts would leave some behind
-_MENDS = {
+_FIXES = {
     "SignatureDoesNotMatch": "check `secret_key`",
     "InvalidAccessKeyId": "check `access_key`",
     "AccessDenied": "the key needs the right s3:PutObject on the bucket",
@@ -73,8 +73,8 @@ def _connect(settings: S3Settings, timeout: float) -> "Minio":
         from minio import Minio
         from minio.helpers import check_bucket_name
     except ImportError:
-        mend = "in Glideway's clone, run: pip install '.[s3]'"
-        raise ConfigError(f"[glideins.s3] needs the extra `s3`; {mend}") from None
+        fix = "in Glideway's clone, run: pip install '.[s3]'"
+        raise ConfigError(f"[glideins.s3] needs the extra `s3`; {fix}") from None
     access_key, secret_key = (
         _read_key(settings.secrets_file, name) for name in ("access_key", "secret_key")
     )
@@ -139,7 +139,7 @@ def _cause(error: BaseException) -> str:
     if isinstance(error, S3Error):
         words = re.fullmatch(r"(?:[A-Z][a-z]+){1,6}", error.code or "")
         code = words[0] if words else "an error"
-        return f"S3 answered {code}; {_MENDS.get(code, 'check `url`, `region` and `bucket`')}"
+        return f"S3 answered {code}; {_FIXES.get(code, 'check `url`, `region` and `bucket`')}"
     if isinstance(error, SSLError):
         return "TLS with S3 failed; check `url`, or name the server's CA in SSL_CERT_FILE"
     if isinstance(error, HTTPError):

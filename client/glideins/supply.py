@@ -9,21 +9,21 @@ from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.tracking import start_delay
 from glideway.common.messages.glideins import MAX_COHORTS, Cohort, Offer, Shape, Starting, Supply
 
-Key = tuple[str, Shape]
+KindAndShape = tuple[str, Shape]
 
 
-def _by_kind_and_shape(ledger: Ledger) -> dict[Key, dict[str, Entry]]:
+def _by_kind_and_shape(ledger: Ledger) -> dict[KindAndShape, dict[str, Entry]]:
     """A kind and shape that backs off is listed even with no glidein left."""
-    groups: dict[Key, dict[str, Entry]] = defaultdict(dict)
-    for health in ledger.health:
-        groups[health.kind, health.shape] = {}
+    groups: dict[KindAndShape, dict[str, Entry]] = defaultdict(dict)
+    for state in ledger.health:
+        groups[state.kind, state.shape] = {}
     for tag, entry in ledger.entries.items():
         groups[entry.kind, entry.shape][tag] = entry
     return dict(groups)
 
 
 def describe_supply(
-    ledger: Ledger, settings: GlideinSettings, caps: Caps, brakes: BackoffRules, interval: float
+    ledger: Ledger, settings: GlideinSettings, caps: Caps, backoff: BackoffRules, interval: float
 ) -> Supply:
     offers = [
         Offer(
@@ -45,7 +45,7 @@ def describe_supply(
         )[:starting_left]
         starting_left -= len(starting)
         waiting = _by_age(list(entries.values()), now)
-        described.append(Cohort(kind, shape, waiting, starting, brakes.allowed(kind, shape)))
+        described.append(Cohort(kind, shape, waiting, starting, backoff.allowed(kind, shape)))
     return Supply(
         ledger=ledger.id,
         serial=ledger.serial,

@@ -13,18 +13,18 @@ from glideway.client.tags import tag_prefix
 from glideway.common.messages.glideins import Shape
 
 # A submission that timed out may yet reach the queue. It counts until both of these have passed.
-DOUBT_SECONDS = 900
-DOUBT_READINGS = 3
+UNCONFIRMED_SECONDS = 900
+UNCONFIRMED_READINGS = 3
 UNKNOWN_KIND = "?"
-_LONGEST_BLIND_GAP = 900  # after a longer gap, a glidein that we never saw run may have done well
+_LONGEST_GAP = 900  # after a longer gap, a glidein that we never saw run may have done well
 _DELAYS_KEPT, _DELAYS_LAST = 20, 12 * 3600
 _HALF_LIFE = 86400
 
 
-class Evidence(Protocol):
+class LogReader(Protocol):
     def take_endings(self, tag: str, limit: int) -> list[Ending]: ...
 
-    def last_words(self, tag: str) -> str: ...
+    def log_tail(self, tag: str) -> str: ...
 
 
 def our_jobs(snapshot: Snapshot, site: str, known: Container[str]) -> dict[str, list[Job]]:
@@ -49,7 +49,7 @@ def reconcile(
     snapshot: Snapshot,
     settings: GlideinSettings,
     site: str,
-    logs: Evidence,
+    logs: LogReader,
 ) -> list[tuple[Entry, Ending]]:
     """Updates the ledger, and returns the glideins that ended without our doing."""
     now, ended = snapshot.time, []
@@ -63,7 +63,7 @@ def reconcile(
             endings = logs.take_endings(tag, gone) if gone > 0 else []
             guessed = _guess_endings(entry, gone, lifetimes, endings, now - ledger.time)
             if guessed and not entry.started:
-                guessed[0].log_tail = logs.last_words(tag)
+                guessed[0].log_tail = logs.log_tail(tag)
             endings += guessed
         else:
             endings = _follow_unseen(entry, logs.take_endings(tag, entry.waiting), now)
@@ -122,7 +122,7 @@ def _guess_endings(
     never_seen_running = unlogged - len(lifetimes)
     forgiven = min(never_seen_running, entry.cancelled)
     entry.cancelled = min(entry.cancelled - forgiven, entry.waiting)
-    if gap <= _LONGEST_BLIND_GAP:
+    if gap <= _LONGEST_GAP:
         lifetimes += [0] * (never_seen_running - forgiven)
     return [Ending("unknown", seconds) for seconds in lifetimes]
 
@@ -131,7 +131,10 @@ def _follow_unseen(entry: Entry, logged: list[Ending], now: float) -> list[Endin
     """A submission that no reading has shown: late, lost, or over already."""
     entry.waiting -= len(logged)
     entry.readings_missed += 1
-    if entry.readings_missed < DOUBT_READINGS or now - entry.submitted_at < DOUBT_SECONDS:
+    if (
+        entry.readings_missed < UNCONFIRMED_READINGS
+        or now - entry.submitted_at < UNCONFIRMED_SECONDS
+    ):
         return logged
     lost, entry.waiting = entry.waiting, 0
     return logged + [Ending("unknown", 0)] * lost

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from glideway.common.allocation.backlog import Backlog, Jobs, usable
+from glideway.common.allocation.backlog import Backlog, JobGroup, usable
 from glideway.common.allocation.sizing import by_priority, jobs_that_fit
 from glideway.common.messages.glideins import (
     Cohort,
@@ -28,11 +28,13 @@ SOON = 90  # seconds; a glidein that is expected within them counts in full
 MOST_PER_JOB = 16  # however late a glidein is expected, so many count as one
 QUICKEST = 60  # seconds; sites that are quicker still are equally good
 
-Menu = list[tuple[Jobs, Shape]]  # what a kind could start glideins for, its favourite last
+Candidates = list[
+    tuple[JobGroup, Shape]
+]  # what a kind could start glideins for, its favourite last
 
 
 @dataclass(slots=True, eq=False)
-class _Kind:
+class _KindState:
     """A site's offer, and what it has been granted so far."""
 
     site: str
@@ -78,8 +80,8 @@ def allocate(
     return {site: _grants(backlog, supplies[site], kinds, ages) for site, kinds in sites.items()}
 
 
-def _share(backlog: Backlog, kinds: list[_Kind], others: Sequence[tuple[float, int]]) -> None:
-    by_tier: dict[int, list[_Kind]] = defaultdict(list)
+def _share(backlog: Backlog, kinds: list[_KindState], others: Sequence[tuple[float, int]]) -> None:
+    by_tier: dict[int, list[_KindState]] = defaultdict(list)
     for kind in kinds:
         _probe(backlog, kind)
         by_tier[kind.tier].append(kind)
@@ -95,7 +97,7 @@ def _share(backlog: Backlog, kinds: list[_Kind], others: Sequence[tuple[float, i
         _start(backlog, with_gpus, spend_gpus=True)
 
 
-def _kinds_of(site: str, supply: Supply) -> dict[str, _Kind]:
+def _kinds_of(site: str, supply: Supply) -> dict[str, _KindState]:
     cohorts: dict[str, dict[Shape, Cohort]] = defaultdict(dict)
     for cohort in supply.cohorts:
         cohorts[cohort.kind][cohort.shape] = cohort
@@ -104,7 +106,9 @@ def _kinds_of(site: str, supply: Supply) -> dict[str, _Kind]:
         own = cohorts[offer.kind]
         delay = max(offer.start_delay or 0, _mean_age(own.values()))
         tier = int(math.log2(min(max(1, (supply.interval + delay) / QUICKEST), 2**16)))
-        kinds[offer.kind] = _Kind(site, offer, offer.room, site_room, tier, _weight(delay), own)
+        kinds[offer.kind] = _KindState(
+            site, offer, offer.room, site_room, tier, _weight(delay), own
+        )
     return kinds
 
 
@@ -118,7 +122,11 @@ def _weight(delay: float) -> float:
 
 
 def _count_starting(
-    backlog: Backlog, site: str, supply: Supply, kinds: dict[str, _Kind], joined: dict[str, int]
+    backlog: Backlog,
+    site: str,
+    supply: Supply,
+    kinds: dict[str, _KindState],
+    joined: dict[str, int],
 ) -> None:
     for cohort in supply.cohorts:
         if cohort.starting and cohort.allowed is None:
@@ -139,7 +147,7 @@ def _count_others(backlog: Backlog, others: Sequence[tuple[float, int]]) -> None
                 easiest.pop()
 
 
-def _probe(backlog: Backlog, kind: _Kind) -> None:
+def _probe(backlog: Backlog, kind: _KindState) -> None:
     """A shape that backs off counts for nothing, but may try one glidein."""
     if probing := [cohort for cohort in kind.cohorts.values() if cohort.allowed]:
         sizes = backlog.served_by(kind.offer.sizing)
@@ -151,7 +159,7 @@ def _probe(backlog: Backlog, kind: _Kind) -> None:
                 kind.grant(cohort.shape, 1)
 
 
-def _keep(backlog: Backlog, kinds: list[_Kind]) -> None:
+def _keep(backlog: Backlog, kinds: list[_KindState]) -> None:
     """Finds jobs for waiting glideins. The small go first, as the large have more choice."""
     waiting = [
         (kind, cohort)
@@ -165,38 +173,42 @@ def _keep(backlog: Backlog, kinds: list[_Kind]) -> None:
         )
 
 
-def _start(backlog: Backlog, kinds: list[_Kind], spend_gpus: bool) -> None:
+def _start(backlog: Backlog, kinds: list[_KindState], spend_gpus: bool) -> None:
     """Deals the open jobs to equally quick kinds: even shares, then the rest to any with room."""
     kinds = sorted((kind for kind in kinds if kind.has_room()), key=lambda kind: kind.room)
-    tastes = [(kind.offer.sizing, kind.offer.priorities) for kind in kinds]
-    menus: dict[tuple[Sizing, tuple[Priority, ...]], Menu] = {}
-    rivals: dict[Jobs, int] = defaultdict(int)
-    for taste, number in Counter(tastes).items():
-        menus[taste] = _menu(backlog, *taste, spend_gpus)
-        for jobs, _ in menus[taste]:
-            rivals[jobs] += number
-    even = {jobs: jobs.open / number for jobs, number in rivals.items()}
-    for shares in even, {jobs: jobs.open for jobs in rivals}:
-        for kind, taste in zip(kinds, tastes, strict=True):
-            _take(backlog, kind, menus[taste], shares)
+    preferences = [(kind.offer.sizing, kind.offer.priorities) for kind in kinds]
+    candidates_by_preference: dict[tuple[Sizing, tuple[Priority, ...]], Candidates] = {}
+    competing_kinds: dict[JobGroup, int] = defaultdict(int)
+    for preference, number in Counter(preferences).items():
+        candidates_by_preference[preference] = _candidates(backlog, *preference, spend_gpus)
+        for jobs, _ in candidates_by_preference[preference]:
+            competing_kinds[jobs] += number
+    even = {jobs: jobs.open / number for jobs, number in competing_kinds.items()}
+    for shares in even, {jobs: jobs.open for jobs in competing_kinds}:
+        for kind, preference in zip(kinds, preferences, strict=True):
+            _take(backlog, kind, candidates_by_preference[preference], shares)
 
 
-def _menu(
+def _candidates(
     backlog: Backlog, sizing: Sizing, priorities: Sequence[Priority], spend_gpus: bool
-) -> Menu:
-    menu = [
+) -> Candidates:
+    candidates = [
         (jobs, shape)
         for jobs, shape in backlog.served_by(sizing).items()
         if jobs.open > 0 and (spend_gpus or jobs.shape.gpus or not shape.gpus)
     ]
-    menu.sort(key=lambda item: (by_priority(priorities, item[0].shape), -item[0].age))
-    return menu[::-1]
+    candidates.sort(key=lambda item: (by_priority(priorities, item[0].shape), -item[0].age))
+    return candidates[::-1]
 
 
-def _take(backlog: Backlog, kind: _Kind, menu: Menu, shares: dict[Jobs, float]) -> None:
-    while menu and menu[-1][0].open <= 0:  # so that the next site need not pass them again
-        menu.pop()
-    for jobs, shape in reversed(menu):
+def _take(
+    backlog: Backlog, kind: _KindState, candidates: Candidates, shares: dict[JobGroup, float]
+) -> None:
+    while (
+        candidates and candidates[-1][0].open <= 0
+    ):  # so that the next site need not pass them again
+        candidates.pop()
+    for jobs, shape in reversed(candidates):
         if jobs.open <= 0 or kind.backs_off(shape):
             continue
         if not kind.has_room():
@@ -212,7 +224,7 @@ def _take(backlog: Backlog, kind: _Kind, menu: Menu, shares: dict[Jobs, float]) 
 def _grants(
     backlog: Backlog,
     supply: Supply,
-    kinds: dict[str, _Kind],
+    kinds: dict[str, _KindState],
     ages: dict[tuple[Sizing | None, Shape], float],
 ) -> list[Grant]:
     known = [(cohort.kind, cohort.shape) for cohort in supply.cohorts]

@@ -16,11 +16,11 @@ REFUSED_AFTER = 300
 # Once jobs have waited this long, no one site's word counts for more than half of them.
 OVERDUE_AFTER = 1800
 
-Site = str | None  # None stands for all pyglidein clients
+SiteName = str | None  # None stands for all pyglidein clients
 
 
 @dataclass(slots=True, eq=False)
-class Jobs:
+class JobGroup:
     """The idle jobs of one shape."""
 
     shape: Shape
@@ -35,23 +35,25 @@ class Backlog:
     def __init__(self, demand: Demand) -> None:
         self.jobs = _hardest_first(demand.needs)
         self._least_memory = min((jobs.shape.memory_mb for jobs in self.jobs), default=0)
-        self._held: dict[tuple[Site, Jobs], tuple[int, float]] = {}  # at face value; weighted
-        self._runnable: dict[tuple[Sizing | None, Shape], list[Jobs]] = {}
-        self._unfinished: dict[tuple[Sizing | None, Shape], list[Jobs]] = {}
-        self._served: dict[Sizing, dict[Jobs, Shape]] = {}
-        for slot in sorted(demand.free_slots, key=lambda slot: _bulk(slot.shape)):
+        self._held: dict[
+            tuple[SiteName, JobGroup], tuple[int, float]
+        ] = {}  # at face value; weighted
+        self._runnable: dict[tuple[Sizing | None, Shape], list[JobGroup]] = {}
+        self._unfinished: dict[tuple[Sizing | None, Shape], list[JobGroup]] = {}
+        self._served: dict[Sizing, dict[JobGroup, Shape]] = {}
+        for slot in sorted(demand.free_slots, key=lambda slot: _by_size(slot.shape)):
             self._occupy(slot)
         for jobs in self.jobs:
             jobs.open = jobs.unmet
 
-    def served_by(self, sizing: Sizing) -> dict[Jobs, Shape]:
+    def served_by(self, sizing: Sizing) -> dict[JobGroup, Shape]:
         """The jobs that a kind serves, each with the glidein that it would start for them."""
         if sizing not in self._served:
             sizes = ((jobs, size_for(sizing, jobs.shape)) for jobs in self.jobs)
             self._served[sizing] = {jobs: shape for jobs, shape in sizes if shape}
         return self._served[sizing]
 
-    def runnable(self, sizing: Sizing | None, glidein: Shape) -> list[Jobs]:
+    def runnable(self, sizing: Sizing | None, glidein: Shape) -> list[JobGroup]:
         """The jobs that such a glidein could run, the hardest to place first."""
         if (found := self._runnable.get((sizing, glidein))) is None:
             room = usable(glidein)
@@ -59,13 +61,13 @@ class Backlog:
             found = self._runnable[sizing, glidein] = list(_that_fit(room, served))
         return found
 
-    def wanted(self, site: Site, jobs: Jobs, weight: float) -> int:
+    def wanted(self, site: SiteName, jobs: JobGroup, weight: float) -> int:
         """For how many more of these jobs a site may hold glideins. Never for one job twice."""
         held, counted = self._held.get((site, jobs), (0, 0))
         doubted = max(0, counted - _most_trusted(jobs)) if counted else 0
         return max(0, min(jobs.unmet - held, math.ceil((jobs.open - doubted) / weight - 1e-6)))
 
-    def count(self, site: Site, jobs: Jobs, number: int, weight: float) -> None:
+    def count(self, site: SiteName, jobs: JobGroup, number: int, weight: float) -> None:
         held, before = self._held.get((site, jobs), (0, 0))
         after, most = before + number * weight, _most_trusted(jobs)
         self._held[site, jobs] = held + number, after
@@ -73,12 +75,12 @@ class Backlog:
 
     def cover(
         self,
-        site: Site,
+        site: SiteName,
         sizing: Sizing | None,
         glidein: Shape,
         count: int,
         weight: float,
-        first: Jobs | None = None,
+        first: JobGroup | None = None,
     ) -> int:
         """Fills up to `count` equal glideins with open jobs. Returns how many got any."""
         used = 0
@@ -94,7 +96,9 @@ class Backlog:
             used += times
         return used
 
-    def _open_jobs(self, sizing: Sizing | None, glidein: Shape, but: Jobs | None) -> Iterator[Jobs]:
+    def _open_jobs(
+        self, sizing: Sizing | None, glidein: Shape, but: JobGroup | None
+    ) -> Iterator[JobGroup]:
         if (stack := self._unfinished.get((sizing, glidein))) is None:
             stack = self._unfinished[sizing, glidein] = self.runnable(sizing, glidein)[::-1]
         while stack and stack[-1].open <= 0:  # so that the next site need not pass them again
@@ -114,8 +118,12 @@ class Backlog:
             left -= times
 
     def _pack(
-        self, room: Shape, candidates: Iterable[Jobs], wanted: Callable[[Jobs], int], most: int
-    ) -> tuple[list[tuple[Jobs, int]], int]:
+        self,
+        room: Shape,
+        candidates: Iterable[JobGroup],
+        wanted: Callable[[JobGroup], int],
+        most: int,
+    ) -> tuple[list[tuple[JobGroup, int]], int]:
         """What one slot takes of jobs that each fit it, and how many slots can take the same."""
         cpus, memory, disk, gpus = room.cpus, room.memory_mb, room.disk_mb, room.gpus
         load = []
@@ -144,7 +152,7 @@ def usable(glidein: Shape) -> Shape:
     return replace(glidein, walltime=usable_time(glidein.walltime))
 
 
-def _that_fit(room: Shape, candidates: Iterable[Jobs]) -> Iterator[Jobs]:
+def _that_fit(room: Shape, candidates: Iterable[JobGroup]) -> Iterator[JobGroup]:
     """As `jobs_that_fit` has it, with the numbers compared in place: this is the inner loop."""
     cpus, memory, disk, gpus = room.cpus, room.memory_mb, room.disk_mb, room.gpus
     walltime = room.walltime or math.inf
@@ -161,22 +169,22 @@ def _that_fit(room: Shape, candidates: Iterable[Jobs]) -> Iterator[Jobs]:
             yield jobs
 
 
-def _most_trusted(jobs: Jobs) -> float:
+def _most_trusted(jobs: JobGroup) -> float:
     if jobs.age < OVERDUE_AFTER:
         return jobs.unmet
     return 0.5 if jobs.unmet == 1 else math.ceil(jobs.unmet / 2)
 
 
-def _bulk(shape: Shape) -> tuple[int, Shape]:
+def _by_size(shape: Shape) -> tuple[int, Shape]:
     return shape.gpus, shape
 
 
-def _hardest_first(needs: Iterable[Need]) -> list[Jobs]:
+def _hardest_first(needs: Iterable[Need]) -> list[JobGroup]:
     alike: dict[Shape, list[Need]] = defaultdict(list)
     for need in needs:
         if need.count:
             alike[need.shape if need.shape.cpus else replace(need.shape, cpus=1)].append(need)
     return [
-        Jobs(shape, max(n.age for n in alike[shape]), sum(n.count for n in alike[shape]))
-        for shape in sorted(alike, key=_bulk, reverse=True)
+        JobGroup(shape, max(n.age for n in alike[shape]), sum(n.count for n in alike[shape]))
+        for shape in sorted(alike, key=_by_size, reverse=True)
     ]

@@ -6,14 +6,14 @@ from typing import Literal
 from glideway.common.allocation.wording import describe_downtime, describe_failure
 from glideway.common.messages.status import SiteStatus, Status
 
-Level = Literal["bad", "warn", "note"]
-_LEVELS: list[Level] = ["bad", "warn", "note"]
+Severity = Literal["bad", "warn", "note"]
+_SEVERITIES: list[Severity] = ["bad", "warn", "note"]
 _RECENT_SECONDS = 3600
 
 
 @dataclass(frozen=True)
 class Problem:
-    level: Level
+    level: Severity
     text: str
 
 
@@ -46,7 +46,7 @@ def of_server(status: Status) -> list[Problem]:
 
 def worst_first(status: Status) -> list[tuple[SiteStatus, list[Problem]]]:
     judged = [(site, of_site(site, status.time)) for site in status.sites]
-    return sorted(judged, key=lambda pair: _LEVELS.index(pair[1][0].level) if pair[1] else 3)
+    return sorted(judged, key=lambda pair: _SEVERITIES.index(pair[1][0].level) if pair[1] else 3)
 
 
 def is_trouble(problems: list[Problem]) -> bool:

@@ -67,10 +67,10 @@ START = $(START) && ((TARGET.RequestOS ?: "") == "" || TARGET.RequestOS == MY.Gl
 
 
 def lines(settings: GlideinSettings, site: str, shape: Shape, tag: str) -> list[str]:
-    patience = int(min(settings.idle_exit, settings.join_timeout))
+    shortest_timeout = int(min(settings.idle_exit, settings.join_timeout))
     values: dict[str, object] = {
         "COLLECTOR_HOST": settings.collector,
-        "UPDATE_INTERVAL": max(2, min(120, patience // 4)),
+        "UPDATE_INTERVAL": max(2, min(120, shortest_timeout // 4)),
         "NUM_CPUS": shape.cpus,
         "MAXJOBRETIREMENTTIME": shape.walltime,
         # worker.sh ends an idle worker sooner; this is for one that has outlived it.

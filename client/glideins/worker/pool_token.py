@@ -14,7 +14,7 @@ from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError
 
 _JWT = re.compile(r"[\w-]+\.([\w-]+)\.[\w-]+", re.ASCII)
-_MEND = "ask the pool's operator for one from `condor_token_create`"
+_FIX = "ask the pool's operator for one from `condor_token_create`"
 
 
 class _Claims(msgspec.Struct):
@@ -38,7 +38,7 @@ def check(settings: GlideinSettings, now: float) -> None:
     if file := settings.pool_token_file:
         _check_token(file, now, settings.join_timeout)
     elif not settings.start_script and not _has_own_authentication(settings):
-        raise ConfigError(f"a worker needs a token to join; {_MEND}, and set `pool_token_file`")
+        raise ConfigError(f"a worker needs a token to join; {_FIX}, and set `pool_token_file`")
 
 
 def expiry(settings: GlideinSettings) -> float | None:
@@ -52,12 +52,12 @@ def expiry(settings: GlideinSettings) -> float | None:
 def _check_token(file: Path, now: float, join_timeout: float) -> None:
     tokens = _read(file)
     if not any(token.may_advertise for token in tokens):
-        raise ConfigError(f"the token in {file} lacks the right ADVERTISE_STARTD; {_MEND}")
+        raise ConfigError(f"the token in {file} lacks the right ADVERTISE_STARTD; {_FIX}")
     end = _expiry(tokens)
     if end is not None and end <= now + join_timeout:
         when = time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime(max(0, end)))
         state = f"expired at {when}" if end <= now else f"expires at {when}, too soon to join"
-        raise ConfigError(f"the token in {file} {state}; {_MEND}")
+        raise ConfigError(f"the token in {file} {state}; {_FIX}")
 
 
 def _has_own_authentication(settings: GlideinSettings) -> bool:
@@ -73,7 +73,7 @@ def _read(file: Path) -> list[_Claims]:
     lines = [line.strip() for line in read_text(file).split("\n")]
     tokens = [_claims(line) for line in lines if line and not line.startswith("#")]
     if not tokens or None in tokens:
-        raise ConfigError(f"{file} does not hold an HTCondor IDTOKEN; {_MEND}")
+        raise ConfigError(f"{file} does not hold an HTCondor IDTOKEN; {_FIX}")
     return [token for token in tokens if token]
 
 

@@ -127,13 +127,13 @@ def test_a_huge_log_keeps_its_start_and_end(s3, store, log):
 
 
 @pytest.mark.parametrize(
-    ("wrong", "mend"),
+    ("wrong", "fix"),
     [("secret", "check `secret_key`"), ("access", "check `access_key`"), ("bucket", "create the")],
 )
-def test_a_refusal_names_the_mend_and_no_secret(s3, store, log, caplog, wrong, mend):
+def test_a_refusal_names_the_fix_and_no_secret(s3, store, log, caplog, wrong, fix):
     caplog.set_level(logging.DEBUG)
     given = s3.keys | {wrong: "mistaken"}
-    with pytest.raises(SinkError, match=mend) as refusal:
+    with pytest.raises(SinkError, match=fix) as refusal:
         store(s3.url, **given).upload(log)
     for key in ("access", "secret"):
         assert given[key] not in str(refusal.value) + caplog.text
