@@ -11,11 +11,10 @@ from pathlib import Path
 
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import ours, rejected_if, writing_to
-from glideway.client.schedulers.kubernetes import manifests, pods
-from glideway.client.schedulers.kubernetes.api import Api, Page, answered, decode, is_refusal
-from glideway.client.schedulers.kubernetes.nodes import to_node
-from glideway.client.schedulers.kubernetes.objects import Machine, Pod
-from glideway.client.schedulers.kubernetes.quantities import Amounts
+from glideway.client.schedulers.kubernetes import manifests
+from glideway.client.schedulers.kubernetes import parse as pods
+from glideway.client.schedulers.kubernetes.api import Api, ObjectList, answered, decode, is_refusal
+from glideway.client.schedulers.kubernetes.parse import NodeObject, Pod, Thousandths, to_node
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting
@@ -27,28 +26,58 @@ from glideway.common.runner import CommandError
 LOGS_PER_CYCLE = 50
 _LOG_TAIL = {"container": "glidein", "tailLines": 200, "limitBytes": 2**20}
 _ONLY_OURS = "this account may not list the pods of all namespaces: jobs and capacity are unknown"
+_VOCABULARY = """
+    kubectl config view minify o jsonpath cluster server context current-context client Kustomize
+    get raw api v1 namespaces pods nodes limit continue labelSelector glideway glideway-tag glidein
+    apiVersion kind items PodList NodeList Pod Node remainingItemCount
+    metadata name generateName namespace uid resourceVersion generation creationTimestamp
+    deletionTimestamp deletionGracePeriodSeconds labels annotations finalizers ownerReferences
+    spec containers initContainers image command args env value resources requests limits overhead
+    cpu memory ephemeral-storage nvidia com gpu restartPolicy Always OnFailure Never nodeName
+    nodeSelector schedulerName schedulingGates priority priorityClassName activeDeadlineSeconds
+    tolerations taints key operator Exists Equal effect NoSchedule PreferNoSchedule NoExecute
+    unschedulable volumes volumeMounts mountPath securityContext
+    status phase Pending Running Succeeded Failed Unknown reason message startTime qosClass
+    Guaranteed Burstable BestEffort conditions type lastTransitionTime lastProbeTime
+    lastHeartbeatTime Ready Initialized ContainersReady PodScheduled DisruptionTarget
+    MemoryPressure DiskPressure PIDPressure NetworkUnavailable capacity allocatable
+    containerStatuses initContainerStatuses state lastState waiting terminated startedAt
+    finishedAt exitCode restartCount started Completed Error OOMKilled Evicted DeadlineExceeded
+    SchedulingGated ContainerCreating PodInitializing CrashLoopBackOff ErrImagePull
+    ImagePullBackOff InvalidImageName CreateContainerConfigError CreateContainerError
+    from Forbidden Unauthorized NotFound BadRequest Invalid Conflict Expired Timeout
+    is cannot list resource in group at the scope You must be logged to connection was refused
+"""
 
 
 class Kubernetes(Scheduler):
+    """Reads the pods and nodes of a cluster, and runs each glidein as one pod."""
+
     settings_class = KubernetesSettings
     options: KubernetesSettings
+    vocabulary = _VOCABULARY
     commands = ("kubectl",)
     has_arrays = False
     shares_files = False
 
     @classmethod
     def installed(cls) -> bool:
-        """Not by ~/.kube/config: on a laptop, that may name any cluster."""
+        """Whether kubectl is here and the environment names a cluster.
+
+        ~/.kube/config does not count: on a laptop, it may name any cluster.
+        """
         chosen = os.environ.get("KUBECONFIG") or os.environ.get("KUBERNETES_SERVICE_HOST")
         return bool(chosen and shutil.which("kubectl"))
 
     def read(self, ended_since: float | None) -> Snapshot:
         try:
-            snapshot, taken = self._survey(self._api.each("pods", Page[Pod]))
+            snapshot, taken = self._read_pods(self._api.each("pods", ObjectList[Pod]))
         except CommandError as error:
             if not answered(error, "Forbidden"):
                 raise
-            snapshot, _ = self._survey(self._api.each(f"{self._home}/pods", Page[Pod]))
+            snapshot, _ = self._read_pods(
+                self._api.each(f"{self._namespace_path}/pods", ObjectList[Pod])
+            )
             snapshot.all_users = False
             snapshot.notes.append(_ONLY_OURS)
             return snapshot
@@ -62,7 +91,10 @@ class Kubernetes(Scheduler):
         return f"{pod}\n# Its Secret holds {given}this script:\n{launch.body}"
 
     def submit(self, launch: Launch) -> str:
-        """The pod comes first, to own the Secret. It cannot start without it."""
+        """Creates the pod and then its Secret, which names the pod as its owner.
+
+        The pod cannot start until the Secret exists.
+        """
         manifest = manifests.pod(launch, self.options)
         data = manifests.secret_data(launch)
         pod = decode(self._create("pods", manifest), Pod)
@@ -75,7 +107,7 @@ class Kubernetes(Scheduler):
 
     def cancel_pending(self, jobs: Sequence[Job]) -> None:
         for about in (pod.metadata for pod in self._find(jobs) if pods.is_unstarted(pod)):
-            path = f"{self._home}/pods/{about.name}"
+            path = f"{self._namespace_path}/pods/{about.name}"
             self._api.delete_unchanged(path, about.uid, about.resource_version)
 
     def remove(self, jobs: Sequence[Job]) -> None:
@@ -102,13 +134,13 @@ class Kubernetes(Scheduler):
         return Api(self.runner, self.options.context)
 
     @property
-    def _home(self) -> str:
+    def _namespace_path(self) -> str:
         return f"namespaces/{self.options.namespace}"
 
-    def _survey(self, listed: Iterable[Pod]) -> tuple[Snapshot, dict[str, Amounts]]:
-        """The jobs, and what all pods take of each node."""
+    def _read_pods(self, listed: Iterable[Pod]) -> tuple[Snapshot, dict[str, Thousandths]]:
+        """Returns a snapshot without nodes, and what the pods take of each node, by its name."""
         settings, now, jobs = self.settings, time.time(), []
-        taken: dict[str, Amounts] = defaultdict(Counter)
+        taken: dict[str, Thousandths] = defaultdict(Counter)
         obstacles: Counter[str | None] = Counter()
         for pod in listed:
             asked = pods.requests(pod.spec)
@@ -127,31 +159,37 @@ class Kubernetes(Scheduler):
         snapshot.notes = notes
         return snapshot, taken
 
-    def _read_nodes(self, taken: dict[str, Amounts], namespaces: tuple[str, ...]) -> list[Node]:
+    def _read_nodes(self, taken: dict[str, Thousandths], namespaces: tuple[str, ...]) -> list[Node]:
         return [
-            to_node(machine, taken[machine.metadata.name], namespaces, self.options)
-            for machine in self._api.each("nodes", Page[Machine])
+            to_node(node, taken[node.metadata.name], namespaces, self.options)
+            for node in self._api.each("nodes", ObjectList[NodeObject])
         ]
 
     def _find(self, jobs: Sequence[Job]) -> list[Pod]:
-        """As they are now. Only pods in our namespace that carry a tag."""
+        """Fetches these jobs' pods afresh. It finds only tagged pods in our namespace."""
         if not (wanted := {job.id for job in ours(jobs)}):
             return []
-        tagged = self._api.each(f"{self._home}/pods", Page[Pod], labelSelector=pods.TAG_LABEL)
+        tagged = self._api.each(
+            f"{self._namespace_path}/pods", ObjectList[Pod], labelSelector=pods.TAG_LABEL
+        )
         return [pod for pod in tagged if pod.metadata.uid in wanted]
 
     def _create(self, collection: str, manifest: manifests.Manifest) -> str:
         with rejected_if(is_refusal):
-            return self._api.create(f"{self._home}/{collection}", manifest)
+            return self._api.create(f"{self._namespace_path}/{collection}", manifest)
 
-    def _delete(self, doomed: Iterable[Pod]) -> None:
-        names = [pod.metadata.name for pod in doomed]
+    def _delete(self, pods: Iterable[Pod]) -> None:
+        names = [pod.metadata.name for pod in pods]
         self._api.delete_pods(self.options.namespace, names)
 
     def _log_tail(self, pod: Pod) -> str:
         try:
-            tail = self._api.get(f"{self._home}/pods/{pod.metadata.name}/log", **_LOG_TAIL)
+            tail = self._api.get(
+                f"{self._namespace_path}/pods/{pod.metadata.name}/log", **_LOG_TAIL
+            )
         except CommandError as error:  # its node may be gone for good
             tail = f"glideway: the pod's log could not be read: {error}\n"
-        reasons = filter(None, [pod.status.reason, *(stage.reason for stage in pod.stages)])
+        reasons = filter(
+            None, [pod.status.reason, *(state.reason for state in pod.container_states)]
+        )
         return f"{tail}\nglideway: the pod ended as {', '.join([pod.status.phase, *reasons])}\n"

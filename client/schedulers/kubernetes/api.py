@@ -24,16 +24,19 @@ _REFUSAL = re.compile(
 )
 
 
-class Cursor(Struct):
+class ListMetadata(Struct):
     token: str = field(name="continue", default="")
 
 
-class Page(Struct, Generic[T]):
+class ObjectList(Struct, Generic[T]):
+    """One page of a listing."""
+
     items: list[T]
-    metadata: Cursor
+    metadata: ListMetadata
 
 
 def decode(output: str | bytes, kind: type[T]) -> T:
+    """Parses kubectl's JSON output, or raises an error that quotes none of it."""
     try:
         return msgspec.json.decode(output, type=kind)
     except msgspec.DecodeError:  # the exception may quote what a user wrote
@@ -44,16 +47,17 @@ def decode(output: str | bytes, kind: type[T]) -> T:
 
 
 def answered(error: CommandError, *reasons: str) -> bool:
-    """Whether the API server itself gave one of these reasons."""
+    """Whether the API server itself refused the request, for one of these reasons."""
     return any(f"Error from server ({reason})" in error.stderr for reason in reasons)
 
 
 def is_refusal(error: CommandError) -> bool:
+    """Whether a failed `create` has surely created nothing."""
     return error.code == 1 and bool(_REFUSAL.search(error.stderr))
 
 
 class Api:
-    """Paths are those below /api/v1."""
+    """The core API of one cluster. Paths are relative to /api/v1."""
 
     def __init__(self, runner: Runner, context: str | None) -> None:
         self._runner = runner
@@ -62,8 +66,11 @@ class Api:
     def get(self, path: str, **query: object) -> str:
         return self._run("get", "--raw", self._url(path, query))
 
-    def each(self, path: str, page_type: type[Page[T]], **query: object) -> Iterator[T]:
-        """Holds one page at a time; `kubectl get pods` would gather them all before printing."""
+    def each(self, path: str, page_type: type[ObjectList[T]], **query: object) -> Iterator[T]:
+        """Yields the objects of a listing, fetched a page at a time.
+
+        `kubectl get pods` would gather them all in memory before it printed any.
+        """
         query["limit"] = PAGE_SIZE
         while True:
             page = decode(self.get(path, **query), page_type)
@@ -71,14 +78,17 @@ class Api:
             if not page.metadata.token:
                 return
             if page.metadata.token == query.get("continue"):
-                raise SchedulerError("kubectl printed one page twice; check any wrapper or proxy")
+                raise SchedulerError(
+                    "kubectl printed the same page of a listing twice; "
+                    "check that no wrapper or proxy drops the query from its URLs"
+                )
             query["continue"] = page.metadata.token
 
     def create(self, path: str, manifest: object) -> str:
         return self._send("create", self._url(path, {"fieldValidation": "Strict"}), manifest)
 
     def delete_unchanged(self, path: str, uid: str, version: str) -> None:
-        """The server compares and deletes in one step. What has changed or gone is left."""
+        """Deletes an object unless it has changed or gone. The server checks that atomically."""
         options = {"preconditions": {"uid": uid, "resourceVersion": version}}
         try:
             self._send("delete", self._url(path, {}), options)
@@ -93,7 +103,10 @@ class Api:
 
     @cached_property
     def _root(self) -> str:
-        """Gateways choose the cluster by the path of the server's URL. An old --raw drops it."""
+        """The path of the server's URL, where we must put it before each request's path.
+
+        Gateways choose the cluster by that path, and `--raw` drops it before kubectl 1.34.
+        """
         try:
             url = self._run("config", "view", "--minify", "-o=jsonpath={..cluster.server}")
         except CommandError as error:
@@ -105,7 +118,9 @@ class Api:
 
     def _release(self) -> tuple[int, ...]:
         if not (found := re.search(r"v(\d+)\.(\d+)", self._run("version", "--client"))):
-            raise SchedulerError("`kubectl version` named no release; check any wrapper")
+            raise SchedulerError(
+                "`kubectl version` printed no version; check that no wrapper changes its output"
+            )
         return tuple(map(int, found.groups()))
 
     def _url(self, path: str, query: dict[str, object]) -> str:

@@ -1,10 +1,10 @@
-"""A glidein as a pod, and the Secret that carries its script and files."""
+"""Builds a glidein's pod, and the Secret that carries its script and files."""
 
 import base64
 import json
 from typing import Any
 
-from glideway.client.schedulers.kubernetes.pods import TAG_LABEL
+from glideway.client.schedulers.kubernetes.parse import TAG_LABEL
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings, Toleration
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
@@ -21,6 +21,7 @@ def pod_name(launch: Launch) -> str:
 
 
 def pod(launch: Launch, settings: KubernetesSettings) -> Manifest:
+    """Returns the pod's manifest, with the site's `directives` merged in."""
     _check(launch, settings)
     container = _container(launch, settings)
     spec = {
@@ -49,13 +50,17 @@ def pod(launch: Launch, settings: KubernetesSettings) -> Manifest:
 
 
 def secret(launch: Launch, data: dict[str, str], pod_uid: str) -> Manifest:
-    """The pod owns it, so the cluster deletes it with the pod even if this client is gone."""
+    """Returns the Secret's manifest.
+
+    The pod owns it, so the cluster deletes it with the pod even if this client is gone.
+    """
     owner = {"apiVersion": "v1", "kind": "Pod", "name": pod_name(launch), "uid": pod_uid}
     metadata = _metadata(launch) | {"ownerReferences": [owner]}
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}
 
 
 def secret_data(launch: Launch) -> dict[str, str]:
+    """Returns the Secret's contents: the script and the input files, in base64."""
     files = {"job": launch.body.encode()}
     for number, path in enumerate(launch.inputs):
         try:
@@ -74,7 +79,9 @@ def _check(launch: Launch, settings: KubernetesSettings) -> None:
     if launch.kind.submit_arguments:
         raise RejectedError("kubernetes takes no `submit_arguments`; use `directives`")
     if launch.kind.queue not in (None, "", settings.namespace):
-        raise RejectedError("glideins go to `kubernetes.namespace`; set that, and remove `queue`")
+        raise RejectedError(
+            "kubernetes has no queues; remove `queue`, and set `kubernetes.namespace` instead"
+        )
 
 
 def _metadata(launch: Launch) -> Manifest:
@@ -114,12 +121,13 @@ def _toleration(toleration: Toleration) -> Manifest:
 
 
 def _fields(directive: str) -> Manifest:
+    """Parses one of the site's `directives` into fields of the pod's spec."""
     try:
         fields: Manifest = json.loads(f"{{{directive}}}")
     except (ValueError, RecursionError):
         raise RejectedError(
             "on kubernetes, each of `directives` is a field of the pod's spec in JSON, such as "
-            f"""'"priorityClassName": "low"'; mend the one that begins {directive[:20]!r}"""
+            f"""'"priorityClassName": "low"'; fix the one that begins {directive[:20]!r}"""
         ) from None
     for name in _FIXED.intersection(fields):
         raise RejectedError(f"Glideway sets a pod's {name} itself; remove it from `directives`")

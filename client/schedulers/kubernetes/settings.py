@@ -6,26 +6,32 @@ from typing import Annotated, NamedTuple
 
 
 class Toleration(NamedTuple):
+    """A taint that glideins accept on a node."""
+
     key: str
-    value: str | None  # None is any
+    value: str | None  # None matches any, as for `effect`
     effect: str | None
 
 
 def _toleration(value: object) -> Toleration:
     pattern = r"([\w./-]+)(?:=([\w.-]*))?(?::(NoSchedule|PreferNoSchedule|NoExecute))?"
     if not (match := re.fullmatch(pattern, str(value), re.ASCII)):
-        raise ValueError(f'{value!r} is no taint; write "KEY", "KEY=VALUE" or "KEY:NoSchedule"')
+        raise ValueError(f'{value!r} is not a taint; write "KEY", "KEY=VALUE" or "KEY:NoSchedule"')
     return Toleration(*match.groups())
 
 
 def _namespace(value: object) -> str:
     if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", str(value)):
-        raise ValueError(f"{value!r} is no namespace; use up to 63 small letters, digits and -")
+        raise ValueError(
+            f"{value!r} is not a namespace; use up to 63 lowercase letters, digits and -"
+        )
     return str(value)
 
 
 @dataclass(frozen=True)
 class KubernetesSettings:
+    """Which cluster to use, and where and from which image glideins run in it."""
+
     context: str | None = None
     namespace: Annotated[str, _namespace] = "glideway"
     image: str | None = None

@@ -8,11 +8,16 @@ from hypothesis import strategies as st
 
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.kubernetes import adapter as kubernetes
-from glideway.client.schedulers.kubernetes import manifests, pods
+from glideway.client.schedulers.kubernetes import manifests, parse
 from glideway.client.schedulers.kubernetes.adapter import Kubernetes
-from glideway.client.schedulers.kubernetes.api import Page, decode
-from glideway.client.schedulers.kubernetes.objects import Machine, Pod, PodSpec
-from glideway.client.schedulers.kubernetes.quantities import amounts, thousandths
+from glideway.client.schedulers.kubernetes.api import ObjectList, decode
+from glideway.client.schedulers.kubernetes.parse import (
+    NodeObject,
+    Pod,
+    PodSpec,
+    amounts,
+    thousandths,
+)
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
 from glideway.client.settings import ClientSettings
 from glideway.client.tags import new_tag
@@ -57,7 +62,7 @@ def test_captured_pods(system, tmp_path):
 
 
 def test_captured_nodes(system, tmp_path):
-    for machine in decode(capture("nodes"), Page[Machine]).items:
+    for machine in decode(capture("nodes"), ObjectList[NodeObject]).items:
         allocatable = amounts(machine.status.allocatable)
         assert (allocatable["cpu"], allocatable["memory"]) == (7910, 31127824 * 1024 * 1000)
     capacity = summarize(read_captures(system, tmp_path))[0].capacity
@@ -116,7 +121,7 @@ def test_a_pod_asks_for_the_most_that_it_ever_runs_at_once(inits, mains, overhea
     }
     steps = [cpu for cpu, _ in inits] + [sum(mains)]
     moments = [cpu + sum(c for c, stays in inits[:n] if stays) for n, cpu in enumerate(steps)]
-    assert pods.requests(msgspec.convert(spec, PodSpec))["cpu"] == max(moments) + overhead
+    assert parse.requests(msgspec.convert(spec, PodSpec))["cpu"] == max(moments) + overhead
 
 
 @pytest.mark.parametrize(
@@ -136,7 +141,7 @@ def test_states(system, phase, stage, placed_for, state):
     pod, now = system.pod(*system.cluster.add("idle")), system.cluster.now
     pod["status"] = {"phase": phase, "startTime": stamp(now - placed_for)}
     pod["status"]["initContainerStatuses"] = [{"state": stage}]
-    assert pods.state_of(msgspec.convert(pod, Pod), now) == state
+    assert parse.state_of(msgspec.convert(pod, Pod), now) == state
 
 
 def test_a_failed_later_page_makes_the_queue_unknown(system, tmp_path):
