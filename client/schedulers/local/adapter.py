@@ -1,4 +1,4 @@
-"""The queue that Glideway itself runs on this machine."""
+"""The adapter for the queue that Glideway itself runs on this machine."""
 
 import contextlib
 import math
@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import inherited_environment, make_log_dir, ours
 from glideway.client.schedulers.launch import Launch
-from glideway.client.schedulers.local.model import JobSpec, LocalJob, Outcome, Phase, left_over
+from glideway.client.schedulers.local.model import EndReason, JobSpec, LocalJob, Phase, left_over
 from glideway.client.schedulers.local.queue import LocalQueue
 from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.settings import ClientSettings
@@ -24,6 +24,8 @@ PARTITION = "main"
 
 
 class Local(Scheduler):
+    """Shows the local queue as a cluster of one node and one partition."""
+
     settings_class = LocalSettings
     options: LocalSettings
 
@@ -114,7 +116,7 @@ def _job(job: LocalJob, names_tool: bool) -> Job:
         eligible_at=job.eligible_at or 0,
         started_at=job.started_at or 0,
         ended_at=job.ended_at or 0,
-        succeeded=job.outcome == Outcome.EXITED and job.exit_code == 0,
+        succeeded=job.outcome == EndReason.EXITED and job.exit_code == 0,
         walltime=math.ceil(job.walltime or 0),
         tool_text=job.name if names_tool and job.ended_at else "",
         own=True,

@@ -1,4 +1,4 @@
-"""The local queue's types, and sums of resources."""
+"""The local queue's types, and arithmetic on resources."""
 
 from enum import StrEnum
 
@@ -8,13 +8,17 @@ from glideway.common.messages.report import Resources
 
 
 class Phase(StrEnum):
+    """Where a job is in its life."""
+
     HELD = "held"
     IDLE = "idle"
     RUNNING = "running"
     ENDED = "ended"
 
 
-class Outcome(StrEnum):
+class EndReason(StrEnum):
+    """Why a job ended."""
+
     EXITED = "exited"
     CANCELLED = "cancelled"
     TIMEOUT = "timeout"
@@ -22,6 +26,8 @@ class Outcome(StrEnum):
 
 
 class JobSpec(Struct, kw_only=True, frozen=True):
+    """What a submitter asks to have run."""
+
     command: tuple[str, ...] = ()  # with a script: its arguments
     script: str = ""  # run from a private file, so that its text is in no process list
     name: str = ""
@@ -32,6 +38,8 @@ class JobSpec(Struct, kw_only=True, frozen=True):
 
 
 class LocalJob(Struct, kw_only=True):
+    """A job as the queue records it."""
+
     id: int
     name: str
     state: Phase
@@ -44,7 +52,7 @@ class LocalJob(Struct, kw_only=True):
     started_at: float | None
     stopping_at: float | None  # when it was asked to end
     ended_at: float | None
-    outcome: Outcome | None
+    outcome: EndReason | None
     exit_code: int | None  # as a shell gives it: 128 + N after signal N
     token: str  # marks its processes
 
@@ -53,13 +61,18 @@ class LocalJob(Struct, kw_only=True):
         return Resources(self.cpus, self.memory_mb, self.gpus)
 
 
-def fits(need: Resources, room: Resources) -> bool:
-    return need.cpus <= room.cpus and need.memory_mb <= room.memory_mb and need.gpus <= room.gpus
+def fits(need: Resources, available: Resources) -> bool:
+    return (
+        need.cpus <= available.cpus
+        and need.memory_mb <= available.memory_mb
+        and need.gpus <= available.gpus
+    )
 
 
-def left_over(room: Resources, jobs: list[LocalJob]) -> Resources:
+def left_over(available: Resources, jobs: list[LocalJob]) -> Resources:
+    """Returns what remains of `available` while these jobs run."""
     return Resources(
-        max(0, room.cpus - sum(job.cpus for job in jobs)),
-        max(0, room.memory_mb - sum(job.memory_mb for job in jobs)),
-        max(0, room.gpus - sum(job.gpus for job in jobs)),
+        max(0, available.cpus - sum(job.cpus for job in jobs)),
+        max(0, available.memory_mb - sum(job.memory_mb for job in jobs)),
+        max(0, available.gpus - sum(job.gpus for job in jobs)),
     )

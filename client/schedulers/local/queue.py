@@ -10,10 +10,10 @@ import msgspec
 import psutil
 
 from glideway.client.schedulers.local import dispatcher
-from glideway.client.schedulers.local.files import JobFiles, is_locked
-from glideway.client.schedulers.local.model import JobSpec, LocalJob, Outcome, Phase, fits
+from glideway.client.schedulers.local.execution import JobFiles, is_locked
+from glideway.client.schedulers.local.model import EndReason, JobSpec, LocalJob, Phase, fits
 from glideway.client.schedulers.local.settings import LocalSettings
-from glideway.client.schedulers.local.table import FILE_NAME, Table, open_table
+from glideway.client.schedulers.local.table import FILE_NAME, JobTable, open_table
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.fields import MAX_NAME
 from glideway.common.messages.report import Resources
@@ -23,8 +23,9 @@ MAX_QUEUED_JOBS = 20_000  # so that no call holds the database for long
 
 
 class LocalQueue:
-    """Each call is one transaction, and restarts the dispatcher if that is missing.
+    """The queue in a state folder.
 
+    Each call is one transaction, and starts a dispatcher if there is work and none runs.
     Only `submit` creates anything in a folder that was never used.
     """
 
@@ -50,14 +51,14 @@ class LocalQueue:
             return table.add(spec, count, hold)
 
     def read(self, ended_since: float | None = None) -> tuple[Resources, list[LocalJob]]:
-        """The node's size, and the queued jobs with those that ended at or after a time."""
+        """Returns the node's size, and the jobs that are queued or ended since `ended_since`."""
         if not self._used():
             return self._configured_node(), []
         with self._table() as table:
             return table.node(), table.jobs(ended_since)
 
     def release(self, ids: Iterable[int]) -> list[int]:
-        """Returns the ids of those that were held."""
+        """Lets held jobs start. Returns the ids of those that were held."""
         if not self._used():
             return []
         with self._table() as table:
@@ -67,14 +68,14 @@ class LocalQueue:
             return [job.id for job in jobs]
 
     def cancel(self, ids: Iterable[int], *, only_pending: bool = False) -> list[int]:
-        """Returns the ids that it affected. With `only_pending`, none of them ever starts."""
+        """Cancels jobs, and returns the affected ids. `only_pending` spares running ones."""
         if not self._used():
             return []
         phases = {Phase.HELD, Phase.IDLE} | (set() if only_pending else {Phase.RUNNING})
         with self._table() as table:
             jobs = _among(table, ids, phases)
             for job in jobs:
-                table.ask_to_stop(job, Outcome.CANCELLED)
+                table.ask_to_stop(job, EndReason.CANCELLED)
                 if job.state != Phase.RUNNING:
                     table.update(job, state=Phase.ENDED, ended_at=time.time())
             dispatcher.forget_old_jobs(self.folder, table)
@@ -84,7 +85,7 @@ class LocalQueue:
         return JobFiles(self.folder, job_id).output
 
     def is_active(self) -> bool:
-        """Whether a dispatcher is at work."""
+        """Whether a dispatcher is running."""
         return self._used() and is_locked(self.folder / dispatcher.LOCK_NAME)
 
     def _used(self) -> bool:
@@ -92,7 +93,7 @@ class LocalQueue:
             return (self.folder / FILE_NAME).exists()
 
     @contextmanager
-    def _table(self) -> Iterator[Table]:
+    def _table(self) -> Iterator[JobTable]:
         with open_table(self.folder) as table:
             with table.transaction():
                 self._resize(table)
@@ -101,8 +102,11 @@ class LocalQueue:
             if has_work:
                 dispatcher.ensure_running(self.folder)
 
-    def _resize(self, table: Table) -> None:
-        """A caller without [local] settings leaves the node of a busy queue as it is."""
+    def _resize(self, table: JobTable) -> None:
+        """Sets the node's size from the settings.
+
+        A caller without [local] settings does not change the size while jobs are queued.
+        """
         node = self._configured_node()
         keep = self._settings == LocalSettings() and table.count_queued()
         if not keep and node != table.node():
@@ -121,7 +125,7 @@ def _usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _among(table: Table, ids: Iterable[int], phases: set[Phase]) -> list[LocalJob]:
+def _among(table: JobTable, ids: Iterable[int], phases: set[Phase]) -> list[LocalJob]:
     return [job for job in map(table.job, dict.fromkeys(ids)) if job and job.state in phases]
 
 

@@ -1,4 +1,4 @@
-"""The queue on disk, which any number of processes may use at once."""
+"""The local queue's SQLite database, which any number of processes may use at once."""
 
 import json
 import secrets
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import msgspec
 
-from glideway.client.schedulers.local.model import JobSpec, LocalJob, Outcome, Phase
+from glideway.client.schedulers.local.model import EndReason, JobSpec, LocalJob, Phase
 from glideway.common.messages.report import Resources
 from glideway.common.storage.sqlite import explained, open_database
 
@@ -35,7 +35,9 @@ _MIGRATIONS = [
 ]
 
 
-class Table:
+class JobTable:
+    """Reads and writes the queue's jobs, and the size of its one node."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
         database.row_factory = sqlite3.Row
@@ -73,8 +75,8 @@ class Table:
         query = f"UPDATE jobs SET {columns} WHERE id = ?"
         self._database.execute(query, (*values.values(), job.id))
 
-    def ask_to_stop(self, job: LocalJob, outcome: Outcome) -> None:
-        """The first reason stands."""
+    def ask_to_stop(self, job: LocalJob, outcome: EndReason) -> None:
+        """Marks the job for the dispatcher to end. If it is marked already, that reason stays."""
         query = "UPDATE jobs SET outcome = ?, stopping_at = ? WHERE id = ? AND outcome IS NULL"
         self._database.execute(query, (outcome, time.time(), job.id))
 
@@ -93,7 +95,10 @@ class Table:
         return list(self._select("state = 'running'"))
 
     def first_in_line(self) -> LocalJob | None:
-        """Passes over the jobs that the node has shrunk below: they would block all others."""
+        """Returns the idle job that has waited longest.
+
+        It skips jobs that are too big since the node was made smaller: they would block the rest.
+        """
         condition = """state = 'idle' AND cpus <= ? AND memory_mb <= ? AND gpus <= ?
             ORDER BY eligible_at, id LIMIT 1"""
         return next(self._select(condition, *msgspec.structs.astuple(self.node())), None)
@@ -106,7 +111,10 @@ class Table:
         return int(self._database.execute(query).fetchone()[0])
 
     def forget_old_jobs(self) -> list[int]:
-        """Also drops the commands and environments that no job needs any more."""
+        """Deletes the oldest ended jobs beyond the limits, and returns their ids.
+
+        It also deletes the commands and environments that no job needs any more.
+        """
         query = """SELECT id FROM (
             SELECT id, row_number() OVER newest AS place, sum(output_bytes) OVER newest AS bytes
             FROM jobs WHERE state = 'ended' WINDOW newest AS (ORDER BY ended_at DESC, id DESC)
@@ -130,7 +138,8 @@ class Table:
 
 
 @contextmanager
-def open_table(folder: Path) -> Iterator[Table]:
+def open_table(folder: Path) -> Iterator[JobTable]:
+    """Opens the database in the queue's folder, and creates both if they are missing."""
     file = folder / FILE_NAME
     with closing(open_database(file, _MIGRATIONS)) as database, explained(file):
-        yield Table(database)
+        yield JobTable(database)

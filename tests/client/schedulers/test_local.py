@@ -7,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from glideway.client.schedulers.local import files, table
+from glideway.client.schedulers.local import execution, table
 from glideway.client.schedulers.local.adapter import Local
-from glideway.client.schedulers.local.model import JobSpec, Outcome, Phase
+from glideway.client.schedulers.local.model import EndReason, JobSpec, Phase
 from glideway.client.schedulers.local.queue import MAX_QUEUED_JOBS, LocalQueue
 from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.settings import ClientSettings
@@ -115,7 +115,7 @@ def test_a_script_gets_its_arguments_environment_and_folder(queue, tmp_path):
     argument = os.fsdecode(b"$(x); \xff")
     queue.submit(JobSpec(script=script, command=(argument,), environment={"WORD": "a b"}))
     [job] = all_ended(queue)
-    assert (job.outcome, job.exit_code) == (Outcome.EXITED, 7)
+    assert (job.outcome, job.exit_code) == (EndReason.EXITED, 7)
     assert job.submitted_at <= job.started_at <= job.ended_at
     assert queue.output_file(1).read_bytes() == os.fsencode(f"{argument}|a b|1|{tmp_path}\noh\n")
 
@@ -181,13 +181,13 @@ def test_cancel_ends_every_process_of_the_job_and_no_other(queue):
     eventually(lambda: states(queue) == [Phase.ENDED, Phase.RUNNING])
     eventually(lambda: all(map(is_gone, family)))
     assert not any(map(is_gone, others))
-    assert queue.read(0)[1][0].outcome == Outcome.CANCELLED
+    assert queue.read(0)[1][0].outcome == EndReason.CANCELLED
 
 
 def test_walltime_ends_a_job_that_ignores_sigterm(queue):
     shell(queue, "trap '' TERM; sleep 600", walltime=1)
     [job] = all_ended(queue)
-    assert job.outcome == Outcome.TIMEOUT
+    assert job.outcome == EndReason.TIMEOUT
     assert job.ended_at >= job.started_at + 1
 
 
@@ -205,7 +205,7 @@ def test_cancelling_only_pending_jobs_spares_those_that_started(queue, tmp_path)
     jobs = all_ended(queue)
     ran = [int(line) for line in (tmp_path / "ran").read_text().split()]
     assert sorted(ran + cancelled) == ids
-    assert {job.outcome for job in jobs if job.id in ran} == {Outcome.EXITED}
+    assert {job.outcome for job in jobs if job.id in ran} == {EndReason.EXITED}
 
 
 def test_jobs_from_many_processes_each_run_once_with_no_client_left(queue, tmp_path):
@@ -230,13 +230,13 @@ def test_a_job_outlives_a_killed_dispatcher(queue, tmp_path):
     assert (tmp_path / "ran").read_text() == "once\n"
 
 
-@pytest.mark.parametrize("victims", [1, 2], ids=["keeper", "keeper and dispatcher"])
-def test_a_job_whose_keeper_is_killed_is_lost_and_leaves_nothing(queue, victims):
+@pytest.mark.parametrize("victims", [1, 2], ids=["wrapper", "wrapper and dispatcher"])
+def test_a_job_whose_wrapper_is_killed_is_lost_and_leaves_nothing(queue, victims):
     queue.submit(JobSpec(command=(sys.executable, "-c", FAMILY)))
     family = ready(queue, 1)
     kill(*reversed(family[2].parents()[:victims]))
     [job] = all_ended(queue)
-    assert (job.outcome, job.exit_code) == (Outcome.LOST, None)
+    assert (job.outcome, job.exit_code) == (EndReason.LOST, None)
     eventually(lambda: all(map(is_gone, family)))
 
 
@@ -250,10 +250,10 @@ def test_removing_the_folder_ends_jobs_and_dispatcher(queue):
 
 
 def test_long_output_keeps_its_end(queue):
-    shell(queue, f"head -c {2 * files.MAX_OUTPUT_BYTES} /dev/zero; echo last words")
+    shell(queue, f"head -c {2 * execution.MAX_OUTPUT_BYTES} /dev/zero; echo last words")
     all_ended(queue)
     output = queue.output_file(1).read_bytes()
-    assert len(output) <= files.MAX_OUTPUT_BYTES
+    assert len(output) <= execution.MAX_OUTPUT_BYTES
     assert output.startswith(b"[glideway: earlier output was dropped]")
     assert output.endswith(b"last words\n")
 

@@ -3,14 +3,14 @@
 from contextlib import contextmanager
 
 from glideway.client.schedulers.local.adapter import Local
-from glideway.client.schedulers.local.model import Outcome, Phase
+from glideway.client.schedulers.local.model import EndReason, Phase
 from glideway.client.schedulers.local.queue import LocalQueue
 from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.schedulers.local.table import open_table
 from glideway.client.settings import ClientSettings
 from tests.client.schedulers.standins import StandIn
 
-OUTCOMES = {"done": Outcome.EXITED, "failed": Outcome.EXITED, "cancelled": Outcome.CANCELLED}
+OUTCOMES = {"done": EndReason.EXITED, "failed": EndReason.EXITED, "cancelled": EndReason.CANCELLED}
 SHARED_FIELDS = ("name", "cpus", "memory_mb", "gpus", "walltime")
 
 
