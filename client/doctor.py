@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from glideway.client import bug_report
+from glideway.client import bug_report, schedulers
 from glideway.client.delivery.amqp import broker_of
 from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.delivery.transports import Endpoint
@@ -32,6 +32,9 @@ from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 def findings(settings: ClientSettings, save: Path | None = None) -> Iterator[Finding]:
     yield examine("site", lambda: _site(settings))
     yield examine("state folder", lambda: check_folder(settings.state_dir))
+    if problem := schedulers.glidein_problem(settings):
+        yield Finding("glideins", "failed", problem)
+        settings = replace(settings, glideins=None)  # the rest can still be checked
     yield from _reading(settings, save)
     if token_file := settings.token_file:
         yield examine("token", lambda: read_secret(token_file) and check_private(token_file))
@@ -62,6 +65,9 @@ def _reading(settings: ClientSettings, save: Path | None) -> Iterator[Finding]:
         report.total, _ = summarize(snapshot, settings.site)
         yield Finding("understood", "ok", "; ".join(bug_report.understood(snapshot)) or "nothing")
     yield examine("scheduler", lambda: _scheduler(report))
+    adapter = examine("scheduler settings", lambda: reader.scheduler.doctor_check() or "")
+    if adapter.detail or adapter.result != "ok":
+        yield adapter
     if save:
         yield examine("bug report", lambda: _save(bug_report.bug_report(reader, snapshot), save))
 

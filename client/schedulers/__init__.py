@@ -7,6 +7,8 @@ from glideway.common.config.loader import suggest
 from glideway.common.errors import ConfigError
 from glideway.common.runner import Runner
 
+_GLIDEIN_METHODS = ("render", "submit", "cancel_pending", "remove")
+
 
 def resolve(name: str) -> str:
     """Returns the scheduler that the setting `scheduler` stands for on this machine."""
@@ -16,7 +18,7 @@ def resolve(name: str) -> str:
 
 
 def create(settings: ClientSettings, runner: Runner) -> Scheduler:
-    """Returns the site's adapter, after checking that it runs the commands that are overridden."""
+    """Returns the site's adapter. Raises ConfigError if the settings ask for what it cannot do."""
     name = resolve(settings.scheduler)
     adapter: type[Scheduler] = SCHEDULERS.load(name)
     if not adapter.commands and (settings.commands or settings.command_prefix):
@@ -24,4 +26,21 @@ def create(settings: ClientSettings, runner: Runner) -> Scheduler:
     for program in settings.commands.keys() - set(adapter.commands):
         hint = suggest(program, adapter.commands)
         raise ConfigError(f"`commands.{program}`: {name} runs no such command; {hint}")
+    if problem := glidein_problem(settings):
+        raise ConfigError(problem)
     return adapter(settings, runner)
+
+
+def glidein_problem(settings: ClientSettings) -> str | None:
+    """Returns why the site's scheduler cannot run the glideins that are configured, or None."""
+    if not settings.glideins:
+        return None
+    name = resolve(settings.scheduler)
+    adapter = SCHEDULERS.load(name)
+    missing = [m for m in _GLIDEIN_METHODS if getattr(adapter, m) is getattr(Scheduler, m)]
+    if not missing:
+        return None
+    return (
+        f"the scheduler {name} can only monitor a queue (its adapter lacks {', '.join(missing)}); "
+        "remove [glideins] from the settings, or set `scheduler` to one that can submit"
+    )

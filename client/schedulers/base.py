@@ -1,8 +1,9 @@
-"""What every batch system's adapter provides."""
+"""`Scheduler`, the base class of every adapter for a batch system."""
 
 import os
 import pwd
 import re
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -12,23 +13,39 @@ from typing import Any, NamedTuple
 from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot
-from glideway.common.errors import SchedulerError
+from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.runner import Overrides, Runner
 
 
 class Account(NamedTuple):
+    """A Unix account, as the batch system knows it."""
+
     uid: int
     name: str
 
 
 class Scheduler(ABC):
-    """Builds commands and parses their output. Methods block, and raise SchedulerError."""
+    """An adapter: what the client knows of one batch system.
 
-    settings_class: type | None = None  # the dataclass of its own table in the settings
-    vocabulary = ""  # the words of its commands and their output that a bug report may keep
-    commands: tuple[str, ...] = ()  # the programs that it runs, which a site may override
-    has_arrays = True  # whether one call can queue several glideins; else `Launch.count` is 1
-    shares_files = True  # whether jobs see the submit host's files; else `Launch.inputs` travel
+    To monitor a queue, implement `read` and nothing else. To run glideins as well, also implement
+    `render`, `submit`, `cancel_pending` and `remove`. If the batch system is driven by commands,
+    subclass `command.CommandScheduler`, which has those four.
+
+    Methods may block, and raise SchedulerError when the batch system gives no usable answer. Run
+    commands with `self.runner`, which applies the site's timeout and overrides.
+    """
+
+    # The dataclass of the adapter's own table in the site's settings. See `options`.
+    settings_class: type | None = None
+    # The programs that the adapter runs, which a site may override. Put the queue's listing first.
+    commands: tuple[str, ...] = ()
+    # The batch system's keywords, options, column names and states, separated by spaces. A bug
+    # report keeps these and replaces other words, so list none that may be somebody's name.
+    vocabulary = ""
+    # Whether one submission can queue several glideins. If not, `Launch.count` is always 1.
+    has_arrays = True
+    # Whether jobs see the submit host's files. If not, `submit` must send `Launch.inputs` along.
+    shares_files = True
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         self.settings = settings
@@ -36,22 +53,17 @@ class Scheduler(ABC):
 
     @cached_property
     def options(self) -> Any:
-        """Its own table of the site's settings, as an instance of `settings_class`."""
+        """The adapter's own table of the site's settings, as an instance of `settings_class`."""
         return self.settings_class and self.settings.table(self.settings_class)
-
-    def doctor_check(self) -> str | None:
-        """Checks what only this adapter can know of the site's set-up, and changes nothing.
-
-        Returns a sentence on what it found, or None where it has nothing to check. It raises a
-        GlidewayError for a fault, or Advice for something that works but should be changed.
-        """
-        return None
 
     @cached_property
     def account(self) -> Account:
-        """Whose jobs are ours. Not from $USER, which anyone can set; over ssh, as seen there."""
-        if way := self.runner.overrides.ssh:
-            probe = Runner(self.runner.timeout, overrides=Overrides(prefix=way))
+        """The account whose jobs are ours. If commands run over ssh, it is the remote account.
+
+        It does not come from $USER, which anyone can set.
+        """
+        if ssh := self.runner.overrides.ssh:
+            probe = Runner(self.runner.timeout, overrides=Overrides(prefix=ssh))
             if not (found := re.search(r"uid=(\d+)\(([^)]+)\)", probe.run(["id"]))):
                 raise SchedulerError("`id` over ssh named no account; check the ssh command")
             return Account(int(found[1]), found[2])
@@ -61,47 +73,76 @@ class Scheduler(ABC):
             raise SchedulerError(f"user {os.getuid()} has no name; is LDAP down?") from None
 
     @classmethod
-    @abstractmethod
     def installed(cls) -> bool:
-        """Whether this machine looks like a submit host of this kind. Quick, and runs nothing."""
+        """Returns whether this machine looks like a submit host of the batch system.
+
+        It must be quick and run nothing. By default, it looks for the first of `commands` on the
+        PATH. `scheduler = "auto"` takes the first built-in adapter that is installed.
+        """
+        return bool(cls.commands) and shutil.which(cls.commands[0]) is not None
+
+    def doctor_check(self) -> str | None:
+        """Checks the parts of the site's set-up that only this adapter knows, for `doctor`.
+
+        Returns a sentence on what it found, or None if it has nothing to check. Raises a
+        GlidewayError for a fault, or `common.checks.Advice` for something that works but should
+        be changed. It must change nothing.
+        """
+        return None
+
+    # Monitoring
 
     @abstractmethod
     def read(self, ended_since: float | None) -> Snapshot:
-        """The queue and the nodes, from a fixed number of calls.
+        """Returns the queue and the nodes. The number of calls must not grow with the queue.
 
-        Includes the jobs that ended at or after `ended_since`, as far as the scheduler still
-        knows them. Earlier ones do no harm. With None, no ended job is needed.
+        The snapshot includes the jobs that ended at or after `ended_since`, as far as the batch
+        system still knows them. Earlier ones do no harm. With None, no ended job is needed.
+
+        If the queue cannot be read whole, raise SchedulerError: a glidein that is missing from a
+        snapshot would be submitted again.
         """
 
     def read_in_detail(self) -> Snapshot:
-        """For machine reports, which are rare: with `Node.usage` too, where it can be had."""
+        """Returns a snapshot with `Node.usage` filled in, if the batch system measures that.
+
+        Only machine reports call it. They are rare, so it may cost more than `read`.
+        """
         return self.read(None)
 
-    @abstractmethod
+    # Running glideins
+
     def render(self, launch: Launch) -> str:
-        """Exactly what `submit` would hand to the batch system. Changes nothing."""
+        """Returns exactly what `submit` would hand to the batch system, and changes nothing."""
+        raise SchedulerError(f"{type(self).__name__} does not implement `render`")
 
-    @abstractmethod
     def submit(self, launch: Launch) -> str:
-        """Queues all of the glideins or none, never to be run twice. Returns an id, for the log.
+        """Queues all of the launch's glideins or none, and returns a job id for the log.
 
-        Raises RejectedError only where it is sure that nothing was queued.
+        The batch system must be told never to run a glidein a second time. Raise RejectedError
+        only when it is sure that nothing was queued. After any other error, the client assumes
+        that the glideins may exist.
         """
+        raise RejectedError(f"{type(self).__name__} does not implement `submit`")
 
-    @abstractmethod
     def cancel_pending(self, jobs: Sequence[Job]) -> None:
-        """Withdraws `count` tasks of each of our own idle or held jobs, in a few calls.
+        """Cancels `count` waiting tasks of each of these idle or held jobs, in a few calls.
 
-        The jobs come from the latest reading, with `count` perhaps lowered. A task that has
-        started since must run on.
+        The jobs are our own, from the latest snapshot, perhaps with a lower `count`. A task that
+        has started since then must keep running.
         """
+        raise SchedulerError(f"{type(self).__name__} does not implement `cancel_pending`")
 
-    @abstractmethod
     def remove(self, jobs: Sequence[Job]) -> None:
-        """Ends our own jobs from the latest reading, running or not. Gone ones are no error."""
+        """Ends these jobs, running or not. They are our own, from the latest snapshot.
+
+        A job that is already gone is no error.
+        """
+        raise SchedulerError(f"{type(self).__name__} does not implement `remove`")
 
     def tidy_up(self, snapshot: Snapshot, log_dir: Path) -> None:  # noqa: B027
-        """Called once a cycle at a site that runs glideins, with the latest reading.
+        """Does the adapter's housekeeping, once a cycle at a site that runs glideins.
 
-        Where the batch system keeps the logs, it moves those of ended glideins into the folder.
+        For example, if the batch system keeps the logs itself, this moves those of ended glideins
+        into `log_dir`. By default it does nothing.
         """

@@ -20,8 +20,7 @@ from glideway.client.snapshot import Job, Snapshot, State
 
 class Toy(Scheduler):
     commands = ("toyq",)
-    installed = classmethod(lambda cls: False)
-    render = submit = cancel_pending = remove = None
+    vocabulary = "all waiting"
 
     def read(self, ended_since):
         rows = [line.split() for line in self.runner.run(["toyq", "--all"]).splitlines()]
@@ -108,3 +107,33 @@ def test_doctor_shows_what_it_ran_and_saves_that_without_names(toy, tmp_path):
     assert "2027-01-01T10:00:00\n" in saved
     assert "2 idle in name1" in saved
     assert not [word for word in ("alice", "atlas", "thèse", "example", "192.0") if word in saved]
+
+
+@pytest.mark.parametrize("command", ["client --once", "client --dry-run", "stop", "doctor --json"])
+def test_glideins_need_a_scheduler_that_submits(toy, tmp_path, command):
+    with toy[1].open("a") as file:
+        file.write('\n[glideins]\nmax_total = 1\ncollector = "localhost"\n')
+        file.write("[glideins.partitions.main]\n")
+    options = ["--site", "cedar", "--state-dir", tmp_path / "state"]
+    result = glideway(*command.split(), *toy, *options, check=False)
+    assert result.returncode != 0
+    for words in ("toy can only monitor", "remove [glideins]"):
+        assert words in result.stdout + result.stderr
+
+
+@pytest.mark.parametrize(
+    ("body", "found"),
+    [
+        ("return None", []),
+        ("return 'fine'", [("ok", "fine")]),
+        ("raise Advice('odd')", [("warning", "odd")]),
+        ("raise ConfigError('wrong')", [("failed", "wrong")]),
+    ],
+)
+def test_doctor_shows_the_adapters_own_check(toy, tmp_path, body, found):
+    imports = "from glideway.common.checks import Advice\nfrom glideway.common.errors import *"
+    check = f"    def doctor_check(self):\n        {body}\n"
+    (tmp_path / "toy_adapter.py").write_text(imports + PLUGIN + check)
+    findings = glideway_json("doctor", *toy, check=False)
+    own = [each for each in findings if each["check"] == "scheduler settings"]
+    assert [(each["result"], each["detail"]) for each in own] == found
