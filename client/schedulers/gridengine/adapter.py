@@ -3,21 +3,16 @@
 import contextlib
 import os
 import re
-import shlex
 import shutil
 import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import ClassVar
 
-from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import (
-    NOT_HELD,
-    batches,
-    inherited_environment,
-    make_log_dir,
-    ours,
-    rejected_if,
+    CommandScheduler,
+    QueuedTask,
     try_each,
 )
 from glideway.client.schedulers.gridengine import qsub
@@ -39,7 +34,7 @@ from glideway.client.schedulers.gridengine.nodes import (
 )
 from glideway.client.schedulers.gridengine.qacct import parse_finished
 from glideway.client.schedulers.gridengine.settings import GridEngineSettings
-from glideway.client.schedulers.gridengine.tasks import Task, by_task, choose
+from glideway.client.schedulers.gridengine.tasks import TaskKey, by_task, choose, task_keys
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
 from glideway.client.settings import ClientSettings
@@ -48,7 +43,6 @@ from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError, Runner
 
 MAX_DETAILED_JOBS = 2000  # `qstat -j` prints a job's whole environment
-_CLUSTER = ("SGE_ROOT", "SGE_CELL", "SGE_CLUSTER_NAME", "SGE_QMASTER_PORT", "SGE_EXECD_PORT")
 _FILTER = re.compile(r"^[^#\n]*?(?<!\S)(-q|-qs|-l|-pe|-U|-ne)(?!\S)", re.MULTILINE)
 _LONGEST_RUN = 86400  # how far back to look where qacct selects only by start time
 _QACCT_REST = 3600  # seconds without qacct after it timed out
@@ -57,10 +51,20 @@ _QACCT_REST = 3600  # seconds without qacct after it timed out
 _parsing = partial(parsing, "Grid Engine")
 
 
-class GridEngine(Scheduler):
+class GridEngine(CommandScheduler):
     settings_class = GridEngineSettings
     options: GridEngineSettings
     commands = ("qstat", "qconf", "qhost", "qacct", "qsub", "qhold", "qrls", "qdel")
+    environment: ClassVar = {"TZ": "UTC0"}
+    unset_variables = ("SGE_DEBUG", "SGE_QSTAT_")
+    submit_inherits = (
+        *("SGE_ROOT", "SGE_CELL", "SGE_CLUSTER_NAME"),
+        *("SGE_QMASTER_PORT", "SGE_EXECD_PORT"),
+    )
+    job_id_pattern = qsub.JOB_ID
+    hold_command = ("qhold",)
+    release_command = ("qrls",)
+    delete_command = ("qdel",)
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         super().__init__(settings, runner)
@@ -76,7 +80,7 @@ class GridEngine(Scheduler):
     def read(self, ended_since: float | None) -> Snapshot:
         notes: list[str] = []
         with noting(notes, "memory and GPUs of parallel jobs may be miscounted"), _parsing("qconf"):
-            table = self._run("qconf", "-sc")
+            table = self.run("qconf", "-sc")
             self._complexes = Complexes.assumed(self.options).as_defined(table)
         resources = ",".join([*HOST_VALUES, *(each.name for each in self._complexes)])
         listing = self._list("*", "prs", "-f", "-F", resources, "-r")
@@ -93,7 +97,7 @@ class GridEngine(Scheduler):
         slot_limits = {}
         if may_hide_slot_limits(listing.instances):
             with noting(notes, "CPUs of shared hosts may be miscounted"), _parsing("qhost"):
-                slot_limits = parse_slot_limits(self._run("qhost", "-xml", "-q", "-F", "slots"))
+                slot_limits = parse_slot_limits(self.run("qhost", "-xml", "-q", "-F", "slots"))
         return Snapshot(
             time=now,
             jobs=jobs,
@@ -102,53 +106,42 @@ class GridEngine(Scheduler):
             notes=notes,
         )
 
-    def render(self, launch: Launch) -> str:
-        return f"# {shlex.join(qsub.command(launch))}\n{self._script(launch)}"
+    def submit_command(self, launch: Launch) -> list[str]:
+        return qsub.command(launch)
 
-    def submit(self, launch: Launch) -> str:
-        command, script = qsub.command(launch), self._script(launch)
-        make_log_dir(launch)
-        kept = inherited_environment(*_CLUSTER)
-        with rejected_if(qsub.is_refusal):
-            return qsub.parse_reply(self.runner.run(command, inherit=kept, stdin=script))
-
-    def cancel_pending(self, jobs: Sequence[Job]) -> None:
-        """qdel takes no condition, so only a hold rules out a start."""
-        if not (jobs := ours(jobs)):
-            return
-        before = self._own_tasks(jobs)
-        if not (wanted := [task for task in choose(jobs, before) if before[task].waits]):
-            return
-        failure = self._change("qhold", wanted)
-        after = self._own_tasks(jobs)
-        held = [task for task in wanted if task in after and "h" in after[task].state]
-        self._change("qrls", [task for task in held if not after[task].waits])
-        self._delete([task for task in held if after[task].waits], jobs)
-        if any(after[task].waits for task in (after.keys() & wanted).difference(held)):
-            raise failure or SchedulerError(NOT_HELD)
-
-    def remove(self, jobs: Sequence[Job]) -> None:
-        if jobs := ours(jobs):
-            self._delete(choose(jobs, self._own_tasks(jobs)), jobs)
-
-    def _script(self, launch: Launch) -> str:
+    def job_script(self, launch: Launch) -> str:
         return qsub.script(launch, self.options.parallel_environment, self._complexes)
 
-    def _own_tasks(self, jobs: Sequence[Job]) -> dict[Task, Row]:
-        numbers = {job.origin for job in jobs}
+    def is_refusal(self, error: CommandError) -> bool:
+        return qsub.is_refusal(error)
+
+    def list_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
+        rows = self._own_tasks({job.origin for job in jobs})
+        return [
+            QueuedTask(*key, waiting=rows[key].waits, held="h" in rows[key].state)
+            for key in dict.fromkeys(key for job in jobs for key in task_keys(job))
+            if key in rows
+        ]
+
+    def find_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
+        return choose(jobs, self.list_tasks(jobs))
+
+    def needs_hold(self, task: QueuedTask) -> bool:
+        return True  # "h" also stands for a dependency, which may be met at any moment
+
+    def delete(self, tasks: Sequence[QueuedTask], *, only_waiting: bool) -> None:
+        """If qdel fails, the queue shows whether that was only about tasks that are gone."""
+        ids = [task.id for task in tasks]
+        if failure := try_each(self.run, self.with_ids(self.delete_command, ids)):
+            left = self._own_tasks({each.partition(".")[0] for each in ids})
+            rows = (left.get((task.id, task.label)) for task in tasks)
+            if any(row and "d" not in row.state for row in rows):
+                raise failure
+
+    def _own_tasks(self, numbers: set[str]) -> dict[TaskKey, Row]:
         rows = self._list(user := self.account.name, "prs", "-r").rows
         with _parsing("qstat"):
             return by_task(row for row in rows if row.owner == user and row.number in numbers)
-
-    def _delete(self, tasks: Sequence[Task], jobs: Sequence[Job]) -> None:
-        if failure := self._change("qdel", tasks):
-            left = self._own_tasks(jobs)
-            if any(task in left and "d" not in left[task].state for task in tasks):
-                raise failure
-
-    def _change(self, program: str, tasks: Sequence[Task]) -> CommandError | None:
-        ids = [task.id for task in tasks]
-        return try_each(self._run, ([program, *some] for some in batches(ids)))
 
     def _hold_until_begin_time(self, jobs: list[Job]) -> None:
         """Such a job shows as plain `qw`."""
@@ -169,7 +162,7 @@ class GridEngine(Scheduler):
             notes.append(f"throttles and waits are read for {MAX_DETAILED_JOBS} jobs, not for all")
         if not numbers:
             return {}
-        output = self._run("qstat", "-xml", "-j", ",".join(numbers[:MAX_DETAILED_JOBS]))
+        output = self.run("qstat", "-xml", "-j", ",".join(numbers[:MAX_DETAILED_JOBS]))
         with _parsing("qstat"):
             return parse_details(output)
 
@@ -192,21 +185,18 @@ class GridEngine(Scheduler):
         """Not every fork has -E, with which -b means the end."""
         if self._qacct_selects_by_end:
             try:
-                return self._run("qacct", "-j", "-b", _stamp(since), "-E", "-m")
+                return self.run("qacct", "-j", "-b", _stamp(since), "-E", "-m")
             except CommandError as error:
                 if "usage: qacct" not in error.stdout + error.stderr:
                     raise
                 self._qacct_selects_by_end = False
-        return self._run("qacct", "-j", "-b", _stamp(since - _LONGEST_RUN))
+        return self.run("qacct", "-j", "-b", _stamp(since - _LONGEST_RUN))
 
     def _list(self, user: str, states: str, *options: str) -> Listing:
         if not self.runner.overrides.ssh:
             _refuse_default_filters(self.account.name)
         with _parsing("qstat"):
-            return parse_listing(self._run("qstat", "-xml", "-u", user, "-s", states, *options))
-
-    def _run(self, *command: str) -> str:
-        return self.runner.run(command, env={"TZ": "UTC0"}, unset=("SGE_DEBUG", "SGE_QSTAT_"))
+            return parse_listing(self.run("qstat", "-xml", "-u", user, "-s", states, *options))
 
 
 def _stamp(moment: float) -> str:

@@ -3,7 +3,6 @@
 import math
 import re
 
-from glideway.client.schedulers.command import last_id
 from glideway.client.schedulers.gridengine.format import Complexes
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
@@ -20,7 +19,7 @@ _VALUES_TAKEN = {  # every other option takes one
     "-adds": 3,
     "-mods": 3,
 }
-_JOB_ID = re.compile(r"^(?:Your job(?:-array)? )?(\d+)(?:\.[\d:-]+)?(?: \(.*)?$", re.MULTILINE)
+JOB_ID = re.compile(r"^(?:Your job(?:-array)? )?(\d+)(?:\.[\d:-]+)?(?: \(.*)?$", re.MULTILINE)
 # "Unable to run job" alone is not enough: a lost reply begins the same.
 _REFUSAL = re.compile(
     r"job (was )?rejected|unknown resource|no suitable queues|denied:|invalid option"
@@ -52,12 +51,8 @@ def command(launch: Launch) -> list[str]:
     ]
 
 
-def parse_reply(output: str) -> str:
-    return last_id("qsub", _JOB_ID.findall(output), output)
-
-
 def is_refusal(error: CommandError) -> bool:
-    failed = error.code is not None and not _JOB_ID.search(error.stdout)
+    failed = error.code is not None and not JOB_ID.search(error.stdout)
     return failed and bool(_REFUSAL.search(error.stderr))
 
 

@@ -1,31 +1,34 @@
 """Finds our glideins task by task, to hold or delete them."""
 
-from collections.abc import Iterable, Mapping
-from itertools import chain, islice
-from typing import NamedTuple
+from collections.abc import Iterable
+from itertools import chain
 
+from glideway.client.schedulers.command import QueuedTask
 from glideway.client.schedulers.gridengine.format import parse_tasks
 from glideway.client.schedulers.gridengine.listing import Row
 from glideway.client.snapshot import Job
 
-
-class Task(NamedTuple):
-    id: str  # as qdel takes it
-    name: str
+TaskKey = tuple[str, str]  # a task's id as qdel takes it, and its job's name
 
 
-def by_task(rows: Iterable[Row]) -> dict[Task, Row]:
-    return {Task(each, row.name): row for row in rows for each in _task_ids(row.id)}
+def by_task(rows: Iterable[Row]) -> dict[TaskKey, Row]:
+    """Returns the row of each single task. The waiting tasks of an array share one."""
+    return {(each, row.name): row for row in rows for each in _task_ids(row.id)}
 
 
-def choose(jobs: Iterable[Job], present: Mapping[Task, Row]) -> list[Task]:
-    """`count` of each job's tasks that are still there under its name, the highest first."""
-    chosen: dict[Task, None] = {}
+def task_keys(job: Job) -> list[TaskKey]:
+    """Returns the tasks that a job of a snapshot stands for, the highest number first."""
+    return [(each, job.label) for each in reversed(_task_ids(job.id.removesuffix("%")))]
+
+
+def choose(jobs: Iterable[Job], tasks: Iterable[QueuedTask]) -> list[QueuedTask]:
+    """Returns `count` of each job's tasks that are still queued, the highest numbers first."""
+    left = {(task.id, task.label): task for task in tasks}
+    chosen: list[QueuedTask] = []
     for job in jobs:
-        tasks = [Task(each, job.label) for each in _task_ids(job.id.removesuffix("%"))]
-        left = [task for task in reversed(tasks) if task in present and task not in chosen]
-        chosen |= dict.fromkeys(islice(left, job.count))
-    return list(chosen)
+        keys = [key for key in task_keys(job) if key in left]
+        chosen += map(left.pop, keys[: job.count])
+    return chosen
 
 
 def _task_ids(job_id: str) -> list[str]:

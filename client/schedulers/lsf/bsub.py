@@ -3,7 +3,6 @@
 import re
 from itertools import pairwise
 
-from glideway.client.schedulers.command import last_id
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 from glideway.common.runner import CommandError
@@ -20,7 +19,6 @@ _SIZE = {
 _OURS_WITH_VALUE = ("-J", "-o", "-oo", "-e", "-eo")
 # These block, run a glidein again, or queue something else than our script.
 _FORBIDDEN = re.compile(r"-(I[SXps]*|K|Q|h|V|pack|json|yaml|jsdl\w*)")
-_JOB_ID = re.compile(r"^Job <(\d+)> is submitted", re.MULTILINE)
 # "Job not submitted" alone proves nothing: bsub also says so when it loses the reply.
 _REFUSAL = re.compile(
     r"(no such queue|queue has been closed|cannot use the queue|aborted by esub|cannot exceed"
@@ -48,10 +46,6 @@ def command(launch: Launch) -> list[str]:
     name = launch.tag + (f"[1-{launch.count}]" if launch.count > 1 else "")
     log = _log_pattern(launch)
     return ["bsub", *queue, *arguments, "-rn", "-J", name, "-o", log, "-e", log]
-
-
-def parse_reply(output: str) -> str:
-    return last_id("bsub", _JOB_ID.findall(output), output)
 
 
 def is_refusal(error: CommandError) -> bool:

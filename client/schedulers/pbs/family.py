@@ -2,43 +2,45 @@
 
 import contextlib
 import re
-import shlex
 from abc import abstractmethod
 from collections.abc import Sequence
+from typing import ClassVar
 
 import msgspec
 
-from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import (
-    NOT_HELD,
-    batches,
-    inherited_environment,
-    make_log_dir,
-    ours,
-    rejected_if,
-    run_each,
-    try_each,
+    CommandScheduler,
+    QueuedTask,
 )
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
-from glideway.client.schedulers.pbs.jobs import Records, name_for, to_jobs
+from glideway.client.schedulers.pbs.jobs import JOB_ID, Records, name_for, to_jobs
 from glideway.client.schedulers.pbs.nodes import Queues
-from glideway.client.schedulers.pbs.qsub import Qsub, is_refusal, parse_reply
+from glideway.client.schedulers.pbs.qsub import DOUBT, REFUSAL, Qsub
 from glideway.client.schedulers.pbs.values import Attributes, is_true, text_at
 from glideway.client.snapshot import Job, Node, Snapshot
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Resources
-from glideway.common.runner import CommandError
 
-_USER_DEFAULTS = ("PBS_QSTAT_", "PBS_DPREFIX")
 _WAITING, _OVER = frozenset("QHWT"), frozenset("CFXM")
 _GARBLED = (ValueError, KeyError, TypeError, AttributeError, msgspec.DecodeError)
-_GONE = re.compile(r"(unknown|nonexistent) job id|job has finished|invalid for state", re.I)
 
 
-class PbsFamily(Scheduler):
+class PbsFamily(CommandScheduler):
     # PBS's tasks must be rerunnable and cannot be held; Torque's get a number after ".log".
     has_arrays = False
+    environment: ClassVar = {"TZ": "UTC0"}
+    unset_variables = submit_unset_variables = ("PBS_QSTAT_", "PBS_DPREFIX")
+    submit_inherits = ("PBS_DEFAULT", "PBS_SERVER", "PBS_CONF_FILE")
+    refusal_pattern = REFUSAL
+    doubt_pattern = DOUBT
+    hold_command = ("qhold", "-h", "u")  # does nothing to a running job submitted with `-c n`
+    release_command = ("qrls", "-h", "u")
+    delete_command = ("qdel",)
+    gone_pattern = re.compile(
+        r"(unknown|nonexistent) job id|job has finished|invalid for state", re.IGNORECASE
+    )
+
     product: str
     qsub: Qsub
 
@@ -73,52 +75,31 @@ class PbsFamily(Scheduler):
             snapshot.jobs, snapshot.all_users = [job for job in snapshot.jobs if job.own], False
         return snapshot
 
-    def render(self, launch: Launch) -> str:
-        return f"# {shlex.join(self.qsub.command(launch))}\n{self.qsub.script(launch)}"
+    def submit_command(self, launch: Launch) -> list[str]:
+        return self.qsub.command(launch)
 
-    def submit(self, launch: Launch) -> str:
-        command, script = self.qsub.command(launch), self.qsub.script(launch)
-        make_log_dir(launch)
-        kept = inherited_environment("PBS_DEFAULT", "PBS_SERVER", "PBS_CONF_FILE")
-        with rejected_if(is_refusal):
-            reply = self.runner.run(command, inherit=kept, unset=_USER_DEFAULTS, stdin=script)
-        return parse_reply(reply)
+    def job_script(self, launch: Launch) -> str:
+        return self.qsub.script(launch)
 
-    def cancel_pending(self, jobs: Sequence[Job]) -> None:
-        """qdel takes no condition, so only a hold rules out a start."""
-        waiting = [job for job in ours(jobs) if not job.started_at]
-        failure = self._change_hold("qhold", [job.id for job in waiting])
-        found = self._find(waiting)
-        pending = {id for id, job in found.items() if job["job_state"] in _WAITING}
-        on_hold = [id for id, job in found.items() if "u" in job.get("Hold_Types", "")]
-        # With `-c n` a hold does nothing to a running job, so this only tidies up.
-        self._change_hold("qrls", [id for id in on_hold if id not in pending])
-        stopped = [id for id in on_hold if found[id]["job_state"] == "H"]
-        self._delete(stopped)
-        if pending.difference(stopped):
-            raise failure or SchedulerError(NOT_HELD)
+    def parse_job_ids(self, output: str) -> list[str]:
+        return [line for line in map(str.strip, output.splitlines()) if JOB_ID.fullmatch(line)]
 
-    def remove(self, jobs: Sequence[Job]) -> None:
-        self._delete(list(self._find(ours(jobs))))
-
-    def _find(self, jobs: Sequence[Job]) -> dict[str, Attributes]:
-        """Those that are in the queue now, still under our account and their name."""
-        if not (names := {job.id: name_for(job.label) for job in jobs}):
-            return {}
+    def list_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
+        labels = {job.id: job.label for job in jobs}
         with self._parsing("qstat"):
-            return {
-                job_id: job
+            return [
+                _queued_task(job_id, labels[job_id], job)
                 for job_id, job in self._list_jobs()
-                if names.get(job_id) == name_for(text_at(job, "Job_Name"))
+                if job_id in labels
+                and name_for(labels[job_id]) == name_for(text_at(job, "Job_Name"))
                 and job["Job_Owner"].partition("@")[0] == self.account.name
                 and job["job_state"] not in _OVER
-            }
+            ]
 
-    def _change_hold(self, program: str, ids: Sequence[str]) -> CommandError | None:
-        return try_each(self._run, ([program, "-h", "u", *some] for some in batches(ids)))
-
-    def _delete(self, ids: Sequence[str]) -> None:
-        run_each(self._run, (["qdel", *some] for some in batches(ids)), _GONE)
+    def find_waiting_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
+        """Goes by the snapshot, which spares a listing of the whole queue before the hold."""
+        waiting = (job for job in jobs if not job.started_at)
+        return [QueuedTask(job.id, job.label, waiting=True, held=False) for job in waiting]
 
     def _add_capacity(self, snapshot: Snapshot) -> None:
         with self._parsing("qstat"):
@@ -133,8 +114,12 @@ class PbsFamily(Scheduler):
     def _to_jobs(self, records: Records) -> list[Job]:
         return to_jobs(records, self._request, self.account.name, self.settings.tool_attribute)
 
-    def _run(self, *command: str) -> str:
-        return self.runner.run(command, env={"TZ": "UTC0"}, unset=_USER_DEFAULTS)
-
     def _parsing(self, program: str) -> contextlib.AbstractContextManager[None]:
         return parsing(self.product, program, _GARBLED)
+
+
+def _queued_task(job_id: str, label: str, job: Attributes) -> QueuedTask:
+    """A waiting job counts as held only once the user hold has put it in state H."""
+    state, has_hold = job["job_state"], "u" in job.get("Hold_Types", "")
+    waiting = state in _WAITING
+    return QueuedTask(job_id, label, waiting, held=has_hold and (state == "H" or not waiting))

@@ -38,7 +38,7 @@ class Pbs(PbsFamily):
         return all(map(shutil.which, ("qstat", "pbs_rstat")))
 
     def _list_jobs(self) -> Records:
-        return queue_from_json(self._run("qstat", "-t", "-f", "-F", "json")).each_job()
+        return queue_from_json(self.run("qstat", "-t", "-f", "-F", "json")).each_job()
 
     def _read_jobs(self, ended_since: float | None) -> tuple[Snapshot, Attributes]:
         jobs = self._to_jobs(self._list_jobs())
@@ -56,7 +56,7 @@ class Pbs(PbsFamily):
         if not is_true(server.get("job_history_enable")):
             raise SchedulerError("the server keeps none (job_history_enable)")
         changed = time.strftime("-tm.ge.%Y%m%d%H%M.%S", time.gmtime(since))
-        ids = self._run("qselect", "-H", changed).split()
+        ids = self.run("qselect", "-H", changed).split()
         if not all(map(JOB_ID.fullmatch, ids)):
             raise SchedulerError("qselect printed something other than job ids")
         for batch in batches(ids[-MAX_HISTORY:]):
@@ -73,8 +73,8 @@ class Pbs(PbsFamily):
 
     def _read_nodes(self, queues: Queues, jobs: list[Job]) -> list[Node]:
         # Without -v, a host whose vnodes differ has the state "<various>".
-        listing = from_json(self._run("pbsnodes", "-a", "-v", "-F", "json"))
+        listing = from_json(self.run("pbsnodes", "-a", "-v", "-F", "json"))
         return list(pbs_nodes(listing.nodes, queues))
 
     def _qstat(self, *options: str, ids: tuple[str, ...] = ()) -> Listing:
-        return from_json(self._run("qstat", *options, "-f", "-F", "json", *ids))
+        return from_json(self.run("qstat", *options, "-f", "-F", "json", *ids))

@@ -5,15 +5,13 @@ import re
 import shlex
 from dataclasses import dataclass
 
-from glideway.client.schedulers.command import last_id, surely_refused
 from glideway.client.schedulers.launch import Launch
-from glideway.client.schedulers.pbs.jobs import JOB_ID, name_for
+from glideway.client.schedulers.pbs.jobs import name_for
 from glideway.common.errors import RejectedError
-from glideway.common.runner import CommandError
 
 _PLAIN_PATH = re.compile(r"[\w./+=%~-]+", re.ASCII)
 # Only what the server or qsub itself says before a job exists. The rest may be a lost reply.
-_REFUSAL = re.compile(
+REFUSAL = re.compile(
     r"unknown (queue|resource)|queue is not enabled|no default queue|access to queue is denied"
     r"|job (violates|exceeds) queue|would exceed|maximum number of jobs|bad [ug]id|invalid account"
     r"|illegal (-\w value|attribute or resource value)|invalid option|directive error|usage: qsub"
@@ -21,7 +19,7 @@ _REFUSAL = re.compile(
     r"|cannot locate feasible nodes|administratively rejected",
     re.IGNORECASE,
 )
-_DOUBT = re.compile(r"time(d )?out|connect|socket|end of file|premature end", re.IGNORECASE)
+DOUBT = re.compile(r"time(d )?out|connect|socket|end of file|premature end", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -70,15 +68,6 @@ class Qsub:
                 given = f"{option} {value}".strip()
                 raise RejectedError(f"with {given!r}, glideins cannot be tracked; mend `{setting}`")
         return options, operands
-
-
-def parse_reply(output: str) -> str:
-    ids = [line for line in map(str.strip, output.splitlines()) if JOB_ID.fullmatch(line)]
-    return last_id("qsub", ids, output)
-
-
-def is_refusal(error: CommandError) -> bool:
-    return surely_refused(error, _REFUSAL, _DOUBT)
 
 
 def _words(directive: str) -> list[str]:

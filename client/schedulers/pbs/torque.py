@@ -34,7 +34,7 @@ class Torque(PbsFamily):
         return all(map(has, ("qstat", "pbsnodes"))) and not any(map(has, ("pbs_rstat", "squeue")))
 
     def _list_jobs(self) -> Records:
-        output = self._run("qstat", "-t", "-x")
+        output = self.run("qstat", "-t", "-x")
         if output.strip():
             return ((job["Job_Id"], job) for job in from_xml(output, "Job"))
         # Older releases print nothing for an empty queue, as a broken wrapper would.
@@ -57,11 +57,11 @@ class Torque(PbsFamily):
         return snapshot, server
 
     def _read_server(self) -> Attributes:
-        (server,) = from_text(self._run("qstat", "-B", "-f"), "Server").values()
+        (server,) = from_text(self.run("qstat", "-B", "-f"), "Server").values()
         return server
 
     def _read_queues(self) -> Queues:
-        return from_text(self._run("qstat", "-Q", "-f"), "Queue")
+        return from_text(self.run("qstat", "-Q", "-f"), "Queue")
 
     def _read_nodes(self, queues: Queues, jobs: list[Job]) -> list[Node]:
-        return list(torque_nodes(from_xml(self._run("pbsnodes", "-x"), "Node"), queues, jobs))
+        return list(torque_nodes(from_xml(self.run("pbsnodes", "-x"), "Node"), queues, jobs))

@@ -1,22 +1,15 @@
 """Slurm 20.11 and later, through its commands."""
 
 import re
-import shlex
-import shutil
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import (
-    NOT_HELD,
+    CommandScheduler,
+    QueuedTask,
     batches,
-    inherited_environment,
-    make_log_dir,
-    ours,
-    rejected_if,
     run_each,
-    try_each,
 )
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
@@ -43,16 +36,10 @@ from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.config.loader import suggest
 from glideway.common.config.units import format_duration
 from glideway.common.errors import ConfigError, SchedulerError
-from glideway.common.runner import CommandError, Runner
+from glideway.common.runner import Runner
 
-_ENVIRONMENT = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "TZ": "UTC0"}
-_USER_DEFAULTS = (
-    *("SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_"),
-    *("SLURM_CLUSTERS", "SLURM_DEBUG_FLAGS", "SLURM_JSON", "SLURM_YAML"),
-)
 _TOOL_COLUMNS = {"name": "Name", "comment": "Comment", "wckey": "WCKey", "account": "Account"}
 _FINISHED = "--states=BF,CA,CD,DL,F,NF,OOM,PR,TO"
-_GONE = re.compile(r"invalid job id|already (finished|complet)", re.IGNORECASE)
 
 
 class Controller(NamedTuple):
@@ -80,8 +67,22 @@ def parse_controller(config: str, uid: int) -> Controller:
 _parsing = partial(parsing, "Slurm 20.11 or later")
 
 
-class Slurm(Scheduler):
+class Slurm(CommandScheduler):
     commands = ("squeue", "sinfo", "scontrol", "sbatch", "scancel")
+    environment: ClassVar = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "TZ": "UTC0"}
+    unset_variables = (
+        *("SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_"),
+        *("SLURM_CLUSTERS", "SLURM_DEBUG_FLAGS", "SLURM_JSON", "SLURM_YAML"),
+    )
+    submit_inherits = ("SLURM_CONF", "SLURM_CONF_SERVER")
+    job_id_pattern = sbatch.JOB_ID
+    refusal_pattern = sbatch.REFUSAL
+    doubt_pattern = sbatch.DOUBT
+    hold_command = ("scontrol", "uhold")  # on a running job, it only zeroes the priority
+    release_command = ("scontrol", "release")
+    delete_command = ("scancel",)
+    gone_pattern = re.compile(r"invalid job id|already (finished|complet)", re.IGNORECASE)
+
     _listed: set[str] | None = None  # the ids of our jobs in the latest reading
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
@@ -92,16 +93,12 @@ class Slurm(Scheduler):
             raise ConfigError(f"`tool_attribute`: Slurm's jobs have no {attribute!r}; {hint}")
         self._tool_column = _TOOL_COLUMNS.get(attribute)
 
-    @classmethod
-    def installed(cls) -> bool:
-        return shutil.which("squeue") is not None
-
     def read(self, ended_since: float | None) -> Snapshot:
         uid = self.account.uid
         rows = self._read_queue()
         # After the queue, so that a job just submitted does not seem to begin in the future.
         with _parsing("scontrol"):
-            controller = parse_controller(self._run("scontrol", "show", "config"), uid)
+            controller = parse_controller(self.run("scontrol", "show", "config"), uid)
         jobs = to_jobs(rows, controller.time, uid)
         self._label([job for job in jobs if job.own], uid)
         self._listed = {job.id for job in jobs if job.own}
@@ -118,49 +115,32 @@ class Slurm(Scheduler):
             self._name_tools([job for job in jobs if job.started_at and job.ended_at])
         return snapshot
 
-    def render(self, launch: Launch) -> str:
-        return f"# {shlex.join(sbatch.command(launch))}\n{sbatch.script(launch)}"
+    def submit_command(self, launch: Launch) -> list[str]:
+        return sbatch.command(launch)
 
-    def submit(self, launch: Launch) -> str:
-        command, script = sbatch.command(launch), sbatch.script(launch)
-        make_log_dir(launch)
-        kept = inherited_environment("SLURM_CONF", "SLURM_CONF_SERVER")
-        with rejected_if(sbatch.is_refusal):
-            return sbatch.parse_reply(self.runner.run(command, inherit=kept, stdin=script))
+    def job_script(self, launch: Launch) -> str:
+        return sbatch.script(launch)
 
-    def cancel_pending(self, jobs: Sequence[Job]) -> None:
-        """scancel tests `--state` on a listing of its own, so only a hold rules out a start."""
-        waiting = [task for task in self._find(jobs) if task.pending]
-        if not waiting:
-            return
-        failure = self._scontrol("uhold", [task for task in waiting if not task.on_hold])
-        wanted = {(task.address, task.name) for task in waiting}
-        tasks = [task for task in self._own_tasks() if (task.address, task.name) in wanted]
-        # A hold does nothing to a running job but zero its priority, so this only tidies up.
-        self._scontrol("release", [task for task in tasks if task.on_hold and not task.pending])
-        self._scancel([task for task in tasks if task.on_hold and task.pending], "--state=PENDING")
-        if any(task.pending and not task.on_hold for task in tasks):
-            raise failure or SchedulerError(NOT_HELD)
+    def list_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
+        return [task.as_queued() for task in self._own_tasks()]
 
-    def remove(self, jobs: Sequence[Job]) -> None:
-        self._scancel(self._find(jobs))
+    def find_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
+        return [task.as_queued() for task in choose(jobs, self._own_tasks(), self._listed)]
 
-    def _find(self, jobs: Sequence[Job]) -> list[Task]:
-        jobs = ours(jobs)
-        return choose(jobs, self._own_tasks(), self._listed) if jobs else []
+    def with_ids(self, command: Sequence[str], ids: Sequence[str]) -> list[list[str]]:
+        return [[*command, ",".join(batch)] for batch in batches(ids)]  # as scontrol takes them
+
+    def delete(self, tasks: Sequence[QueuedTask], *, only_waiting: bool) -> None:
+        """`--state` cannot replace the hold: scancel tests it on a listing of its own."""
+        command = [*self.delete_command, f"--user={self.account.uid}"]
+        command += ["--state=PENDING"] if only_waiting else []
+        commands = ([*command, *words] for words in scancel_arguments(tasks))
+        run_each(self.run, commands, self.gone_pattern)
 
     def _own_tasks(self) -> list[Task]:
         with _parsing("squeue"):
             listed = self._table("squeue", TASK_COLUMNS, "--array", f"--user={self.account.uid}")
             return list(map(parse_task, listed))
-
-    def _scontrol(self, action: str, tasks: Sequence[Task]) -> CommandError | None:
-        ids = [task.address for task in tasks]
-        return try_each(self._run, (["scontrol", action, ",".join(some)] for some in batches(ids)))
-
-    def _scancel(self, tasks: Sequence[Task], *filters: str) -> None:
-        command = ["scancel", f"--user={self.account.uid}", *filters]
-        run_each(self._run, ([*command, *words] for words in scancel_arguments(tasks)), _GONE)
 
     @property
     def _scope(self) -> list[str]:
@@ -209,11 +189,8 @@ class Slurm(Scheduler):
 
     def _table(self, program: str, columns: Iterable[str], *options: str) -> Iterator[list[str]]:
         table = Table(columns)
-        output = self._run(program, "--all", "--local", "--noconvert", *options, table.option)
+        output = self.run(program, "--all", "--local", "--noconvert", *options, table.option)
         return table.rows(output)
-
-    def _run(self, *command: str) -> str:
-        return self.runner.run(command, env=_ENVIRONMENT, unset=_USER_DEFAULTS)
 
 
 def _notes(controller: Controller, ended_since: float | None) -> Iterator[str]:

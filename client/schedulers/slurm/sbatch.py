@@ -3,10 +3,8 @@
 import re
 from itertools import pairwise
 
-from glideway.client.schedulers.command import last_id, surely_refused
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
-from glideway.common.runner import CommandError
 
 _SIZE = (
     "#SBATCH --nodes=1",
@@ -19,9 +17,9 @@ _SIZE = (
 # No later option undoes these: they add jobs, or queue them where we do not look, or not at all.
 _FORBIDDEN = ("array", "clusters", "uid", "wrap", "wait", "test-only")
 _FORBIDDEN_WORD = re.compile(r"-[HOQsv]*[aMW].*|--|:|hetjob|packjob")
-_JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+| [\w.-]+)? *$", re.M)
+JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+| [\w.-]+)? *$", re.M)
 # Only what the controller or sbatch itself says before a job exists. The rest may be a lost reply.
-_REFUSAL = re.compile(
+REFUSAL = re.compile(
     r"invalid (partition|account|qos|generic resource|feature|license|wckey|directive|numeric|--)"
     r"|unrecognized option|invalid option|requires an argument|is ambiguous|mutually exclusive"
     r"|job violates accounting/qos policy|invalid job array specification"
@@ -32,7 +30,7 @@ _REFUSAL = re.compile(
     r"|access/permission denied|unable to open file",
     re.IGNORECASE,
 )
-_DOUBT = re.compile(r"timed out|zero bytes|connect|socket|retrying", re.IGNORECASE)
+DOUBT = re.compile(r"timed out|zero bytes|connect|socket|retrying", re.IGNORECASE)
 
 
 def script(launch: Launch) -> str:
@@ -61,14 +59,6 @@ def command(launch: Launch) -> list[str]:
         *(f"--output={log}", f"--error={log}"),
         *([f"--array=0-{launch.count - 1}"] if launch.count > 1 else []),
     ]
-
-
-def parse_reply(output: str) -> str:
-    return last_id("sbatch", _JOB_ID.findall(output), output)
-
-
-def is_refusal(error: CommandError) -> bool:
-    return surely_refused(error, _REFUSAL, _DOUBT)
 
 
 def _check(words: list[str], setting: str) -> None:

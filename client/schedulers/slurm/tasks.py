@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from glideway.client.schedulers.command import batches
+from glideway.client.schedulers.command import QueuedTask, batches
 from glideway.client.snapshot import Job, State
 
 TASK_COLUMNS = ("JobID", "ArrayJobID", "ArrayTaskID", "State", "PriorityLong", "Name")
@@ -23,6 +23,9 @@ class Task(NamedTuple):
     def address(self) -> str:
         """Never a bare id in an array: one task has the array's own, which stands for them all."""
         return self.id if self.number is None else f"{self.origin}_{self.number}"
+
+    def as_queued(self) -> QueuedTask:
+        return QueuedTask(self.address, self.name, waiting=self.pending, held=self.on_hold)
 
 
 def parse_task(fields: list[str]) -> Task:
@@ -53,13 +56,13 @@ def _was_in_row(task: Task, listed: set[str] | None) -> bool:
     return task.id == task.origin or (task.pending if listed is None else task.id not in listed)
 
 
-def scancel_arguments(tasks: Sequence[Task]) -> Iterator[Sequence[str]]:
+def scancel_arguments(tasks: Sequence[QueuedTask]) -> Iterator[Sequence[str]]:
     """`--name` guards against a reused id, but costs a call for each name, so many go without."""
     by_name = defaultdict(list)
     for task in tasks:
-        by_name[task.name].append(task.address)
+        by_name[task.label].append(task.id)
     if len(by_name) > MAX_NAMED_CALLS:
-        yield from batches([task.address for task in tasks])
+        yield from batches([task.id for task in tasks])
         return
     for name, named in by_name.items():
         yield from ([f"--name={name}", *ids] for ids in batches(named))
