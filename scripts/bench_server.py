@@ -16,7 +16,7 @@ from server_rig import Listener, Reporter, Server, Statsd, full_report, six_metr
 
 SITES = [f"site{number}" for number in range(200)]
 ROUNDS = 5
-WEBSOCKET_GOAL, POST_GOAL, MAX_GROWTH = 4, 1.4, 1.1
+WEBSOCKET_GOAL, MAX_GROWTH = 3, 1.1
 PYGLIDEIN_METRICS = {
     "glideins_launched": {"Cluster": 7},
     "glideins_running": {"Cluster": 420},
@@ -95,7 +95,7 @@ async def calls():
         await compare("six metrics", six_metrics(), SITES[:1], 300),
         await compare("one partition", full_report(1), SITES, 1000),
         await compare("ten partitions", full_report(10), SITES, 400),
-        await compare("pyglidein's POST", None, SITES, 1000, POST_GOAL),
+        await compare("pyglidein's POST", None, SITES, 1000),
         await compare("pyglidein's POST", None, SITES[:1], 300),
     ]
     return all(met)

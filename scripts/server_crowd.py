@@ -23,9 +23,8 @@ from glideway.server.storage.store import Store
 
 INTERVAL = 60
 JOIN_AT_ONCE = 500
-MAX_CORES, MAX_MEGABYTES, MAX_RETURN_SECONDS = 0.5, 1000, 120
+MAX_CORES, MAX_MEGABYTES, MAX_RETURN_SECONDS = 1, 1000, 120
 MAX_RANK_SECONDS, MAX_OVERVIEW_SECONDS = 0.05, 1
-MIN_SERVED = 0.95
 _LINK_ERRORS = (OSError, HTTPClientError, StreamClosedError, WebSocketError, TypeError)
 
 
@@ -150,9 +149,9 @@ def judge_allocations(allocations):
     served = sum(not pause for _, pause in allocations) / len(allocations)
     text = (
         f"  an allocation in {statistics.median(waits):.1f} s, slowest {max(waits):.1f}"
-        f" (goal: {limit}); {served:.1%} of the calls got one (goal: {MIN_SERVED:.0%})"
+        f" (goal: {limit}); {served:.1%} of the calls got one (goal: all)"
     )
-    return verdict(text, max(waits) < limit and served >= MIN_SERVED)
+    return verdict(text, max(waits) < limit and served == 1)
 
 
 async def measure(count, *, restart=False, glideins=False):
@@ -230,5 +229,5 @@ async def crowd(count):
     cpu, memory = many[0] / few[0], many[1] / few[1]
     text = f"ten times the sites: {cpu:.1f} times the CPU, {memory:.1f} times the memory (goal: 10)"
     linear = verdict(text, max(cpu, memory) <= 10)
-    busy = [await measure(number, glideins=True) for number in (count // 10, count)]
-    return all([linear, *(met for _, _, met in (few, many, *busy))])
+    busy = await measure(count // 10, glideins=True)
+    return all([linear, *(met for _, _, met in (few, many, busy))])

@@ -25,13 +25,12 @@ log = logging.getLogger(__name__)
 _STRANGERS_BYTES = 16384  # of a body; a POST raises the limit once it knows its caller
 _THREAD_TURN_SECONDS = 0.0005  # at Python's 5 ms, a call may wait that long for a busy thread
 _YOUNG_OBJECTS = 10_000  # at Python's 700, the collector keeps walking the calls in flight
-_FULL_PASS_EVERY = 100  # Python's is 10; one stalls 10,000 sites for seconds, and finds little
 
 
 def run(settings: ServerSettings) -> None:
     tls = tls_context(settings)
     gc.freeze()  # the modules are never garbage
-    gc.set_threshold(_YOUNG_OBJECTS, 10, _FULL_PASS_EVERY)
+    gc.set_threshold(_YOUNG_OBJECTS)
     sys.setswitchinterval(_THREAD_TURN_SECONDS)
     with FolderLock(settings.state_dir):
         asyncio.run(_serve(settings, listen(settings.listen), tls))

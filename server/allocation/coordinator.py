@@ -20,7 +20,6 @@ from glideway.common.messages.glideins import (
     Supply,
 )
 from glideway.server.allocation import downtimes
-from glideway.server.allocation.rounds import Round
 from glideway.server.sites.state import STALE_AFTER
 
 log = logging.getLogger(__name__)
@@ -60,7 +59,6 @@ class Coordinator:
         self.pause: str | None = None  # why no site is granted anything
         self._sites: dict[str, _SiteSupply] = {}
         self._asking: list[_Call] = []
-        self._last = Round()
         self._changed = asyncio.Event()
         self._turn = asyncio.Lock()
 
@@ -106,11 +104,8 @@ class Coordinator:
     async def ask(self, site: str, supply: Supply) -> Allocation:
         if self.is_duplicate_client(site, supply):
             return _paused(supply, "another client of this site is active")
-        now, seat = time.time(), self._sites.get(site)
-        self._sites[site] = _SiteSupply(supply, now)
+        self._sites[site] = _SiteSupply(supply, time.time())
         self.wake()
-        if self._last.was_slow and seat and seat.is_live(now):  # else no round will have had it
-            return self._from_last_round(site, supply)
         answer: asyncio.Future[Allocation] = asyncio.get_running_loop().create_future()
         self._asking.append((site, supply, answer))
         return await answer
@@ -125,13 +120,11 @@ class Coordinator:
                 await asyncio.wait_for(self._changed.wait(), _TICK_SECONDS)
             async with self._turn:
                 self._changed.clear()
-                self._last = await self._round()
-                if self._last.was_slow:
-                    self._answer_latecomers()
-            await asyncio.sleep(max(0.05, _REST * self._last.took))
+                started = time.monotonic()
+                await self._round()
+            await asyncio.sleep(max(0.05, _REST * (time.monotonic() - started)))
 
-    async def _round(self) -> Round:
-        started = time.monotonic()
+    async def _round(self) -> None:
         asking, self._asking = self._asking, []
         supplies = self._supplies({site: supply for site, supply, _ in asking})
         allocations = await self._allocate(supplies)
@@ -146,32 +139,10 @@ class Coordinator:
             if seat and seat.supply.serial == allocation.serial and seat.pushed != essence:
                 seat.pushed, news[site] = essence, allocation
         self._push(news)
-        ended = time.monotonic()
-        return Round(ended - started, ended, supplies, allocations)
-
-    def _answer_latecomers(self) -> None:
-        """Those that called during a slow round, and are in it, need not wait for another."""
-        asking, self._asking = self._asking, []
-        for site, supply, answer in asking:
-            if site not in self._last.supplies:
-                self._asking.append((site, supply, answer))
-            elif not answer.done():
-                answer.set_result(self._from_last_round(site, supply))
 
     def _book(self, site: str, supply: Supply, allocation: Allocation) -> None:
         if (seat := self._sites.get(site)) and any(grant.start for grant in allocation.grants):
             seat.supply = _as_if_started(supply, allocation.grants)
-
-    def _from_last_round(self, site: str, supply: Supply) -> Allocation:
-        """A drain or a pause that came after the round still counts."""
-        allowed, pause = downtimes.apply(supply, self.downtimes.get(site, []), time.time())
-        cause = None if self.demand_to_serve() else self._why_no_demand()
-        found = self._last.take(site, supply)
-        if found and not cause and found.pause == pause:
-            self._book(site, supply, found)
-            return found
-        reason = pause or cause or "the server has yet to work out this site's share"
-        return _paused(supply, reason, _closed_kinds(supply, allowed))
 
     def _why_no_demand(self) -> str:
         return self.pause or ("the demand is too old" if self.demand else "no demand is known")
