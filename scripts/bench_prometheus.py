@@ -10,10 +10,9 @@ from pathlib import Path
 
 from tornado.httpclient import AsyncHTTPClient
 
-from glideway.server.api.routes import Application
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
-from glideway.server.storage.store import SiteRecord
+from glideway.server.storage.store import SiteRecord, Store
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 from tests.full_report import full_report
@@ -21,11 +20,12 @@ from tests.support import free_port
 
 
 async def measure(sites: int, folder: Path) -> str:
+    with closing(Store(folder)) as store:
+        records = [SiteRecord(str(number), full_report()) for number in range(sites)]
+        store.append([(record, record.latest) for record in records], time.time())
     with closing(Service(ServerSettings(state_dir=folder, no_auth=True))) as service:
-        for name in map(str, range(sites)):
-            service.intake.records[name] = SiteRecord(name, full_report())
         port = free_port()
-        server = Application(service).listen(port, "127.0.0.1")
+        server = service.application().listen(port, "127.0.0.1")
         began, longest = time.monotonic(), 0.0
         scrape = AsyncHTTPClient().fetch(
             f"http://127.0.0.1:{port}/metrics",

@@ -17,7 +17,6 @@ from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError
 from glideway.common.eventloop import until_signalled
 from glideway.common.storage.lock import FolderLock
-from glideway.server.api.routes import Application
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
 
@@ -65,7 +64,7 @@ async def _serve(
     _allow_many_sockets()
     with contextlib.closing(Service(settings)) as service:
         server = HTTPServer(
-            Application(service),
+            service.application(),
             ssl_options=tls,
             max_body_size=_STRANGERS_BYTES,
             idle_connection_timeout=60,

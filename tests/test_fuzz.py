@@ -187,7 +187,7 @@ METHODS = {
     "import_queue": statistics.QueueImport,
     "promote": calls.NoParameters,
     "get_state": calls.NoParameters,
-    "monitoring": pyglidein._Monitoring,
+    "monitoring": pyglidein.Monitoring,
 }
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from glideway.common.allocation.allocator import allocate
+from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.glideins import (
     Allocation,
     Cohort,
@@ -19,8 +20,10 @@ from glideway.common.messages.glideins import (
     Need,
     Supply,
 )
+from glideway.common.messages.report import Report
 from glideway.server.allocation import downtimes
 from glideway.server.sites.state import STALE_AFTER
+from glideway.server.storage.store import SiteRecord
 
 log = logging.getLogger(__name__)
 
@@ -84,18 +87,32 @@ class Coordinator:
         self.set_demand(Demand(now, [need for need in aged if need.count]))
 
     def is_duplicate_client(self, site: str, supply: Supply) -> bool:
-        seat = self._sites.get(site)
-        active = seat and seat.silent_for(time.time()) < TAKEOVER_SECONDS
-        return bool(seat and active and seat.supply.ledger != supply.ledger)
+        known = self._sites.get(site)
+        active = known and known.silent_for(time.time()) < TAKEOVER_SECONDS
+        return bool(known and active and known.supply.ledger != supply.ledger)
 
-    def reported(self, site: str, supply: Supply | None, at: float) -> None:
-        seat = self._sites.get(site)
+    def drop_duplicate_supply(self, call: ReportCall) -> None:
+        """Takes the supply out of a duplicate client's report. Its metrics still count."""
+        if (supply := call.report.supply) and self.is_duplicate_client(call.site, supply):
+            call.report.supply = None
+
+    def on_report(self, record: SiteRecord, _: Report) -> None:
+        """Takes up the supply in the site's latest report."""
+        supply, known = record.latest.supply, self._sites.get(record.name)
         if supply is None:
             return
         # A report from before the site's latest call must not undo what that call was granted.
-        if not seat or seat.supply.ledger != supply.ledger or supply.serial >= seat.supply.serial:
-            self._sites[site] = _SiteSupply(supply, at)
+        if (
+            not known
+            or known.supply.ledger != supply.ledger
+            or supply.serial >= known.supply.serial
+        ):
+            self._sites[record.name] = _SiteSupply(supply, record.latest.time)
             self.wake()
+
+    def set_downtimes(self, site: str, plans: list[Downtime]) -> None:
+        self.downtimes[site] = plans
+        self.wake()
 
     def forget(self, site: str) -> None:
         self._sites.pop(site, None)
@@ -135,14 +152,14 @@ class Coordinator:
                 answer.set_result(allocation)
         news = {}
         for site, allocation in allocations.items():
-            seat, essence = self._sites.get(site), _essence(allocation)
-            if seat and seat.supply.serial == allocation.serial and seat.pushed != essence:
-                seat.pushed, news[site] = essence, allocation
+            known, essence = self._sites.get(site), _essence(allocation)
+            if known and known.supply.serial == allocation.serial and known.pushed != essence:
+                known.pushed, news[site] = essence, allocation
         self._push(news)
 
     def _book(self, site: str, supply: Supply, allocation: Allocation) -> None:
-        if (seat := self._sites.get(site)) and any(grant.start for grant in allocation.grants):
-            seat.supply = _as_if_started(supply, allocation.grants)
+        if (known := self._sites.get(site)) and any(grant.start for grant in allocation.grants):
+            known.supply = _as_if_started(supply, allocation.grants)
 
     def _why_no_demand(self) -> str:
         return self.pause or ("the demand is too old" if self.demand else "no demand is known")

@@ -52,11 +52,11 @@ class Connections(set[Connection]):
             for connection in (each for each in silent if each.heard_at < began):
                 connection.close(GOING_AWAY, "a ping went unanswered")
 
-    def close_revoked(self, gate: Authenticator) -> None:
-        if gate.tokens is self._swept_for:  # each change makes a new dict
+    def close_revoked(self, auth: Authenticator) -> None:
+        if auth.tokens is self._swept_for:  # each change makes a new dict
             return
-        self._swept_for = gate.tokens
-        for connection in [each for each in self if gate.is_revoked(each.caller)]:
+        self._swept_for = auth.tokens
+        for connection in [each for each in self if auth.is_revoked(each.caller)]:
             log.info("closing a connection of the revoked token %s", connection.caller.name)
             self.discard(connection)
             connection.close(POLICY_VIOLATION, "the token was revoked")

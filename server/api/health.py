@@ -6,7 +6,7 @@ import time
 from tornado.web import RequestHandler
 
 from glideway.common.errors import StateError
-from glideway.server.service import Service
+from glideway.server.standby import Standby
 from glideway.server.storage.store import Store, StoreThread
 
 _REUSE_SECONDS, _TIMEOUT_SECONDS = 1, 5
@@ -36,9 +36,9 @@ class DiskProbe:
 
 
 class HealthHandler(RequestHandler):
-    def initialize(self, service: Service) -> None:
+    def initialize(self, standby: Standby) -> None:
         self.set_header("Cache-Control", "no-store")
-        self._role = "standby" if service.standby.pause else "active"
+        self._role = "standby" if standby.pause else "active"
 
     def get(self) -> None:
         self.finish({"role": self._role})
@@ -47,9 +47,9 @@ class HealthHandler(RequestHandler):
 
 
 class ReadyHandler(RequestHandler):
-    def initialize(self, service: Service, disk: DiskProbe) -> None:
+    def initialize(self, standby: Standby, disk: DiskProbe) -> None:
         self.set_header("Cache-Control", "no-store")
-        self._standby, self._disk = service.standby, disk
+        self._standby, self._disk = standby, disk
 
     async def get(self) -> None:
         cause = self._standby.pause

@@ -1,119 +1,117 @@
-"""Calls by POST: JSON-RPC, and the TPV metascheduler's route.
+"""The base of the HTTP handlers that need a token, and JSON-RPC by POST."""
 
-They bypass Tornado's RequestHandler, which costs as much as storing a report.
-"""
-
-import asyncio
 import logging
-import time
-from abc import ABC, abstractmethod
-from functools import lru_cache
+from collections.abc import Sequence
 from http import HTTPStatus
 from typing import Any
 
 import msgspec
-from tornado import httputil
+from tornado.http1connection import HTTP1Connection
+from tornado.web import HTTPError, RequestHandler, stream_request_body
 
 from glideway.common.errors import RpcError, StateError
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode
-from glideway.server.api import handler, jsonrpc
-from glideway.server.api.tpv import sorted_destinations
+from glideway.server.api import jsonrpc
+from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
-from glideway.server.service import Service
+from glideway.server.settings import Network
 
 log = logging.getLogger(__name__)
 BODY_SECONDS = 60
-_http_date = lru_cache(maxsize=1)(httputil.format_timestamp)
+_HTTP_STATUS: dict[int, int] = {
+    ErrorCode.UNAUTHORIZED: 401,
+    ErrorCode.FORBIDDEN: 403,
+    ErrorCode.INVALID_REQUEST: 413,
+    ErrorCode.INVALID_PARAMS: 422,
+    ErrorCode.TOO_FAST: 429,
+    ErrorCode.INTERNAL_ERROR: 500,
+    ErrorCode.UNAVAILABLE: 503,
+}
 
 
-class Post(httputil.HTTPMessageDelegate, ABC):
-    """One request. A stranger is refused before the body is read."""
+class GuardedHandler(RequestHandler):
+    """A handler that identifies its caller first. A subclass refuses by raising RpcError."""
 
-    def __init__(self, service: Service, request: httputil.HTTPServerRequest) -> None:
-        self.service, self.request = service, request
-        self._connection: Any = request.connection
-        self._body = bytearray()
-        self._deadline: asyncio.TimerHandle | None = None
+    auth: Authenticator
+    caller: Caller
 
-    @abstractmethod
-    def by_address(self, address: str) -> Caller | None:
-        """The caller without a token that this route lets in, if any."""
+    def initialize(self, **parts: object) -> None:
+        """Takes the parts that routes.py gives it as the attributes that the class declares."""
+        vars(self).update(parts)
 
-    @abstractmethod
-    async def answer(self, caller: Caller, body: bytes) -> bytes | None:
-        """The JSON to send, if any. Raises RpcError to refuse the request."""
+    async def prepare(self) -> None:
+        self.caller = await self.auth.identify(self.request, self.caller_without_token)
 
-    async def headers_received(self, *_: Any, **__: Any) -> None:
-        try:
-            self._caller = await handler.identify(self.request, self.service, self.by_address)
-            length = self.request.headers.get("Content-Length", "")
-            if length.isdecimal() and float(length) > MAX_MESSAGE_BYTES:
-                raise RpcError(ErrorCode.INVALID_REQUEST, "a message is limited to 1 MiB")
-        except (RpcError, StateError) as error:
-            status, headers, json = handler.refusal(error)
-            self._send(status, {**headers, "Connection": "close"}, json)  # the body stays unread
+    def caller_without_token(self, address: str) -> Caller | None:
+        """Returns the caller that this route lets in by its address alone, if there is one."""
+        return None
+
+    def write_error(self, status_code: int, **details: Any) -> None:
+        """Sends a refusal as a JSON-RPC error. A caller is never told our paths or exceptions."""
+        error = details.get("exc_info", (None, None))[1]
+        if error is None or isinstance(error, HTTPError):
+            super().write_error(status_code, **details)
             return
-        self._connection.set_max_body_size(MAX_MESSAGE_BYTES)
-        self._connection.set_body_timeout(None)  # Tornado's own would start a task
-        self._deadline = asyncio.get_running_loop().call_later(BODY_SECONDS, self._connection.close)
+        if isinstance(error, StateError):
+            error = RpcError(ErrorCode.UNAVAILABLE, jsonrpc.NO_DISK)
+        elif not isinstance(error, RpcError):
+            error = RpcError(ErrorCode.INTERNAL_ERROR, jsonrpc.SEE_LOG)
+        self.set_status(_HTTP_STATUS[error.code])
+        if error.code == ErrorCode.UNAUTHORIZED:
+            self.set_header("WWW-Authenticate", "Bearer")
+        self.send_json(msgspec.json.encode(jsonrpc.error_reply(error.code, str(error))))
+
+    def log_exception(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        # Tornado's own would log the URL, in which a careless caller may have put a secret.
+        if not isinstance(error, RpcError | StateError | HTTPError):
+            log.error("a request failed", exc_info=error)
+
+    def send_json(self, json: bytes) -> None:
+        self.set_header("Content-Type", "application/json")
+        self.finish(json)
+
+
+@stream_request_body
+class GuardedPost(GuardedHandler):
+    """A handler for a POST. It refuses a stranger or an oversized body before reading the body."""
+
+    body: bytearray | None = None  # None until the caller is let in
+
+    async def prepare(self) -> None:
+        await super().prepare()
+        length = self.request.headers.get("Content-Length", "")
+        if length.isdecimal() and float(length) > MAX_MESSAGE_BYTES:
+            raise RpcError(ErrorCode.INVALID_REQUEST, "a message is limited to 1 MiB")
+        connection = self.request.connection
+        assert isinstance(connection, HTTP1Connection)
+        connection.set_max_body_size(MAX_MESSAGE_BYTES)
+        connection.set_body_timeout(BODY_SECONDS)
+        self.body = bytearray()
 
     def data_received(self, chunk: bytes) -> None:
-        self._body += chunk
+        if self.body is not None:
+            self.body += chunk
 
-    def finish(self) -> None:
-        self.on_connection_close()
-        self._task = asyncio.create_task(self._reply())
-
-    def on_connection_close(self) -> None:
-        if self._deadline:
-            self._deadline.cancel()
-
-    async def _reply(self) -> None:
-        try:
-            reply = await self.answer(self._caller, bytes(self._body))
-        except RpcError as error:
-            self._send(*handler.refusal(error))
-        except Exception:
-            log.exception("a request failed")
-            self._send(*handler.refusal(RpcError(ErrorCode.INTERNAL_ERROR, jsonrpc.SEE_LOG)))
-        else:
-            self._send(HTTPStatus.OK if reply else HTTPStatus.NO_CONTENT, {}, reply)
-
-    def _send(self, status: HTTPStatus, more: dict[str, str], json: bytes | None) -> None:
-        headers = httputil.HTTPHeaders()
-        headers["Date"] = _http_date(int(time.time()))
-        if json:
-            headers["Content-Type"], headers["Content-Length"] = "application/json", str(len(json))
-        for name, value in more.items():
-            headers[name] = value
-        start = httputil.ResponseStartLine("", status.value, status.phrase)
-        self._connection.write_headers(start, headers, json)
-        self._connection.finish()
+    def write_error(self, status_code: int, **details: Any) -> None:
+        if self.body is None:  # with the body unread, the connection cannot be used again
+            self.set_header("Connection", "close")
+        super().write_error(status_code, **details)
 
 
-class RpcPost(Post):
-    def by_address(self, address: str) -> Caller | None:
-        rate = self.service.gate.rate_of_network(address, self.service.settings.pyglidein_addresses)
+class RpcPost(GuardedPost):
+    """JSON-RPC by POST, for pyglidein's clients and for sites whose proxy blocks WebSockets."""
+
+    methods: jsonrpc.Methods
+    without_token: jsonrpc.Methods
+    networks: Sequence[Network]  # from which pyglidein's clients call
+
+    def caller_without_token(self, address: str) -> Caller | None:
+        rate = self.auth.rate_of_network(address, self.networks)
         return Caller("site", "pyglidein", rate, pyglidein_only=True) if rate else None
 
-    async def answer(self, caller: Caller, body: bytes) -> bytes | None:
-        methods = self.service.pyglidein_methods if caller.pyglidein_only else self.service.methods
-        return await jsonrpc.respond(methods, caller, body)
-
-
-class ProcessDataPost(Post):
-    def by_address(self, address: str) -> Caller | None:
-        rate = self.service.gate.rate_of_network(address, self.service.settings.router_addresses)
-        return Caller("reader", "router", rate) if rate else None
-
-    async def answer(self, caller: Caller, body: bytes) -> bytes:
-        caller.require_reader()
-        caller.spend(jsonrpc.COSTS["rank"])
-        try:
-            names = sorted_destinations(self.service.router, body)
-        except (ValueError, RecursionError) as error:
-            raise RpcError(ErrorCode.INVALID_PARAMS, str(error)) from None
-        return msgspec.json.encode({"sorted_destinations": names})
-
-
-POSTS: dict[str, type[Post]] = {"jsonrpc": RpcPost, "process_data": ProcessDataPost}
+    async def post(self) -> None:
+        methods = self.without_token if self.caller.pyglidein_only else self.methods
+        if reply := await jsonrpc.respond(methods, self.caller, bytes(self.body or b"")):
+            self.send_json(reply)
+        else:
+            self.set_status(HTTPStatus.NO_CONTENT)

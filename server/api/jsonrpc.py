@@ -13,11 +13,7 @@ from typing import Any, Literal, TypeVar
 
 import jsonrpcserver
 import msgspec
-from jsonrpcserver.async_dispatcher import dispatch_request
-from jsonrpcserver.dispatcher import create_request, to_response
-from jsonrpcserver.methods import Method, Methods
-from jsonrpcserver.response import to_serializable
-from jsonrpcserver.result import Result
+from jsonrpcserver import Result
 
 from glideway.common.errors import RpcError, StateError
 from glideway.common.messages.calls import ErrorCode
@@ -26,6 +22,8 @@ from glideway.server.auth.caller import Caller
 
 log = logging.getLogger(__name__)
 P = TypeVar("P", bound=msgspec.Struct)
+Method = Callable[..., Awaitable[Result]]
+Methods = dict[str, Method]
 MAX_DEPTH = 32
 MAX_BATCH = 100
 COSTS = {"rank": 1 / 50}  # in calls; a router asks for every job
@@ -141,9 +139,13 @@ async def _answer(methods: Methods, caller: Caller, request: Any) -> object:
         caller.spend(COSTS.get(checked.method, 1))
     except RpcError as error:
         return error_reply(error.code, str(error), checked.id) if "id" in request else None
-    # The library's entry for whole messages would start a task for each call.
-    call, result = await dispatch_request(methods, caller, create_request(request))
-    return to_serializable(to_response(call, result)) if "id" in request else None
+    return await jsonrpcserver.async_dispatch_to_serializable(
+        request, methods, context=caller, deserializer=_as_it_is, validator=_as_it_is
+    )
+
+
+def _as_it_is(request: Any) -> Any:
+    return request
 
 
 def _failure(code: int, cause: str) -> Result:

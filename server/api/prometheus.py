@@ -15,7 +15,8 @@ from glideway.common import VERSION
 from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.report import Section
 from glideway.common.messages.status import SiteState, Status
-from glideway.server.api.handler import GuardedHandler
+from glideway.server.api.http import GuardedHandler
+from glideway.server.api.status import StatusMethods
 from glideway.server.sites.state import state_of
 from glideway.server.storage.store import SiteRecord, Store
 
@@ -25,6 +26,8 @@ _renderer = ThreadPoolExecutor(1, "metrics")  # one, so that scrapes cannot crow
 
 
 class MetricsHandler(GuardedHandler):
+    status: StatusMethods
+
     async def get(self) -> None:
         self.caller.require_reader()
         self.caller.spend()
@@ -41,12 +44,12 @@ class MetricsHandler(GuardedHandler):
 
     async def _families(self) -> Iterator[Metric]:
         """Copies what the event loop changes. The work is left to whoever iterates."""
-        service = self.service
-        stored = await service.store.run(_reports_stored)
-        status = await service.reading.status(self.caller, _NO_SITE)
+        source = self.status
+        stored = await source.store.run(Store.count_stored)
+        status = await source.status(self.caller, _NO_SITE)
         return chain(
-            _server_families(status, stored, len(service.connections)),
-            site_families(dict(service.intake.records), service.expected_sites(), status.time),
+            _server_families(status, stored, len(source.connections)),
+            site_families(source.sites.copy(), source.sites.expected(), status.time),
         )
 
 
@@ -80,13 +83,6 @@ def _server_families(status: Status, stored: int, connections: int) -> Iterator[
         if not demand.too_old:
             idle = sum(need.count for need in demand.needs)
             yield family("demand_idle_jobs", "The pool's idle jobs.", [({}, idle)])
-
-
-def _reports_stored(store: Store) -> int:
-    """Unlike the log's last position, this does not fall when all reports are pruned."""
-    with store.transaction() as database:
-        found = database.execute("SELECT seq FROM sqlite_sequence WHERE name = 'reports'")
-        return int((found.fetchone() or [0])[0])
 
 
 Labels = dict[str, str]

@@ -5,22 +5,21 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any
 
-from jsonrpcserver.methods import Methods
 from msgspec import Meta, Struct
 
 from glideway.common.errors import RpcError
-from glideway.common.messages.calls import ErrorCode, ReportCall
+from glideway.common.messages.calls import ErrorCode, NoParameters, ReportCall
 from glideway.common.messages.fields import MAX_NAME, Name, Text
-from glideway.common.messages.glideins import Demand, Need
+from glideway.common.messages.glideins import Need
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.report import QueueMetrics, Report, Section
-from glideway.server.api.jsonrpc import typed
+from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.auth.caller import Caller
 from glideway.server.settings import ServerSettings
-from glideway.server.sites.intake import Intake
+from glideway.server.sites.registry import Sites
 from glideway.server.sites.state import STALE_AFTER
 from glideway.server.storage.store import SiteRecord
 
@@ -53,42 +52,36 @@ class _Metrics(Struct, kw_only=True):
     max_idle_time: _Metric = None
 
 
-class _Monitoring(_Metrics):
+class Monitoring(_Metrics):
     """Its `timestamp` is ignored: the client's is off by its time zone."""
 
     uuid: Text
     metrics: _Metrics | None = None  # before 1.1 they sit beside `uuid`
 
 
-class _Nothing(Struct):
-    pass
+class PyglideinMethods:
+    def __init__(self, settings: ServerSettings, sites: Sites, coordinator: Coordinator) -> None:
+        self._sites, self._coordinator = sites, coordinator
+        self._clients = _Clients(sites.values(), settings.retention)
 
-
-def methods(
-    intake: Intake, settings: ServerSettings, current_demand: Callable[[], Demand | None]
-) -> Methods:
-    clients = _Clients(intake.records.values(), settings.retention)
-
-    async def get_state(caller: Caller, _: _Nothing) -> list[dict[str, Any]]:
-        demand = current_demand()
+    async def get_state(self, caller: Caller, _: NoParameters) -> list[dict[str, Any]]:
+        demand = self._coordinator.demand_to_serve()
         return _state(demand.needs) if demand else []
 
-    async def monitoring(caller: Caller, call: _Monitoring) -> str:
+    async def monitoring(self, caller: Caller, call: Monitoring) -> str:
         if caller.digest:
             problem = "`monitoring` takes no token; call it from one of `pyglidein_addresses`"
             raise RpcError(ErrorCode.FORBIDDEN, problem)
         site, now = _site_name(call.uuid), time.time()
-        report = _report(call.metrics or call, now, clients.admit(site, now))
-        await intake.accept(ReportCall(site, report))
+        report = _report(call.metrics or call, now, self._clients.admit(site, now))
+        await self._sites.accept(ReportCall(site, report))
         return ""
 
-    return {"get_state": typed(get_state, _Nothing), "monitoring": typed(monitoring, _Monitoring)}
 
-
-def waiting_glideins(records: Iterable[SiteRecord], now: float) -> list[tuple[float, int]]:
+def waiting_glideins(sites: Mapping[str, SiteRecord], now: float) -> list[tuple[float, int]]:
     """The average age and the count of the idle glideins of each client that is not silent."""
     waiting = []
-    for report in (each.latest for each in records if each.name.startswith(PYGLIDEIN_SITE)):
+    for report in (sites[name].latest for name in sites if name.startswith(PYGLIDEIN_SITE)):
         silence, glideins = max(0, now - report.time), report.total and report.total.glideins
         if glideins and glideins.idle and silence <= STALE_AFTER * report.interval:
             waiting.append(((glideins.avg_idle_time or 0) + silence, glideins.idle))

@@ -1,36 +1,56 @@
-"""The server's routes."""
+"""The table of the API's HTTP routes. Those of the pages are in dashboard/routes.py."""
 
 from typing import Any
 
-from tornado import httputil, web
+from tornado.httputil import HTTPServerRequest
+from tornado.routing import PathMatches, Rule
 
-from glideway.common.messages.calls import MAX_MESSAGE_BYTES
+from glideway.server.api.connections import Connections
 from glideway.server.api.health import DiskProbe, HealthHandler, ReadyHandler
-from glideway.server.api.http import POSTS
+from glideway.server.api.http import RpcPost
+from glideway.server.api.jsonrpc import Methods
+from glideway.server.api.methods import PYGLIDEIN_METHODS
 from glideway.server.api.prometheus import MetricsHandler
+from glideway.server.api.status import StatusMethods
+from glideway.server.api.tpv import ProcessDataPost
 from glideway.server.api.websocket import RpcSocket
-from glideway.server.dashboard.history import Histories
-from glideway.server.dashboard.routes import routes
-from glideway.server.service import Service
+from glideway.server.auth.authenticator import Authenticator
+from glideway.server.ranking.router import Router
+from glideway.server.settings import ServerSettings
+from glideway.server.standby import Standby
+from glideway.server.storage.store import StoreThread
 
 
-class Application(web.Application):
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        super().__init__(
-            [
-                (r"/jsonrpc/?", RpcSocket, {"service": service}),
-                (r"/metrics", MetricsHandler, {"service": service}),
-                (r"/health", HealthHandler, {"service": service}),
-                (r"/ready", ReadyHandler, {"service": service, "disk": DiskProbe(service.store)}),
-                *routes(service),
-            ],
-            histories=Histories(),
-            websocket_max_message_size=MAX_MESSAGE_BYTES,
-            log_function=lambda _: None,  # a careless caller may put a secret in a URL
-        )
+class _PostTo(PathMatches):
+    """Matches only a POST, since `/jsonrpc` has another handler for the WebSocket's GET."""
 
-    def find_handler(self, request: httputil.HTTPServerRequest, **more: Any) -> Any:
-        if request.method == "POST" and (post := POSTS.get(request.path.strip("/"))):
-            return post(self._service, request)
-        return super().find_handler(request, **more)
+    def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
+        return super().match(request) if request.method == "POST" else None
+
+
+def api_routes(
+    *,
+    settings: ServerSettings,
+    auth: Authenticator,
+    methods: Methods,
+    connections: Connections,
+    router: Router,
+    status: StatusMethods,
+    standby: Standby,
+    store: StoreThread,
+) -> list[Rule]:
+    """Returns the routes, each with its handler and the parts that the handler needs."""
+    rpc = {"auth": auth, "methods": methods}
+    pyglidein = {
+        "networks": settings.pyglidein_addresses,
+        "without_token": {name: methods[name] for name in PYGLIDEIN_METHODS},
+    }
+    tpv = {"auth": auth, "router": router, "networks": settings.router_addresses}
+    return [
+        Rule(_PostTo("/+jsonrpc/*"), RpcPost, rpc | pyglidein),
+        Rule(PathMatches("/jsonrpc/?"), RpcSocket, rpc | {"connections": connections}),
+        Rule(_PostTo("/+process_data/*"), ProcessDataPost, tpv),
+        Rule(PathMatches("/metrics"), MetricsHandler, {"auth": auth, "status": status}),
+        Rule(PathMatches("/health"), HealthHandler, {"standby": standby}),
+        Rule(PathMatches("/ready"), ReadyHandler, {"standby": standby, "disk": DiskProbe(store)}),
+    ]

@@ -1,10 +1,9 @@
 """The RPC methods that tell how things stand. They change nothing."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from jsonrpcserver.methods import Methods
 from msgspec import Raw
 
 from glideway.common.errors import RpcError
@@ -13,34 +12,25 @@ from glideway.common.messages.status import DemandStatus, SinkStatus, SiteStatus
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.api.connections import Connections
-from glideway.server.api.jsonrpc import typed
 from glideway.server.auth.caller import Caller
-from glideway.server.sites import state as sites
+from glideway.server.sites.registry import Sites
+from glideway.server.sites.state import status_of
 from glideway.server.sources.pool.demand import Pool
-from glideway.server.storage.store import SiteRecord, StoreThread
+from glideway.server.storage.store import StoreThread
 
 
 @dataclass
 class StatusMethods:
     store: StoreThread
-    records: Mapping[str, SiteRecord]
-    expected_sites: Callable[[], set[str]]
+    sites: Sites
     connections: Connections
     sinks: Callable[[], list[SinkStatus]]
     coordinator: Coordinator
     pool: Pool | None
 
-    @property
-    def table(self) -> Methods:
-        return {
-            "status": typed(self.status, StatusQuery),
-            "demand": typed(self.demand, NoParameters),
-            "history": typed(self.history, HistoryQuery),
-        }
-
     async def status(self, caller: Caller, query: StatusQuery) -> Status:
         now, connected = time.time(), self.connections.sites()
-        names = self.expected_sites() | self.records.keys()
+        names = self.sites.known()
         listed = [
             self._site(name, name in connected, now)
             for name in sorted(names if query.site is None else names & {query.site})
@@ -64,8 +54,8 @@ class StatusMethods:
         return await self.store.run(lambda s: s.history(query.site, query.since, query.limit))
 
     def _site(self, name: str, connected: bool, now: float) -> SiteStatus:
-        if record := self.records.get(name):
-            site = sites.status_of(record, now, connected)
+        if record := self.sites.get(name):
+            site = status_of(record, now, connected)
         else:
             site = SiteStatus(site=name, state="offline", cause="has never reported")
         if plans := self.coordinator.downtimes.get(name):

@@ -1,14 +1,20 @@
 """The request of the TPV metascheduler, in its present form and its earlier one."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, field
 
+from glideway.common.errors import RpcError
+from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.fields import Name, Text
 from glideway.common.messages.ranking import MAX_CANDIDATES, Datasets, JobQuery, Quantity, RankCall
+from glideway.server.api.http import GuardedPost
+from glideway.server.api.jsonrpc import COSTS
+from glideway.server.auth.caller import Caller
 from glideway.server.ranking.router import Router
-from glideway.server.settings import Location
+from glideway.server.settings import Location, Network
 
 _EARLIER_NAMES = {
     "static_objectstores_info": "objectstores",
@@ -44,6 +50,26 @@ class _Request(Struct):
     objectstores: dict[str, _Place] | None = None
     datasets: Datasets | None = None
     job_info: _JobInfo = field(default_factory=_JobInfo)
+
+
+class ProcessDataPost(GuardedPost):
+    """The route `/process_data`. A router in `router_addresses` needs no token."""
+
+    router: Router
+    networks: Sequence[Network]
+
+    def caller_without_token(self, address: str) -> Caller | None:
+        rate = self.auth.rate_of_network(address, self.networks)
+        return Caller("reader", "router", rate) if rate else None
+
+    def post(self) -> None:
+        self.caller.require_reader()
+        self.caller.spend(COSTS["rank"])
+        try:
+            names = sorted_destinations(self.router, bytes(self.body or b""))
+        except (ValueError, RecursionError) as error:
+            raise RpcError(ErrorCode.INVALID_PARAMS, str(error)) from None
+        self.send_json(msgspec.json.encode({"sorted_destinations": names}))
 
 
 def sorted_destinations(router: Router, body: bytes) -> list[str]:

@@ -10,10 +10,15 @@ from tornado.iostream import StreamClosedError
 from tornado.websocket import WebSocketClosedError, WebSocketHandler
 
 from glideway.server.api import jsonrpc
-from glideway.server.api.handler import GuardedHandler
+from glideway.server.api.connections import Connections
+from glideway.server.api.http import GuardedHandler
 
 
 class RpcSocket(GuardedHandler, WebSocketHandler):
+    """One open connection, over which a caller sends calls and a site is pushed allocations."""
+
+    methods: jsonrpc.Methods
+    connections: Connections
     _notice: asyncio.Future[None] | None = None
 
     def check_origin(self, origin: str) -> bool:
@@ -22,16 +27,16 @@ class RpcSocket(GuardedHandler, WebSocketHandler):
     def open(self, *_: Any, **__: Any) -> None:
         self.set_nodelay(True)
         self._note_life()
-        self.service.connections.add(self)
-        if self.service.gate.is_revoked(self.caller):  # during the handshake, so before the sweep
+        self.connections.add(self)
+        if self.auth.is_revoked(self.caller):  # during the handshake, so before the sweep
             self.close()
 
     async def on_message(self, message: str | bytes) -> None:
         # Tornado reads on only when this returns, so a peer that does not read stalls itself.
-        if self.service.gate.is_revoked(self.caller):
+        if self.auth.is_revoked(self.caller):
             return
         self.heard_at = math.inf  # no pong is read while we work
-        reply = await jsonrpc.respond(self.service.methods, self.caller, message)
+        reply = await jsonrpc.respond(self.methods, self.caller, message)
         self._note_life()
         if reply:
             with contextlib.suppress(WebSocketClosedError):
@@ -56,7 +61,7 @@ class RpcSocket(GuardedHandler, WebSocketHandler):
             self._notice.add_done_callback(lambda sent: sent.cancelled() or sent.exception())
 
     def on_close(self) -> None:
-        self.service.connections.discard(self)
+        self.connections.discard(self)
 
     def _note_life(self) -> None:
         self.heard_at = time.monotonic()

@@ -1,32 +1,66 @@
-"""Who is calling, and how fast they may."""
+"""Checks a request's origin and its token, and so tells who is calling."""
 
-from collections.abc import Iterable
-from functools import lru_cache
+import contextlib
+from collections.abc import Callable, Iterable
 from ipaddress import ip_address
+from urllib.parse import urlsplit
 
+from tornado.httputil import HTTPServerRequest
+
+from glideway.common.config.units import is_loopback
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode
 from glideway.server.auth import tokens
 from glideway.server.auth.caller import Caller
 from glideway.server.auth.rate_limit import RateLimit
 from glideway.server.auth.tokens import Token
-from glideway.server.settings import Network
+from glideway.server.settings import Network, ServerSettings
 from glideway.server.storage.store import Store, StoreThread
 
 
 class Authenticator:
-    """Knows the tokens, which `glideway token` changes from another process."""
+    """The valid tokens, and the rate limit of each caller.
 
-    def __init__(self, store: StoreThread, calls_per_second: float) -> None:
-        self._store, self._calls_per_second = store, calls_per_second
+    `glideway token` changes the tokens from another process, so each check first asks the
+    database whether they have changed.
+    """
+
+    def __init__(self, settings: ServerSettings, store: StoreThread) -> None:
+        self._settings, self._store = settings, store
         self._version: int | None = None
         self._rates: dict[str, RateLimit] = {}
-        self.tokens: dict[str, Token] = {}
+        self.tokens: dict[str, Token] = {}  # by digest; each change makes a new dict
 
-    async def refresh(self) -> None:
-        await self._store.run(self._reload)
+    async def identify(
+        self, request: HTTPServerRequest, without_token: Callable[[str], Caller | None]
+    ) -> Caller:
+        """Returns the caller of a request, or raises RpcError or StateError.
 
-    async def admit(self, authorization: str) -> Caller:
+        For a request that has no token, `without_token` may let the caller in by its address.
+        """
+        self.check_origin(request)
+        headers, address = request.headers, request.remote_ip or ""
+        if self._settings.no_auth:
+            return self.anyone(None if "Upgrade" in headers else address)
+        if "Authorization" not in headers and (caller := without_token(address)):
+            return caller
+        return await self.check_token(headers.get("Authorization", ""))
+
+    def check_origin(self, request: HTTPServerRequest) -> None:
+        """Refuses a request that someone else's web page made through a visitor's browser."""
+        settings = self._settings
+        if settings.no_auth and not is_loopback(request.host_name):  # DNS rebinding
+            raise RpcError(ErrorCode.FORBIDDEN, "under --no-auth, call localhost or 127.0.0.1")
+        origin = request.headers.get("Origin", "").lower()
+        if not origin or origin in (each.lower().rstrip("/") for each in settings.allowed_origins):
+            return
+        with contextlib.suppress(ValueError):
+            if urlsplit(origin).netloc == request.host.lower():
+                return
+        raise RpcError(ErrorCode.FORBIDDEN, "this origin is not in the server's `allowed_origins`")
+
+    async def check_token(self, authorization: str) -> Caller:
+        """Returns the holder of the token in an Authorization header, or raises RpcError."""
         scheme, _, secret = authorization.partition(" ")
         if scheme.lower() != "bearer":
             raise RpcError(ErrorCode.UNAUTHORIZED, "a token is needed; give it with --token-file")
@@ -38,16 +72,28 @@ class Authenticator:
         return Caller(token.role, token.name, self._rate(key), key)
 
     def anyone(self, address: str | None) -> Caller:
-        """For --no-auth: a rate for each address, or with None for this connection alone."""
-        rate = self._rate(address) if address else RateLimit(self._calls_per_second)
+        """Returns a caller who needs no token, as under --no-auth.
+
+        Callers of one address share a rate limit. With None, the caller has one of its own.
+        """
+        rate = self._rate(address) if address else RateLimit(self._settings.max_calls_per_second)
         return Caller("admin", "anyone", rate)
 
     def rate_of_network(self, address: str, networks: Iterable[Network]) -> RateLimit | None:
-        """For a caller without a token, if its network is listed."""
-        network = _network_of(address, tuple(networks))
-        return self._rate(network) if network else None
+        """Returns the rate limit that the address's network shares, or None if it is not listed."""
+        try:
+            host = ip_address(address)
+        except ValueError:
+            return None
+        host = getattr(host, "ipv4_mapped", None) or host
+        return next((self._rate(str(each)) for each in networks if host in each), None)
+
+    async def refresh(self) -> None:
+        """Reads the tokens again if they have changed."""
+        await self._store.run(self._reload)
 
     def site_names(self) -> set[str]:
+        """Returns the sites that have a token."""
         return {token.name for token in self.tokens.values() if token.role == "site"}
 
     def is_revoked(self, caller: Caller) -> bool:
@@ -55,19 +101,9 @@ class Authenticator:
 
     def _rate(self, key: str) -> RateLimit:
         if key not in self._rates:
-            self._rates[key] = RateLimit(self._calls_per_second)
+            self._rates[key] = RateLimit(self._settings.max_calls_per_second)
         return self._rates[key]
 
     def _reload(self, store: Store) -> None:
         if (version := tokens.version(store)) != self._version:
             self.tokens, self._version = tokens.by_digest(store), version
-
-
-@lru_cache(maxsize=1024)
-def _network_of(address: str, networks: tuple[Network, ...]) -> str | None:
-    try:
-        host = ip_address(address)
-    except ValueError:
-        return None
-    host = getattr(host, "ipv4_mapped", None) or host
-    return next((str(each) for each in networks if host in each), None)

@@ -1,6 +1,7 @@
 """What all pages share: who may see them, their headers, and signing in."""
 
 import logging
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
@@ -9,10 +10,16 @@ from tornado.web import Finish, HTTPError, RequestHandler
 
 from glideway.common.allocation import wording
 from glideway.common.errors import RpcError, StateError
-from glideway.server.api.handler import check_origin
+from glideway.server.api.status import StatusMethods
+from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
 from glideway.server.dashboard import charts
-from glideway.server.service import Service
+from glideway.server.dashboard.history import Histories
+from glideway.server.jobwatch.watched_jobs import WatchedJobs
+from glideway.server.ranking.router import Router
+from glideway.server.settings import ServerSettings
+from glideway.server.sites.registry import Sites
+from glideway.server.storage.store import StoreThread
 
 log = logging.getLogger(__name__)
 COOKIE = "glideway_token"
@@ -24,6 +31,21 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cache-Control": "no-store",
 }
+
+
+@dataclass(kw_only=True)
+class Dashboard:
+    """The parts of the server that the pages read."""
+
+    settings: ServerSettings
+    auth: Authenticator
+    status: StatusMethods
+    sites: Sites
+    router: Router
+    watched_jobs: WatchedJobs
+    page_store: StoreThread
+    archive_store: StoreThread  # for the charts of days and months, which take longer
+    histories: Histories = field(default_factory=Histories)
 
 
 class PageError(HTTPError):
@@ -39,8 +61,8 @@ def link(page: str, /, **query: object) -> str:
 
 
 class Template(RequestHandler):
-    def initialize(self, service: Service) -> None:
-        self.service = service
+    def initialize(self, dashboard: Dashboard) -> None:
+        self.dashboard = dashboard
 
     def set_default_headers(self) -> None:
         for name, value in _HEADERS.items():
@@ -75,13 +97,13 @@ class Template(RequestHandler):
 
     def check_origin(self) -> None:
         try:
-            check_origin(self.request, self.service.settings)
+            self.dashboard.auth.check_origin(self.request)
         except RpcError as error:
             raise PageError(403, str(error)) from None
 
     async def reader(self, authorization: str) -> Caller | None:
         try:
-            caller = await self.service.gate.admit(authorization)
+            caller = await self.dashboard.auth.check_token(authorization)
         except RpcError:
             return None
         return None if caller.role == "site" else caller
@@ -95,13 +117,13 @@ class Page(Template):
 
     async def prepare(self) -> None:
         self.check_origin()
-        settings, gate = self.service.settings, self.service.gate
+        settings, auth = self.dashboard.settings, self.dashboard.auth
         given = self.request.headers.get("Authorization") or f"Bearer {self.get_cookie(COOKIE)}"
         if caller := await self.reader(given):
             self.caller = caller
         elif settings.no_auth or settings.public_pages:
             # All strangers share one rate, so that they cannot crowd out the sites.
-            self.caller, self.trusted = gate.anyone("pages"), settings.no_auth
+            self.caller, self.trusted = auth.anyone("pages"), settings.no_auth
         else:
             self.set_status(401)
             await self.render("sign-in.html", problem=None)

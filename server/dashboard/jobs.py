@@ -18,8 +18,8 @@ _MB = 2**20
 class Job(Page):
     async def get(self) -> None:
         key = [self.get_query_argument(name, "", strip=False) for name in ("site", "cluster", "id")]
-        watched = self.service.watched_jobs
-        if not (found := await self.service.page_store.run(lambda s: watched.load(s, *key))):
+        watched = self.dashboard.watched_jobs
+        if not (found := await self.dashboard.page_store.run(lambda s: watched.load(s, *key))):
             raise PageError(404, "This job was not watched, or its samples are no longer kept.")
         job, samples = found
         await self.render(

@@ -57,7 +57,7 @@ class Overview(WithHistory):
         if survey:
             return survey
         started = time.thread_time()
-        status = await self.service.reading.status(self.caller, StatusQuery())
+        status = await self.dashboard.status.status(self.caller, StatusQuery())
         judged = triage.worst_first(status)
         troubled = sum(triage.is_trouble(problems) for _, problems in judged)
         survey = _Survey(status, judged, troubled, _totals(status.sites))

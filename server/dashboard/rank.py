@@ -25,19 +25,21 @@ class Rank(Page):
             walltime=self._field("walltime", parse_duration),
             datasets=[Dataset(self._field("store", str), data << 20)] if data else None,
         )
-        ranking = None if self._errors else self.service.router.answer(RankCall(job, dry_run=True))
+        ranking = (
+            None if self._errors else self.dashboard.router.answer(RankCall(job, dry_run=True))
+        )
         await self.render(
             "rank.html",
             given=lambda name: self.get_query_argument(name, ""),
             errors=self._errors,
-            stores=list(self.service.settings.object_stores),
+            stores=list(self.dashboard.settings.object_stores),
             ranking=ranking,
             most=_MOST_SHOWN,
             site_of=self._site_of,
         )
 
     def _site_of(self, name: str) -> str:
-        return place_of(name, self.service.settings.destinations)[0]
+        return place_of(name, self.dashboard.settings.destinations)[0]
 
     def _field(self, name: str, parse: Callable[[str], T]) -> T | None:
         try:

@@ -5,12 +5,11 @@ from typing import Any
 
 from tornado.web import StaticFileHandler
 
-from glideway.server.dashboard.base import SignIn
+from glideway.server.dashboard.base import Dashboard, SignIn
 from glideway.server.dashboard.jobs import Job
 from glideway.server.dashboard.overview import Overview
 from glideway.server.dashboard.rank import Rank
 from glideway.server.dashboard.site import Site
-from glideway.server.service import Service
 
 PAGES = {
     "/": Overview,
@@ -26,6 +25,6 @@ class _Static(StaticFileHandler):
         self.set_header("Cache-Control", "no-cache")  # asks again, so an upgrade shows at once
 
 
-def routes(service: Service) -> list[Any]:
+def page_routes(dashboard: Dashboard) -> list[Any]:
     static = (r"/static/([\w.-]+)", _Static, {"path": Path(__file__).with_name("static")})
-    return [*((path, page, {"service": service}) for path, page in PAGES.items()), static]
+    return [*((path, page, {"dashboard": dashboard}) for path, page in PAGES.items()), static]

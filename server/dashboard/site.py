@@ -8,7 +8,7 @@ from glideway.common.messages.status import SiteStatus
 from glideway.server.dashboard import charts
 from glideway.server.dashboard import problems as triage
 from glideway.server.dashboard.base import Page, PageError
-from glideway.server.dashboard.history import BINS, WAIT_LIMITS, Histories, History
+from glideway.server.dashboard.history import BINS, WAIT_LIMITS, History
 from glideway.server.storage.store import Store
 
 SPANS = {"hour": 3600, "day": 86400, "month": 30 * 86400}
@@ -38,13 +38,13 @@ class WithHistory(Page):
         self, spans: list[tuple[SiteStatus, float]], partition: str = ""
     ) -> list[History]:
         """In one trip to the thread, since each trip waits its turn on a busy server."""
-        cache: Histories = self.settings["histories"]
+        cache = self.dashboard.histories
 
         def read(store: Store) -> list[History]:
             return [cache.get(store, s.site, partition, scope_of(s), span) for s, span in spans]
 
         is_short = all(span <= LONGEST_TREND for _, span in spans)
-        thread = self.service.page_store if is_short else self.service.archive_store
+        thread = self.dashboard.page_store if is_short else self.dashboard.archive_store
         if thread.queued >= _MAX_QUEUED:
             raise PageError(503, "Too many charts are being drawn. Try again in a moment.")
         return await thread.run(read)
@@ -53,19 +53,19 @@ class WithHistory(Page):
 class Site(WithHistory):
     async def get(self) -> None:
         name = self.get_query_argument("name", "", strip=False)
-        status = await self.service.reading.status(self.caller, StatusQuery(name))
+        status = await self.dashboard.status.status(self.caller, StatusQuery(name))
         if not status.sites:
             raise PageError(404, f"No site is named {name[:200]}.")
         site, partition = status.sites[0], self.get_query_argument("partition", "", strip=False)
-        record = self.service.intake.records.get(name)
+        record = self.dashboard.sites.get(name)
         if partition and not (record and partition in record.partitions_seen):
             raise PageError(404, f"This site has no partition {partition[:200]}.")
         span = self.get_query_argument("span", "hour")
         if span not in SPANS:
             raise PageError(400, "The span is an hour, a day or a month.")
         (past,) = await self.histories([(site, SPANS[span])], partition)
-        watched = self.service.watched_jobs
-        jobs = await self.service.page_store.run(lambda store: watched.recent(store, name, 20))
+        watched = self.dashboard.watched_jobs
+        jobs = await self.dashboard.page_store.run(lambda store: watched.recent(store, name, 20))
         labels = {name: charts.duration if "time" in name else charts.number for name in TITLES}
         limits = list(map(charts.duration, WAIT_LIMITS))
         bands = [f"under {limits[0]}", *map(" to ".join, pairwise(limits)), f"over {limits[-1]}"]

@@ -13,7 +13,7 @@ from glideway.common.messages.report import Report
 from glideway.server.prediction.predictor import AMPLE, Budget, Predictor
 from glideway.server.settings import Destination
 from glideway.server.statistics.rules import place_of
-from glideway.server.storage.store import Store, StoreThread
+from glideway.server.storage.store import SiteRecord, Store, StoreThread
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +39,11 @@ class Predictors:
                 except (GlidewayError, ValueError) as error:
                     log.warning("the waits of %r are learnt anew: %s", site, error)
         self._count_bytes()
+
+    def on_report(self, record: SiteRecord, report: Report) -> None:
+        """Learns from a site's report, unless it came late: predictors learn in order of time."""
+        if record.latest.id == report.id:
+            self.observe(record.name, record.latest)
 
     def observe(self, site: str, report: Report) -> None:
         if report.total and report.total.jobs:

@@ -11,14 +11,14 @@ from glideway.common.messages.glideins import Downtime
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.ranking import Excluded, JobQuery, RankCall, Ranking
 from glideway.common.messages.statistics import Summary
-from glideway.server.auth.caller import Caller
 from glideway.server.ranking import facts, transfer
 from glideway.server.ranking.facts import JobRequest
 from glideway.server.ranking.loads import Loads
 from glideway.server.ranking.predictors import Place, Predictors
 from glideway.server.ranking.rule import UNKNOWN_RUN, Option, order
 from glideway.server.settings import Destination, Location, ServerSettings
-from glideway.server.sites import state as sites
+from glideway.server.sites.registry import Sites
+from glideway.server.sites.state import state_of
 from glideway.server.statistics.index import Statistics
 from glideway.server.statistics.rules import place_of
 from glideway.server.storage.store import SiteRecord
@@ -31,20 +31,14 @@ class Router:
     def __init__(
         self,
         settings: ServerSettings,
-        records: Mapping[str, SiteRecord],
+        sites: Sites,
         downtimes: Mapping[str, Sequence[Downtime]],
         statistics: Statistics,
         predictors: Predictors,
-        expected_sites: Callable[[], set[str]],
     ) -> None:
-        self._settings, self._records, self._downtimes = settings, records, downtimes
+        self._settings, self._sites, self._downtimes = settings, sites, downtimes
         self._statistics, self._predictors = statistics, predictors
-        self._expected_sites = expected_sites
         self._loads = Loads()
-
-    async def rank(self, caller: Caller, call: RankCall) -> Ranking:
-        caller.require_reader()
-        return self.answer(call)
 
     def answer(
         self,
@@ -58,7 +52,7 @@ class Router:
         datasets = call.job.datasets or []
         listed = datasets.values() if isinstance(datasets, dict) else datasets
         data = transfer.sources(listed, {**settings.object_stores, **(stores or {})})
-        options, excluded, expected = [], [], functools.cache(self._expected_sites)
+        options, excluded, expected = [], [], functools.cache(self._sites.expected)
         for name in dict.fromkeys(self._all() if call.candidates is None else call.candidates):
             found = self._look_up(name, question, expected, vouched=locations is not None)
             if isinstance(found, Excluded):
@@ -91,7 +85,7 @@ class Router:
     def _all(self) -> list[str]:
         destinations = self._settings.destinations
         mapped = {each.site for each in destinations.values()}
-        known = self._records.keys() | self._statistics.destinations()
+        known = self._sites.keys() | self._statistics.destinations()
         own = (name for name in known - mapped if not name.startswith(PYGLIDEIN_SITE))
         return sorted({*destinations, *own})
 
@@ -102,7 +96,7 @@ class Router:
         site, partition = place_of(name, self._settings.destinations)
         if (limit := destination.max_walltime) and question.walltime > limit:
             return Excluded(name, f"it allows jobs of {format_duration(limit)} at most")
-        if record := self._records.get(site):
+        if record := self._sites.get(site):
             found = self._reported(name, partition or "", record, question)
         elif destination.site or site in expected():
             return Excluded(name, f"offline: the site {site} has never reported")
@@ -123,7 +117,7 @@ class Router:
         self, name: str, partition: str, record: SiteRecord, question: JobRequest
     ) -> Option | Excluded:
         report = record.latest
-        state, cause = sites.state_of(report, question.now)
+        state, cause = state_of(report, question.now)
         if state == "offline":
             return Excluded(name, f"offline: {cause}")
         section = report.partitions.get(partition) if partition else report.total
@@ -158,7 +152,7 @@ class Router:
         """Where a destination's jobs are counted, and since when no report shows them."""
         site, partition = place_of(name, self._settings.destinations)
         partition = partition or ""
-        if not (record := self._records.get(site)):
+        if not (record := self._sites.get(site)):
             return (site, partition), now - _UNREPORTED_LOAD_SECONDS
         report = record.latest
         section = report.partitions.get(partition)

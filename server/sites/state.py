@@ -1,18 +1,34 @@
 """What a report does to a site's record, and what state that leaves it in. Pure functions."""
 
+from msgspec import inspect
 from msgspec.structs import replace
 
 from glideway.common.config.units import format_duration
 from glideway.common.messages.calls import ReportCall
-from glideway.common.messages.report import CLOCK_TOLERANCE, Report
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report, Section
 from glideway.common.messages.status import SiteState, SiteStatus
 from glideway.server.settings import ServerSettings
 from glideway.server.storage.store import SiteRecord
 
-SERIES_PER_SECTION = 34
 STALE_AFTER, OFFLINE_AFTER = 3, 10  # intervals
 _FAILURES_KEPT = 5
 _GRACE = 2  # seconds, for short intervals
+
+
+def _count_series(kind: inspect.Type) -> int:
+    """Returns how many numbers a type can hold outside lists, each of which becomes a series."""
+    match kind:
+        case inspect.IntType() | inspect.FloatType():
+            return 1
+        case inspect.UnionType(types=types):
+            return max(map(_count_series, types))
+        case inspect.StructType(fields=fields):
+            return sum(_count_series(f.type) for f in fields if f.name not in _ONCE_A_SITE)
+    return 0
+
+
+_ONCE_A_SITE = ("useful_share",)  # only the glideins of a site's total have these
+SERIES_PER_SECTION = _count_series(inspect.type_info(Section))
 
 
 def admit(
@@ -27,7 +43,9 @@ def admit(
 
     known = before.partitions_seen if before else {}
     seen = {name: at for name, at in known.items() if now - at < settings.retention}
-    room = (settings.max_series_per_site - 1) // SERIES_PER_SECTION - 1  # beside the total's
+    room = (
+        settings.max_series_per_site - len(_ONCE_A_SITE)
+    ) // SERIES_PER_SECTION - 1  # less total
     partitions = {}
     for name, section in report.partitions.items():
         if name in seen or len(seen) < room:

@@ -152,6 +152,12 @@ class Store:
             (last,) = database.execute("SELECT max(position) FROM reports").fetchone()
             return last or 0
 
+    def count_stored(self) -> int:
+        """Returns how many reports were ever stored, those that have been pruned included."""
+        with self.transaction() as database:
+            found = database.execute("SELECT seq FROM sqlite_sequence WHERE name = 'reports'")
+            return int((found.fetchone() or [0])[0])
+
     def cursor(self, sink: str) -> int:
         """The position up to which a sink has everything."""
         with self.transaction() as database:

@@ -5,7 +5,6 @@ import pytest
 from tornado.httpclient import HTTPRequest
 from tornado.websocket import websocket_connect
 
-from glideway.server.api.routes import Application
 from glideway.server.auth import tokens
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
@@ -36,7 +35,7 @@ def service(io_loop, server_settings):
 
 @pytest.fixture
 def app(service):
-    return Application(service)
+    return service.application()
 
 
 @pytest.fixture

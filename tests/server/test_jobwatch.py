@@ -105,10 +105,12 @@ def test_only_so_many_get_series_in_a_day(store, monkeypatch):
 @pytest.mark.gen_test(timeout=60)
 async def test_a_report_brings_samples_to_the_store_and_the_log(service, store):
     sent = report(time=NOW, watched=[trace(10)])
-    await service.accept(msgspec.convert(msgspec.to_builtins(ReportCall("s", sent)), ReportCall))
+    await service.sites.accept(
+        msgspec.convert(msgspec.to_builtins(ReportCall("s", sent)), ReportCall)
+    )
     assert [job.id for job in service.watched_jobs.recent(store, "s", 9)] == ["7"]
     assert store.reports_after(0, 1)[0].report.watched == [trace(10)]
-    assert service.intake.records["s"].latest.watched == []
+    assert service.sites["s"].latest.watched == []
 
 
 @pytest.mark.parametrize("file", ["storage-schemas.conf", "storage-aggregation.conf"])

@@ -11,7 +11,6 @@ from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode, ReportC
 from glideway.server.api import connections, http
 from glideway.server.auth import tokens
 from glideway.server.auth.rate_limit import RateLimit
-from glideway.server.sites import intake
 from glideway.server.storage.store import Store
 from tests.builders import report, request
 
@@ -99,8 +98,8 @@ async def test_a_slow_call_is_not_taken_for_silence(peer, service, monkeypatch):
         await asyncio.sleep(0.8)
         return await accept(call)
 
-    accept = service.intake.accept
-    monkeypatch.setattr(service.intake, "accept", slowly)
+    accept = service.sites.accept
+    monkeypatch.setattr(service.sites, "accept", slowly)
     monkeypatch.setattr(connections, "SILENCE_SECONDS", 0.3)
     link = await peer("cedar").connect()
     sweeping = asyncio.create_task(service.connections.close_dead())
@@ -196,17 +195,22 @@ async def test_a_crowd_of_sites_shares_commits(service, monkeypatch):
         return append(store, entries, now)
 
     def send(site):
-        return asyncio.create_task(service.accept(ReportCall(site, report())))
+        return asyncio.create_task(service.sites.accept(ReportCall(site, report())))
 
-    await asyncio.gather(*(send(f"site{number}") for number in range(10)))
     monkeypatch.setattr(Store, "append", counted)
-    monkeypatch.setattr(intake, "_PAUSE_PER_SITE", 0.2)
-    monkeypatch.setattr(intake, "_LONGEST_PAUSE", 1)
-    await send("a")
-    second = send("b")
-    await asyncio.sleep(0.05)
-    await asyncio.gather(second, send("c"))
-    assert groups == [1, 2]
+    await asyncio.gather(*map(send, ["a", "b", "c", "a"]))
+    assert groups == [3, 1]
+
+
+async def test_subscribers_hear_of_each_new_report_and_of_a_forgotten_site(service):
+    heard, first, late = [], report(time=time.time()), report(time=time.time() - 600)
+    service.sites.reported.subscribe(lambda record, sent: heard.append((record.latest.id, sent.id)))
+    service.sites.forgotten.subscribe(heard.append)
+    for each in (first, first, late):
+        await service.sites.accept(ReportCall("cedar", each))
+    await service.sites.forget("cedar")
+    assert heard == [(first.id, first.id), (first.id, late.id), "cedar"]
+    assert "cedar" not in service.sites
 
 
 async def test_a_full_disk_acknowledges_nothing(peer, monkeypatch):

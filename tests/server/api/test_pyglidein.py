@@ -1,5 +1,6 @@
 import json
 import re
+import time
 from ipaddress import ip_network
 
 import msgspec
@@ -37,7 +38,7 @@ def monitoring(uuid="ice@login.org", **metrics):
 
 
 def series(service):
-    return dict(pyglidein_gauges("py", SITE, service.intake.records[SITE].latest))
+    return dict(pyglidein_gauges("py", SITE, service.sites[SITE].latest))
 
 
 @allowed
@@ -49,9 +50,8 @@ async def test_get_state_shows_all_demand_with_one_row_a_size(peer, service):
         Need(Shape(os="el9"), 1),
         Need(Shape(8, 10, 10, os="el 9"), 5),
     ]
-    demands = [Demand(0, needs), None]
-    service.pyglidein_methods = pyglidein.methods(service.intake, service.settings, demands.pop)
     assert (await peer().ask(request("get_state")))["result"] == []
+    service.coordinator.set_demand(Demand(time.time(), needs))
     assert (await peer().ask(request("get_state")))["result"] == [
         {"cpus": 2, "memory": 4000, "disk": 100, "gpus": 1, "os": "el9", "count": 7},
         {"cpus": 1, "memory": 2000, "disk": 10000, "gpus": 0, "os": None, "count": 2},
@@ -82,8 +82,8 @@ async def test_monitoring_is_stored_and_keeps_pyglideins_paths(peer, service, st
     assert (status["site"], status["state"]) == (SITE, "online")
     assert status["total"]["glideins"]["running"] == 7
 
-    records = [*store.sites(), SiteRecord("cedar", store.sites()[0].latest)]
-    heard = records[0].latest.time
+    [stored] = store.sites()
+    records, heard = {SITE: stored, "cedar": SiteRecord("cedar", stored.latest)}, stored.latest.time
     assert pyglidein.waiting_glideins(records, heard + 10) == [(pytest.approx(40), 4)]
     assert pyglidein.waiting_glideins(records, heard + 901) == []
 
@@ -107,7 +107,7 @@ async def test_an_allowed_address_can_do_nothing_else(peer, service):
         await peer().connect()
     assert (await peer(Authorization="Bearer old").post(monitoring())).code == 401
     assert "error" in await peer("cedar").ask(monitoring())
-    assert service.intake.records == {}
+    assert service.sites == {}
 
 
 @configured(pyglidein_addresses=[ip_network("192.0.2.0/24")])
@@ -123,7 +123,7 @@ async def test_clients_and_partitions_are_bounded(peer, service, monkeypatch):
     wide = monitoring("a", glideins_idle={f"p{number}": 1 for number in range(33)})
     for call in (wide, monitoring("@."), monitoring("a" * 200), request("monitoring")):
         assert (await peer().ask(call))["error"]["code"] == ErrorCode.INVALID_PARAMS
-    assert sorted(service.intake.records) == ["pyglidein:a", "pyglidein:b"]
+    assert sorted(service.sites) == ["pyglidein:a", "pyglidein:b"]
 
 
 values = st.none() | st.floats(allow_nan=False, allow_infinity=False) | st.text() | st.just("nan")
@@ -140,9 +140,10 @@ def test_any_metric_gives_a_valid_report_and_plain_paths(metric):
 def test_addresses_are_read_as_networks(tmp_path):
     file = tmp_path / "server.toml"
     file.write_text(f"pyglidein_addresses = {json.dumps(['192.0.2.7', '2001:db8::/32'])}")
-    networks, gate = load(ServerSettings, file).pyglidein_addresses, Authenticator(None, 1)
+    settings = load(ServerSettings, file)
+    networks, auth = settings.pyglidein_addresses, Authenticator(settings, None)
     hosts = ["192.0.2.7", "::ffff:192.0.2.7", "2001:db8::1", "192.0.2.8", ""]
-    assert [bool(gate.rate_of_network(host, networks)) for host in hosts] == [1, 1, 1, 0, 0]
+    assert [bool(auth.rate_of_network(host, networks)) for host in hosts] == [1, 1, 1, 0, 0]
 
 
 @pytest.mark.parametrize(

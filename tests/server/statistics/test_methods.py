@@ -119,16 +119,16 @@ async def test_the_window_slides_by_day(admin, service, server_settings, store):
     old = {"end_time": now - 80 * DAY, "run_time": 9000}
     await call(admin, "add_jobs", jobs=[job(1, **old), job(2, "gone", **old), job(3)])
     await import_rows(admin, imported("theirs", "elm"))
-    await service.keeper.slide(service.store, now + 9 * DAY)
+    await service.statistics_store.slide(service.store, now + 9 * DAY)
     assert sum((await counts(admin, destination="cedar")).values()) == 3
 
-    await service.keeper.slide(service.store, now + 12 * DAY)
+    await service.statistics_store.slide(service.store, now + 12 * DAY)
     for statistics in (service.statistics, StatisticsStore(server_settings, store).statistics):
         assert statistics.summaries("bwa") == {"cedar": Summary(1, 10, 10, 100, 100)}
         assert (statistics.summaries("gone"), statistics.typical_run("gone")) == ({}, None)
         assert statistics.overall("elm").count == 500
 
-    await service.keeper.slide(service.store, now + 92 * DAY)
+    await service.statistics_store.slide(service.store, now + 92 * DAY)
     assert (await call(admin, "stats"))["destinations"] == []
     assert service.statistics.overall("cedar") is service.statistics.overall("elm") is None
 
@@ -143,7 +143,7 @@ async def test_tools_past_a_limit_count_in_the_total_until_there_is_room(
     assert "only in its total" in note
     assert (await call(admin, "stats"))["notes"] == [note]
     assert (len(await counts(admin)), service.statistics.overall("cedar").count) == (2, 3)
-    await service.keeper.slide(service.store, time.time() + 12 * DAY)
+    await service.statistics_store.slide(service.store, time.time() + 12 * DAY)
     await call(admin, "add_jobs", jobs=[job(4, "c")])
     assert await counts(admin) == {("cedar", "c"): 1}
 
@@ -154,7 +154,7 @@ async def test_destinations_days_and_ids_are_bounded(admin, service, monkeypatch
     monkeypatch.setattr(transaction, "MAX_JOB_IDS", 2)
     jobs = [job(days, end_time=time.time() - days * DAY) for days in (30, 20, 10)]
     await call(admin, "add_jobs", jobs=[*jobs, job(1, destination="elm")])
-    await service.keeper.slide(service.store, time.time())
+    await service.statistics_store.slide(service.store, time.time())
     assert await counts(admin) == {("cedar", "bwa"): 2}
     assert len((await call(admin, "stats"))["notes"]) == 2
     assert (await call(admin, "add_jobs", jobs=jobs))["repeated"] == 1

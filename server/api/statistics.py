@@ -4,8 +4,6 @@ import time
 from collections.abc import Iterator, Mapping
 from itertools import islice
 
-from jsonrpcserver.methods import Methods
-
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.names import PYGLIDEIN_SITE
@@ -20,9 +18,9 @@ from glideway.common.messages.statistics import (
     StatsRow,
     TimesImport,
 )
-from glideway.server.api.jsonrpc import typed
 from glideway.server.auth.caller import Caller
 from glideway.server.settings import ServerSettings
+from glideway.server.sites.registry import Sites
 from glideway.server.statistics.index import ALL
 from glideway.server.statistics.rules import place_of, state_of
 from glideway.server.statistics.store import StatisticsStore
@@ -34,23 +32,18 @@ class StatisticsMethods:
     def __init__(
         self,
         settings: ServerSettings,
-        keeper: StatisticsStore,
+        statistics: StatisticsStore,
         store: StoreThread,
-        records: Mapping[str, SiteRecord],
+        sites: Sites,
     ) -> None:
-        self._settings, self._keeper, self._store, self._records = settings, keeper, store, records
+        self._settings, self._statistics = settings, statistics
+        self._store, self._sites = store, sites
         self._upload: TimesImport | None = None  # the rows so far
-        self.table: Methods = {
-            "stats": typed(self.stats, StatsQuery),
-            "add_jobs": typed(self.add_jobs, JobsCall),
-            "import_times": typed(self.import_times, TimesImport),
-            "import_queue": typed(self.import_queue, QueueImport),
-        }
 
     async def stats(self, caller: Caller, query: StatsQuery) -> Stats:
         if caller.pyglidein_only or not self._may_read(caller, query.destination):
             raise RpcError(ErrorCode.FORBIDDEN, "a site's token reads only its own destinations")
-        records = dict(self._records)
+        records = self._sites.copy()
         return await self._store.run(lambda store: self._page(store, caller, query, records))
 
     async def add_jobs(self, caller: Caller, call: JobsCall) -> JobsReceipt:
@@ -62,7 +55,7 @@ class StatisticsMethods:
                 raise RpcError(ErrorCode.FORBIDDEN, f"{problem}; see the server's `destinations`")
 
         def add(store: Store) -> JobsReceipt:
-            with self._keeper.editing(store, time.time()) as edit:
+            with self._statistics.editing(store, time.time()) as edit:
                 return edit.add_jobs(call.jobs)
 
         return await self._store.run(add)
@@ -79,7 +72,7 @@ class StatisticsMethods:
 
     async def import_queue(self, caller: Caller, call: QueueImport) -> None:
         caller.require_admin()
-        await self._store.run(lambda store: self._keeper.import_queue(store, call, time.time()))
+        await self._store.run(lambda store: self._statistics.import_queue(store, call, time.time()))
 
     def _continued(self, part: TimesImport) -> TimesImport:
         if part.offset + len(part.rows) > part.total:
@@ -98,7 +91,7 @@ class StatisticsMethods:
         if len({destination for destination, _ in rows}) > MAX_IMPORTED_DESTINATIONS:
             problem = f"an import holds at most {MAX_IMPORTED_DESTINATIONS:,} destinations"
             raise RpcError(ErrorCode.INVALID_PARAMS, problem)
-        self._keeper.import_times(store, rows.values(), time.time())
+        self._statistics.import_times(store, rows.values(), time.time())
 
     def _may_read(self, caller: Caller, destination: str | None) -> bool:
         if destination is None:
@@ -112,7 +105,7 @@ class StatisticsMethods:
         with store.transaction() as database:
             tables = Tables(database)
             sites = (site for site in records if not site.startswith(PYGLIDEIN_SITE))
-            queues = self._keeper.statistics.queues
+            queues = self._statistics.statistics.queues
             known = {*tables.destinations(), *sites, *self._settings.destinations, *queues}
             names = {
                 name
@@ -147,7 +140,7 @@ class StatisticsMethods:
                 yield from tables.tools(name, last_tool, query.tool)
             elif name > last_name and (not query.tool or any(tables.tools(name, ALL, query.tool))):
                 site, partition = place_of(name, self._settings.destinations)
-                imported = self._keeper.statistics.imported_queue(name)
+                imported = self._statistics.statistics.imported_queue(name)
                 state = state_of(name, records.get(site), partition, imported, now)
                 state.all_tools = tables.all_tools(name)
                 yield state

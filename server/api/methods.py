@@ -1,0 +1,51 @@
+"""The table of all JSON-RPC methods. docs/reference/protocol.md describes each."""
+
+from glideway.common.messages import calls
+from glideway.common.messages.glideins import AllocationCall
+from glideway.common.messages.ranking import RankCall
+from glideway.common.messages.statistics import JobsCall, QueueImport, StatsQuery, TimesImport
+from glideway.server.api.glideins import GlideinMethods
+from glideway.server.api.jsonrpc import Methods, typed
+from glideway.server.api.pyglidein import Monitoring, PyglideinMethods
+from glideway.server.api.ranking import RankMethods
+from glideway.server.api.sites import SiteMethods
+from glideway.server.api.statistics import StatisticsMethods
+from glideway.server.api.status import StatusMethods
+from glideway.server.standby import Standby
+
+PYGLIDEIN_METHODS = ("get_state", "monitoring")  # all that a caller without a token may call
+
+
+def method_table(
+    sites: SiteMethods,
+    status: StatusMethods,
+    glideins: GlideinMethods,
+    ranking: RankMethods,
+    statistics: StatisticsMethods,
+    pyglidein: PyglideinMethods,
+    standby: Standby,
+) -> Methods:
+    """Returns each method's name, with its handler and the type of its parameters.
+
+    A handler first checks that the caller's role allows the call.
+    """
+    return {
+        "hello": typed(sites.hello, calls.Hello),
+        "report": typed(sites.report, calls.ReportCall),
+        "forget": typed(sites.forget, calls.SiteCall),
+        "status": typed(status.status, calls.StatusQuery),
+        "demand": typed(status.demand, calls.NoParameters),
+        "history": typed(status.history, calls.HistoryQuery),
+        "allocation": typed(glideins.allocation, AllocationCall),
+        "set_demand": typed(glideins.set_demand, calls.DemandCall),
+        "drain": typed(glideins.drain, calls.DrainCall),
+        "undrain": typed(glideins.undrain, calls.SiteCall),
+        "rank": typed(ranking.rank, RankCall),
+        "stats": typed(statistics.stats, StatsQuery),
+        "add_jobs": typed(statistics.add_jobs, JobsCall),
+        "import_times": typed(statistics.import_times, TimesImport),
+        "import_queue": typed(statistics.import_queue, QueueImport),
+        "promote": typed(standby.promote, calls.NoParameters),
+        "get_state": typed(pyglidein.get_state, calls.NoParameters),
+        "monitoring": typed(pyglidein.monitoring, Monitoring),
+    }

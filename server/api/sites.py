@@ -1,0 +1,47 @@
+"""The RPC methods by which a site connects and reports, and an admin removes it."""
+
+import time
+from dataclasses import dataclass
+
+from glideway.common import VERSION
+from glideway.common.config.loader import suggest
+from glideway.common.errors import RpcError
+from glideway.common.messages.calls import (
+    PROTOCOL,
+    ErrorCode,
+    Hello,
+    Receipt,
+    ReportCall,
+    SiteCall,
+    Welcome,
+)
+from glideway.server.auth.caller import Caller
+from glideway.server.sites.registry import Sites
+from glideway.server.standby import Standby
+
+
+@dataclass
+class SiteMethods:
+    sites: Sites
+    standby: Standby
+
+    async def hello(self, caller: Caller, hello: Hello) -> Welcome:
+        if hello.site is not None:
+            caller.require_site(hello.site)
+        return Welcome(PROTOCOL, time.time(), VERSION, standby=bool(self.standby.pause))
+
+    async def report(self, caller: Caller, call: ReportCall) -> Receipt:
+        caller.require_site(call.site)
+        return await self.sites.accept(call)
+
+    async def forget(self, caller: Caller, call: SiteCall) -> None:
+        caller.require_admin()
+        require_known(self.sites, call.site)
+        await self.sites.forget(call.site)
+
+
+def require_known(sites: Sites, name: str) -> None:
+    """Refuses a name that no site has, so that an admin's typing error does not pass unseen."""
+    if name not in (known := sites.known()):
+        hint = suggest(name, known) if 0 < len(known) < 100 else "see `glideway status`"
+        raise RpcError(ErrorCode.INVALID_PARAMS, f"no site is named {name!r}; {hint}")
