@@ -33,7 +33,7 @@ def row(place, task):
 class Commands(StandIn):
     """Each transaction is a call. A job's id is its task's place in the cluster's list."""
 
-    lacks = frozenset({"commands", "arrays", "machines", "other users", "dependent", "error"})
+    lacks = frozenset({"commands", "arrays", "several nodes", "other users", "dependent", "error"})
     directive = "module load python"
     _frozen = False
     _written = False
