@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Literal
 
 import msgspec
-from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 
 from glideway.common.errors import RpcError
+from glideway.common.http import HttpClient, HttpError
 from glideway.common.messages.calls import ErrorCode, NoParameters
 from glideway.common.retry import ErrorLatch
 from glideway.server.auth.caller import Caller
@@ -66,13 +66,9 @@ async def role_of(server: str) -> str | None:
     # an expired one would make a live server look dead, and both would allocate.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-    client = AsyncHTTPClient(force_instance=True, max_body_size=4096)
+    client = HttpClient(timeout=_TIMEOUT_SECONDS, max_reply_bytes=4096, tls=tls)
     try:
-        reply = await client.fetch(
-            url, ssl_options=tls, follow_redirects=False, request_timeout=_TIMEOUT_SECONDS
-        )
-        return msgspec.json.decode(reply.body, type=Health).role
-    except (OSError, ValueError, RecursionError, HTTPClientError):
+        reply = await client.request_async("GET", url)
+        return msgspec.json.decode(reply.body, type=Health).role if reply.status == 200 else None
+    except (HttpError, ValueError, RecursionError):
         return None
-    finally:
-        client.close()

@@ -1,8 +1,7 @@
 """The RPC methods that feed and read the statistics."""
 
 import time
-from collections.abc import Iterator, Mapping
-from itertools import islice
+from collections.abc import Mapping
 
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode
@@ -15,13 +14,12 @@ from glideway.common.messages.statistics import (
     QueueImport,
     Stats,
     StatsQuery,
-    StatsRow,
     TimesImport,
 )
 from glideway.server.auth.caller import Caller
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.registry import Sites
-from glideway.server.statistics.index import ALL
+from glideway.server.statistics.paging import read_page
 from glideway.server.statistics.rules import place_of, state_of
 from glideway.server.statistics.store import StatisticsStore
 from glideway.server.statistics.tables import Tables
@@ -101,47 +99,16 @@ class StatisticsMethods:
     def _page(
         self, store: Store, caller: Caller, query: StatsQuery, records: Mapping[str, SiteRecord]
     ) -> Stats:
-        page = Stats(time.time(), self._settings.statistics_window, [], [])
+        now, settings, statistics = time.time(), self._settings, self._statistics.statistics
+
+        def describe(name: str) -> DestinationState:
+            site, partition = place_of(name, settings.destinations)
+            imported = statistics.imported_queue(name)
+            return state_of(name, records.get(site), partition, imported, now)
+
         with store.transaction() as database:
             tables = Tables(database)
             sites = (site for site in records if not site.startswith(PYGLIDEIN_SITE))
-            queues = self._statistics.statistics.queues
-            known = {*tables.destinations(), *sites, *self._settings.destinations, *queues}
-            names = {
-                name
-                for name in known
-                if query.destination in (None, name) and self._may_read(caller, name)
-            }
-            entries = self._entries(tables, sorted(names), query, records, page.time)
-            for entry in islice(entries, query.limit):
-                if isinstance(entry, StatsRow):
-                    page.tools.append(entry)
-                else:
-                    page.destinations.append(entry)
-                page.next = entry.destination, entry.tool if isinstance(entry, StatsRow) else ALL
-            if next(entries, None) is None:
-                page.next = None
-            if query.after is None:
-                page.notes = [text for at, text in tables.notes() if at == ALL or at in names]
-        return page
-
-    def _entries(
-        self,
-        tables: Tables,
-        names: list[str],
-        query: StatsQuery,
-        records: Mapping[str, SiteRecord],
-        now: float,
-    ) -> Iterator[DestinationState | StatsRow]:
-        """Each destination, and then its tools. With a tool, only the destinations that ran it."""
-        last_name, last_tool = query.after or (ALL, ALL)
-        for name in names:
-            if name == last_name:
-                yield from tables.tools(name, last_tool, query.tool)
-            elif name > last_name and (not query.tool or any(tables.tools(name, ALL, query.tool))):
-                site, partition = place_of(name, self._settings.destinations)
-                imported = self._statistics.statistics.imported_queue(name)
-                state = state_of(name, records.get(site), partition, imported, now)
-                state.all_tools = tables.all_tools(name)
-                yield state
-                yield from tables.tools(name, ALL, query.tool)
+            known = {*tables.destinations(), *sites, *settings.destinations, *statistics.queues}
+            readable = [name for name in known if self._may_read(caller, name)]
+            return read_page(tables, query, readable, describe, now, settings.statistics_window)
