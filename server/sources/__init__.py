@@ -1,1 +1,1 @@
-"""What the server reads on its own account, beside the reports of our clients."""
+"""What the server fetches itself: the pool's demand, and reports in Pulsar's queues."""

@@ -14,10 +14,11 @@ import pytest
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.base import Account
 from glideway.client.schedulers.htcondor import query as htcondor_query
-from glideway.client.schedulers.htcondor.adapter import HTCondor, Question
-from glideway.client.schedulers.htcondor.settings import HTCondorSettings
+from glideway.client.schedulers.htcondor.adapter import HTCondor, HTCondorSettings
+from glideway.client.schedulers.htcondor.messages import ReadRequest
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import SchedulerError
+from glideway.common.htcondor import queries
 from glideway.common.messages.report import Amount, Resources
 from glideway.common.runner import Runner
 from tests.support import eventually, glideway_json
@@ -147,7 +148,7 @@ def test_the_history_scan_is_bounded_and_says_so(pool, monkeypatch):
     since = read().time
     pool.remove(pool.submit(count=5))
     monkeypatch.setattr(htcondor_query, "HISTORY_ADS", 3)
-    history = htcondor_query.read_history(Question("history", since=since))
+    history = htcondor_query.read_history(ReadRequest("history", since=since))
     assert len(history.jobs) == 3
     assert "only the last 3" in history.notes[0]
 
@@ -179,8 +180,8 @@ def test_a_queue_too_varied_to_group_is_read_in_pages(pool, monkeypatch):
     pool.submit("request_memory = 1$(Process)", count=9)
     pool.submit("hold = true", count=5)
     grouped = read().jobs
-    monkeypatch.setattr(htcondor_query, "PAGE_ADS", 4)
-    paged = htcondor_query.read_queue(Question("queue")).jobs
+    monkeypatch.setattr(queries, "PAGE_ADS", 4)
+    paged = htcondor_query.read_queue(ReadRequest("queue")).jobs
     assert (len(grouped), len({job.id for job in paged})) == (10, 14)
     assert states(paged) == states(grouped) == {"idle": 9, "held": 5}
 

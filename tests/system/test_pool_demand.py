@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from glideway.common.errors import SchedulerError
+from glideway.common.htcondor import queries
 from glideway.common.messages.glideins import Shape
 from glideway.server.settings import ServerSettings
 from glideway.server.sources.pool import query
@@ -30,8 +31,8 @@ def counts(answer):
 
 
 def read_queue():
-    [location] = query.read_census(COLLECTOR).schedds
-    return query.read_queue(location, constraint(ServerSettings()))
+    [address] = query.read_pool_state(COLLECTOR).schedds
+    return query.read_queue(address, constraint(ServerSettings()))
 
 
 def test_idle_jobs_are_grouped_by_shape_and_an_emptied_queue_is_no_demand(pool):
@@ -54,9 +55,9 @@ def test_idle_jobs_are_grouped_by_shape_and_an_emptied_queue_is_no_demand(pool):
 @pytest.mark.parametrize("grouped", [True, False])
 def test_requests_may_be_expressions_and_a_bad_job_spoils_nothing(pool, monkeypatch, grouped):
     if grouped:
-        monkeypatch.delattr(query, "_singles")
+        monkeypatch.delattr(query, "single_jobs")
     else:
-        monkeypatch.setattr(query, "PAGE_ADS", 2)
+        monkeypatch.setattr(queries, "PAGE_ADS", 2)
     disk = "request_disk = 1024"
     pool.submit(disk, "+Base = 100 * ($(Process) + 1)", "+Twice = MY.Base * 2",
                 "request_memory = Twice", count=2)  # fmt: skip
@@ -73,8 +74,8 @@ def test_requests_may_be_expressions_and_a_bad_job_spoils_nothing(pool, monkeypa
 
 @pytest.mark.parametrize("page", [1000, 3])
 def test_the_age_is_that_of_the_oldest_job_also_where_each_has_its_own(pool, monkeypatch, page):
-    monkeypatch.setattr(query, "PAGE_ADS", page)
-    monkeypatch.delattr(query, "_singles")
+    monkeypatch.setattr(queries, "PAGE_ADS", page)
+    monkeypatch.delattr(query, "single_jobs")
     cluster, start = pool.submit(*SMALL, count=4), int(time.time())
     for number in range(4):
         since = start - 5000 + 1000 * number

@@ -1,86 +1,54 @@
-"""HTCondor, through its bindings. They run in child processes, which can be ended if they hang."""
+"""The HTCondor adapter. The bindings run in its child processes, query.py and change.py."""
 
 import os
-import re
 import shutil
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Literal, TypeVar
-
-import msgspec
-from msgspec import Struct
+from dataclasses import dataclass
+from typing import TypeVar
 
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import make_log_dir, ours, writing_to
 from glideway.client.schedulers.htcondor.description import describe, script, script_file
-from glideway.client.schedulers.htcondor.settings import HTCondorSettings
+from glideway.client.schedulers.htcondor.messages import (
+    DEFAULT_PARTITION,
+    ChangeRequest,
+    ChangeResult,
+    JobList,
+    ReadRequest,
+    Topic,
+)
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.errors import RejectedError, SchedulerError
+from glideway.common.htcondor import child
 
-DEFAULT_PARTITION = "default"
-QUERY_COMMAND = (sys.executable, "-P", "-m", "glideway.client.schedulers.htcondor.query")
-CHANGE_COMMAND = (sys.executable, "-P", "-m", "glideway.client.schedulers.htcondor.change")
+QUERY_COMMAND = child.module_command("glideway.client.schedulers.htcondor.query")
+CHANGE_COMMAND = child.module_command("glideway.client.schedulers.htcondor.change")
 CONFIG_FILES = ("/etc/condor/condor_config", "/usr/local/etc/condor_config")
 
-# Of the settings that the environment can override, only these find a daemon or let us in.
-_FOREIGN_OVERRIDE = re.compile(
-    r"_CONDOR_(?!(TOOL[._])?(SEC_|AUTH_SSL_|KERBEROS_|SCITOKENS_|TRUST_DOMAIN|UID_DOMAIN|NETWORK_"
-    r"|ENABLE_IPV|CONDOR_HOST|COLLECTOR_HOST|SCHEDD_(HOST|NAME|(SUPER_)?ADDRESS_FILE)))",
-    re.IGNORECASE,
-)
-
-Topic = Literal["queue", "history", "slots"]
+T = TypeVar("T")
 
 
-class Question(Struct):
-    """For the child process in query.py."""
+@dataclass(frozen=True)
+class HTCondorSettings:
+    """The table [htcondor] of a site's settings."""
 
-    topic: Topic
     schedd: str | None = None
     collector: str | None = None
     partition_attribute: str | None = None
-    account: str = ""
-    since: float = 0
-    tool_attribute: str | None = None
-    machine_attribute: str | None = None
-    in_detail: bool = False
-
-
-class Listing(Struct):
-    """Jobs of the queue or of the history. The `array_id` of each is its cluster."""
-
-    jobs: list[Job]
-    cluster_sizes: dict[str, int] = {}  # as submitted; 1 where unlisted
-    time: float = 0
-    notes: list[str] = []
-
-
-class Change(Struct):
-    """For the child process in change.py: a description to submit, or else jobs to remove."""
-
-    where: Question
-    description: str = ""
-    tags: dict[str, str] = {}  # by job id
-    only_pending: bool = True
-
-
-class Outcome(Struct):
-    cluster: str = ""
-    refusal: str | None = None
-
-
-Answer = TypeVar("Answer")
+    machine_attribute: str | None = None  # None means the same as `partition_attribute`
 
 
 class HTCondor(Scheduler):
+    """Reads one schedd and the slots of its pool, and submits glideins to that schedd."""
+
     settings_class = HTCondorSettings
     options: HTCondorSettings
     shares_files = False
-    # A line each: the child's command, its request, jobs, nodes, and the key words of its errors.
+    # In order: the child's command, its request, jobs, nodes, and the key words of its errors.
     vocabulary = """
         python python3 P m glideway client schedulers htcondor query change
         topic queue history slots schedd collector account since in_detail partition_attribute
@@ -96,7 +64,7 @@ class HTCondor(Scheduler):
 
     @classmethod
     def installed(cls) -> bool:
-        """The bindings come with Glideway, so they prove nothing."""
+        """Looks for `condor_q` or a configuration file, since the bindings come with Glideway."""
         if shutil.which("condor_q"):
             return True
         named = os.environ.get("CONDOR_CONFIG")
@@ -114,7 +82,7 @@ class HTCondor(Scheduler):
     def _read(self, ended_since: float | None, in_detail: bool) -> Snapshot:
         with ThreadPoolExecutor(1) as background:
             slots = background.submit(self._ask, "slots", list[Node], in_detail=in_detail)
-            queue = self._ask("queue", Listing, in_detail=in_detail)
+            queue = self._ask("queue", JobList, in_detail=in_detail)
         snapshot = Snapshot(
             time=queue.time, jobs=queue.jobs, nodes=None, partitions={DEFAULT_PARTITION: True}
         )
@@ -130,16 +98,16 @@ class HTCondor(Scheduler):
         return f"{self._describe(launch)}\n# {script_file(launch)}\n{script(launch)}"
 
     def submit(self, launch: Launch) -> str:
-        change = Change(self._question("queue"), self._describe(launch))
+        change = ChangeRequest(self._request("queue"), self._describe(launch))
         make_log_dir(launch)
         file = script_file(launch)
         with writing_to(file):
             file.touch(0o700)
             file.write_bytes(script(launch).encode())
-        outcome = self._change("HTCondor's submission", change)
-        if outcome.refusal is not None:
-            raise RejectedError(f"HTCondor queued nothing: {' '.join(outcome.refusal.split())}")
-        return outcome.cluster
+        result = self._change("HTCondor's submission", change)
+        if result.refusal is not None:
+            raise RejectedError(f"HTCondor queued nothing: {' '.join(result.refusal.split())}")
+        return result.cluster
 
     def cancel_pending(self, jobs: Sequence[Job]) -> None:
         self._remove(jobs, only_pending=True)
@@ -148,56 +116,45 @@ class HTCondor(Scheduler):
         self._remove(jobs, only_pending=False)
 
     def _remove(self, jobs: Sequence[Job], only_pending: bool) -> None:
-        """A reading lists glideins one by one, so each id names exactly one."""
+        """Removes glideins by id. A reading never groups them, so each id names exactly one."""
         if tags := {job.id: job.label for job in ours(jobs)}:
-            change = Change(self._question("queue"), tags=tags, only_pending=only_pending)
+            change = ChangeRequest(self._request("queue"), tags=tags, only_pending=only_pending)
             self._change("HTCondor's removal", change)
 
     def _describe(self, launch: Launch) -> str:
         return describe(launch, self.options.partition_attribute)
 
-    def _history(self, since: float) -> Listing:
+    def _history(self, since: float) -> JobList:
         try:
-            return self._ask("history", Listing, since)
+            return self._ask("history", JobList, since)
         except SchedulerError as error:
-            return Listing([], notes=[f"`submitted` may miss jobs that have ended: {error}"])
+            return JobList([], notes=[f"`submitted` may miss jobs that have ended: {error}"])
 
-    def _question(self, topic: Topic, since: float = 0, in_detail: bool = False) -> Question:
+    def _request(self, topic: Topic, since: float = 0, in_detail: bool = False) -> ReadRequest:
         site, tool = self.options, self.settings.tool_attribute
         where = site.schedd, site.collector, site.partition_attribute
-        return Question(
+        return ReadRequest(
             topic, *where, self.account.name, since, tool, site.machine_attribute, in_detail
         )
 
     def _ask(
-        self, topic: Topic, kind: type[Answer], since: float = 0, in_detail: bool = False
-    ) -> Answer:
-        question = msgspec.json.encode(self._question(topic, since, in_detail)).decode()
-        return self._run(f"HTCondor's {topic} query", [*QUERY_COMMAND, question], kind)
+        self, topic: Topic, answer_type: type[T], since: float = 0, in_detail: bool = False
+    ) -> T:
+        request, name = self._request(topic, since, in_detail), f"HTCondor's {topic} query"
+        return child.ask(
+            self.runner, QUERY_COMMAND, request, answer_type, name=name, as_argument=True
+        )
 
-    def _change(self, name: str, change: Change) -> Outcome:
-        return self._run(name, CHANGE_COMMAND, Outcome, msgspec.json.encode(change).decode())
-
-    def _run(
-        self, name: str, command: Sequence[str], kind: type[Answer], stdin: str = ""
-    ) -> Answer:
-        try:
-            output = self.runner.run(
-                command,
-                unset=tuple(filter(_FOREIGN_OVERRIDE.match, os.environ)),
-                name=name,
-                stdin=stdin,
-            )
-            return msgspec.json.decode(output, type=kind)
-        except msgspec.DecodeError as error:
-            raise SchedulerError(f"{name} gave a cut-off or garbled answer ({error})") from None
+    def _change(self, name: str, change: ChangeRequest) -> ChangeResult:
+        return child.ask(self.runner, CHANGE_COMMAND, change, ChangeResult, name=name)
 
 
-def with_ended(queue: Listing, history: Listing) -> list[Job]:
-    """The queue, and the ended jobs that bring each cluster to the size it was submitted with.
+def with_ended(queue: JobList, history: JobList) -> list[Job]:
+    """The queue's jobs, plus as many ended ones as bring each cluster to its submitted size.
 
-    A job that ends between the two queries is in both, and a group of the queue does not name
-    its members. So the cluster's size decides, and the latest to end are the ones left out.
+    A job that ends between the two queries is in both answers, and ids cannot show that, since a
+    group in the queue does not name its members. So where a cluster would grow past its size,
+    the jobs that ended last are left out.
     """
     sizes = history.cluster_sizes | queue.cluster_sizes
     jobs = [job for job in queue.jobs if job.state is not State.ENDED]
@@ -212,14 +169,14 @@ def with_ended(queue: Listing, history: Listing) -> list[Job]:
             jobs.append(job)
     examples = {job.array_id: job for job in queue.jobs + jobs}
     return jobs + [
-        _long_gone(job, missing)
+        _ended_earlier(job, missing)
         for cluster, job in examples.items()
         if (missing := sizes.get(cluster, 1) - listed[cluster]) > 0
     ]
 
 
-def _long_gone(sibling: Job, count: int) -> Job:
-    """Only to be counted: how and when they ran is not known."""
+def _ended_earlier(sibling: Job, count: int) -> Job:
+    """A placeholder that counts the jobs of a cluster that are in neither answer."""
     return Job(
         id=f"{sibling.array_id}.ended",
         array_id=sibling.array_id,

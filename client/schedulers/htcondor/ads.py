@@ -1,15 +1,16 @@
-"""What HTCondor's ads mean. Users write most of a job's ad, so no value is taken on trust."""
+"""Turns HTCondor's job ads into jobs, and its slot ads into nodes."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
-from classad2 import ClassAd, ClassAdException, ExprTree
+from classad2 import ClassAd
 
-from glideway.client.schedulers.htcondor.adapter import DEFAULT_PARTITION, Question
-from glideway.client.snapshot import Job, Node, State
-from glideway.common.messages.fields import MAX_NAME
+from glideway.client.monitoring.machine_report import add_up
+from glideway.client.schedulers.htcondor.messages import DEFAULT_PARTITION, ReadRequest
+from glideway.client.snapshot import Job, Node, NodeUsage, State
+from glideway.common.htcondor.values import as_number, flag, literal, number, text, timestamp, value
+from glideway.common.messages.fields import MAX_COUNT, MAX_NAME
+from glideway.common.messages.machine_report import Amounts
 from glideway.common.messages.report import Resources
 
 JOB_ATTRIBUTES = [
@@ -17,7 +18,7 @@ JOB_ATTRIBUTES = [
     *("JobStatus", "HoldReasonCode", "QDate", "EnteredCurrentStatus", "DeferralTime"),
     *("RequestCpus", "RequestMemory", "RequestGpus", "MaxRuntime"),
 ]
-# Not asked of other users' jobs, whose groups they would break up.
+# Read only of our own jobs. They differ from job to job, so they would split others' groups.
 OWN_ATTRIBUTES = ["Cmd", "JobCurrentStartDate"]
 ENDED_ATTRIBUTES = [
     *("ProcId", "JobFinishedHookDone", "LastJobStatus", "LastVacateTime", "CompletionDate"),
@@ -28,6 +29,11 @@ SLOT_ATTRIBUTES = [
     *("State", "Start", "Draining", "Offline"),
     *("Cpus", "Memory", "Gpus", "TotalSlotCpus", "TotalSlotMemory", "TotalSlotGpus"),
 ]
+# Attributes of a slot, in the order of the fields of Amounts.
+_SIZE = ("Cpus", "Memory", "Disk")
+_WHOLE_SIZE = ("TotalSlotCpus", "TotalSlotMemory", "TotalSlotDisk")
+_USE = ("CpusUsage", "ResidentSetSize", "DiskUsage")
+SLOT_USAGE_ATTRIBUTES = [*SLOT_ATTRIBUTES, "Activity", "Disk", "TotalSlotDisk", *_USE]
 
 _STATES = {
     1: State.IDLE,
@@ -42,49 +48,26 @@ _COMPLETED = 4
 _SPOOLING = 16
 _SUBMIT_HOST_UNIVERSES = (7, 12)  # scheduler and local
 _MAX_AMOUNT = {"Cpus": 10**6, "Memory": 10**9, "Gpus": 10**6}
-_MAX_TIME = 10**11
 _MAX_WALLTIME = 10**9
 _VACANT_STATES = ("Unclaimed", "Backfill", "Owner", "Drained")
 _CLOSED_STATES = ("Owner", "Drained")
+_IN_KILOBYTES = ("Disk", "TotalSlotDisk", "ResidentSetSize", "DiskUsage")
 
 
-def value(ad: ClassAd, name: str) -> Any:
-    """An attribute, evaluated. None if it is absent, or is text in another encoding than UTF-8."""
-    try:
-        found = ad[name]
-        return found.eval(ad) if isinstance(found, ExprTree) else found
-    except (KeyError, ValueError, OverflowError, ClassAdException):
-        return None
-
-
-def number(ad: ClassAd, name: str, default: int = 0, limit: int = _MAX_TIME) -> int:
-    found = value(ad, name)
-    # Not isinstance: `undefined`, `error` and booleans are all ints to Python.
-    return math.ceil(found) if type(found) in (int, float) and 0 <= found <= limit else default
-
-
-def text(ad: ClassAd, name: str) -> str:
-    found = value(ad, name)
-    return found if isinstance(found, str) else ""
-
-
-def flag(ad: ClassAd, name: str) -> bool:
-    return value(ad, name) is True
-
-
-def partition(ad: ClassAd, attribute: str | None) -> str:
+def _partition(ad: ClassAd, attribute: str | None) -> str:
     name = _as_text(ad, attribute) if attribute else ""
     return name if 0 < len(name) <= MAX_NAME else DEFAULT_PARTITION
 
 
-def parse_job(ad: ClassAd, job_id: str, now: float, question: Question) -> Job:
+def parse_job(ad: ClassAd, job_id: str, now: float, request: ReadRequest) -> Job:
+    """The job that an ad describes. `now` is the time on the schedd's clock."""
     state = _STATES.get(number(ad, "JobStatus"), State.UNKNOWN)
-    submitted_at = number(ad, "QDate", int(now))
+    submitted_at = timestamp(ad, "QDate", int(now))
     job = Job(
         id=job_id,
         array_id=job_id.partition(".")[0],
         state=state,
-        partitions=(partition(ad, question.partition_attribute),),
+        partitions=(_partition(ad, request.partition_attribute),),
         submitted_at=submitted_at,
         cpus=0,
         walltime=number(ad, "MaxRuntime", limit=_MAX_WALLTIME),
@@ -92,29 +75,31 @@ def parse_job(ad: ClassAd, job_id: str, now: float, question: Question) -> Job:
     if state is State.HELD and number(ad, "HoldReasonCode") == _SPOOLING:
         job.state = State.IDLE
     if job.state is State.IDLE:
-        start = number(ad, "DeferralTime")
+        start = timestamp(ad, "DeferralTime")
         if start > now:
             job.state = State.HELD
         else:
-            job.eligible_at = min(now, max(start, number(ad, "EnteredCurrentStatus", submitted_at)))
+            idle_since = timestamp(ad, "EnteredCurrentStatus", submitted_at)
+            job.eligible_at = min(now, max(start, idle_since))
     if state is State.RUNNING:
-        job.started_at = number(ad, "JobCurrentStartDate") or number(ad, "EnteredCurrentStatus")
+        started_at = timestamp(ad, "JobCurrentStartDate")
+        job.started_at = started_at or timestamp(ad, "EnteredCurrentStatus")
     if number(ad, "JobUniverse") not in _SUBMIT_HOST_UNIVERSES:
         job.cpus, job.memory_mb, job.gpus = _amounts(ad, "Request")
         job.cpus = job.cpus or 1
-    if question.account and text(ad, "Owner") == question.account:
+    if request.account and text(ad, "Owner") == request.account:
         job.own, job.label = True, text(ad, "GlidewayTag") or _program(ad)
     return job
 
 
 def add_ending(job: Job, ad: ClassAd, tool_attribute: str | None) -> None:
-    """From an ended job's own ad. One that was removed while it waited finished no run."""
+    """Fills in how and when a job ended. One that was removed while it waited gets no start."""
     before = number(ad, "LastJobStatus")
-    completed = _COMPLETED in (number(ad, "JobStatus"), before)  # perhaps kept, then removed
+    completed = _COMPLETED in (number(ad, "JobStatus"), before)  # it may be removed afterwards
     job.state, job.started_at = State.ENDED, 0
-    job.ended_at = number(ad, "CompletionDate") or number(ad, "EnteredCurrentStatus")
+    job.ended_at = timestamp(ad, "CompletionDate") or timestamp(ad, "EnteredCurrentStatus")
     if completed or _STATES.get(before) is State.RUNNING:
-        job.started_at = number(ad, "JobCurrentStartDate")
+        job.started_at = timestamp(ad, "JobCurrentStartDate")
         job.eligible_at = _waited_since(ad, job)
     exited = completed and not flag(ad, "ExitBySignal")
     job.succeeded = exited and number(ad, "ExitCode", default=1) == 0
@@ -125,9 +110,9 @@ def add_ending(job: Job, ad: ClassAd, tool_attribute: str | None) -> None:
 
 
 def _waited_since(ad: ClassAd, job: Job) -> float:
-    """For a job that started. HTCondor keeps no time of a release."""
-    deferred_to = min(number(ad, "DeferralTime"), job.started_at)
-    evicted_at = number(ad, "LastVacateTime")  # a removal sets it too
+    """When a started job began to wait. Includes holds, as HTCondor keeps no time of release."""
+    deferred_to = min(timestamp(ad, "DeferralTime"), job.started_at)
+    evicted_at = timestamp(ad, "LastVacateTime")  # a removal sets it too
     return max(job.submitted_at, deferred_to, evicted_at if evicted_at < job.started_at else 0)
 
 
@@ -141,18 +126,18 @@ def _as_text(ad: ClassAd, name: str) -> str:
 
 
 def parse_slots(ads: Iterable[ClassAd], partition_attribute: str | None) -> list[Node]:
-    """One node a machine; one for each partition, where a machine's slots differ in that."""
+    """One node for each machine, or one for each partition that the machine's slots are in."""
     machines = defaultdict(list)
     for ad in ads:
         # Dynamic and backfill slots use resources that another slot already advertises.
         if not flag(ad, "DynamicSlot") and not flag(ad, "BackfillSlot"):
-            machines[place(ad, partition_attribute)].append(ad)
+            machines[_place(ad, partition_attribute)].append(ad)
     return [_node(machine, group, slots) for (machine, group), slots in machines.items()]
 
 
-def place(slot: ClassAd, attribute: str | None) -> tuple[str, str]:
+def _place(slot: ClassAd, attribute: str | None) -> tuple[str, str]:
     """A slot's machine and partition."""
-    return (text(slot, "Machine") or text(slot, "Name")).lower(), partition(slot, attribute)
+    return (text(slot, "Machine") or text(slot, "Name")).lower(), _partition(slot, attribute)
 
 
 def _node(machine: str, group: str, slots: list[ClassAd]) -> Node:
@@ -172,12 +157,12 @@ def _is_open(slot: ClassAd) -> bool:
         text(slot, "State") in _CLOSED_STATES
         or flag(slot, "Draining")
         or flag(slot, "Offline")
-        or slot.get("Start") is False  # unevaluated: an expression depends on the job
+        or literal(slot, "Start") is False  # unevaluated: an expression depends on the job
     )
 
 
 def _slot_size(slot: ClassAd) -> list[int]:
-    """The plain amounts of a partitionable slot are only what is left of it."""
+    """A slot's whole size. In a partitionable slot, `Cpus` and the like are only what is left."""
     return _amounts(slot, "TotalSlot" if flag(slot, "PartitionableSlot") else "")
 
 
@@ -187,3 +172,49 @@ def _amounts(ad: ClassAd, prefix: str = "") -> list[int]:
 
 def _sum(amounts: Iterable[list[int]]) -> Resources:
     return Resources(*map(sum, zip(*amounts, strict=True)))
+
+
+def parse_slots_with_usage(slots: Iterable[ClassAd], attribute: str | None) -> list[Node]:
+    """The nodes, with what jobs reserve and use. Needs the dynamic slots, which tell that."""
+    machines = defaultdict(list)
+    for slot in slots:
+        if not flag(slot, "BackfillSlot"):  # it uses what another slot advertises
+            machines[_place(slot, attribute)].append(slot)
+    nodes = []
+    for members in machines.values():
+        for node in parse_slots(members, attribute):  # none, if its parent slot has left
+            node.usage = _usage(members)
+            nodes.append(node)
+    return nodes
+
+
+def _usage(slots: list[ClassAd]) -> NodeUsage:
+    claimed = [
+        slot
+        for slot in slots
+        if text(slot, "State") in ("Claimed", "Preempting") and not flag(slot, "PartitionableSlot")
+    ]
+    return NodeUsage(
+        claimed=bool(claimed),
+        total=add_up(
+            _usage_amounts(slot, _WHOLE_SIZE if flag(slot, "PartitionableSlot") else _SIZE)
+            for slot in slots
+            if not flag(slot, "DynamicSlot")
+        ),
+        reserved=add_up(_usage_amounts(slot, _SIZE) for slot in claimed),
+        used=add_up(_usage_amounts(slot, _USE) for slot in claimed if _has_job(slot)),
+    )
+
+
+def _has_job(slot: ClassAd) -> bool:
+    return text(slot, "Activity") != "Idle"
+
+
+def _usage_amounts(slot: ClassAd, names: tuple[str, str, str]) -> Amounts:
+    return Amounts(*(_usage_amount(slot, name) for name in names))
+
+
+def _usage_amount(slot: ClassAd, name: str) -> float | None:
+    if (found := as_number(value(slot, name), MAX_COUNT)) is None:
+        return None
+    return float(found / 1024 if name in _IN_KILOBYTES else found)

@@ -1,4 +1,4 @@
-"""The submit description of a launch."""
+"""Writes the submit description and the script for a launch of glideins."""
 
 import re
 from collections.abc import Iterator
@@ -13,15 +13,16 @@ _SIZE = (
     "request_disk = {disk_mb}M",
     "request_gpus = {gpus}",
 )
-# Only this form is taken: a `queue`, an `if` or a continued line could undo what follows it.
+# A site's lines must be `key = value`: a `queue`, an `if` or a continued line could undo ours.
 _ASSIGNMENT = re.compile(r"\s*(\+?[A-Za-z_][\w.]*)\s*=\s*(.*?)(?<!\\)", re.ASCII)
-# Commands and attributes that are ours to set, as `_plain` spells them.
+# Commands and attributes that the site may not set, as `_plain` spells them.
 _RESERVED = re.compile(
     r"glidewaytag|executable|cmd|transferexecutable|initialdir|iwd|output|out|stdout"
     r"|outputdestination|transferout(put.*)?|shouldtransferfiles|whentotransferoutput"
     r"|onexit(remove|hold)|(job)?maxretries|retryuntil|(success)?checkpointexitcode|numjobstarts"
     r"|successexitcode|periodicrelease|leave(job)?inqueue|max(idle|materialize)|(job)?materialize.*"
 )
+# Commands whose value from the site is joined to ours.
 _MERGED = ("requirements", "periodicremove", "transferinputfiles", "transferinput")
 
 
@@ -34,7 +35,7 @@ def script(launch: Launch) -> str:
 
 
 def describe(launch: Launch, partition_attribute: str | None) -> str:
-    """Defaults, then the site's lines, then ours: the last assignment counts."""
+    """The submit description: defaults, the site's lines, then ours. Later lines win."""
     lines = ["universe = vanilla", "getenv = false", "notification = never"]
     lines.append("stream_output = true")  # else a removed or evicted job leaves no log
     if partition_attribute and launch.queue:
@@ -80,12 +81,13 @@ def _site_assignments(launch: Launch) -> Iterator[tuple[str, str]]:
             match = _ASSIGNMENT.fullmatch(line)
             if not match or match[1].lower() == "queue":
                 raise RejectedError(
-                    f"HTCondor cannot take {line!r} of `{setting}`; write `key = value`"
+                    f"`{setting}` has the line {line!r}; for HTCondor, write each as `key = value`"
                 )
             yield match[1], match[2]
 
 
 def _plain(key: str) -> str:
+    """A key in lower case without prefix or underscores, so that its spellings compare equal."""
     return re.sub(r"^\+|^my\.|_", "", key.lower())
 
 
@@ -96,7 +98,11 @@ def _input(path: Path) -> str:
 
 
 def _literal(value: object) -> str:
+    """A value as text in which HTCondor expands no macro."""
     text = str(value)
     if "$$" in text or not text.isprintable() or text.endswith(("\\", " ")):
-        raise RejectedError(f"a submit description cannot hold {text!r}; choose a plainer name")
+        raise RejectedError(
+            f"a submit description cannot hold {text!r}; choose a name without `$$` "
+            "or control characters, and with no backslash or space at its end"
+        )
     return text.replace("$", "$(DOLLAR)")

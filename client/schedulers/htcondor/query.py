@@ -1,103 +1,86 @@
-"""The child process that asks HTCondor: a Question as its argument, the answer as JSON."""
+"""The child process that reads the queue, the history or the slots for the adapter."""
 
-import math
 import re
-import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
+from itertools import chain
 
 import classad2
 import htcondor2
-import msgspec
 from classad2 import ClassAd
 from htcondor2 import QueryOpt, Schedd
 
-from glideway.client.schedulers.htcondor import ads, usage
-from glideway.client.schedulers.htcondor.adapter import Listing, Question
-from glideway.client.schedulers.htcondor.compat import FAILURES, logged_in
+from glideway.client.schedulers.htcondor import ads
+from glideway.client.schedulers.htcondor.connect import find_schedd, owned_by, with_login_retry
+from glideway.client.schedulers.htcondor.messages import JobList, ReadRequest
 from glideway.client.snapshot import Job, Node, State
 from glideway.common.errors import SchedulerError
+from glideway.common.htcondor import child
+from glideway.common.htcondor.queries import (
+    FAILURES,
+    JobGroup,
+    grouped_jobs,
+    job_id,
+    queue_summary,
+    single_jobs,
+)
+from glideway.common.htcondor.values import number, timestamp, value
 
-# The bindings hold a whole answer in memory, even with `callback=`, at some 2 kB an ad.
-PAGE_ADS = 20_000
-MAX_PAGES = 16
 HISTORY_ADS = 10_000  # also the schedd's own default limit
 HISTORY_SLACK = 60  # seconds by which the history may be out of order
 
 _MAX_CLUSTER_SIZE = 2**31
-_JOB_ID = re.compile(r"\d+\.\d+")
-
-Group = tuple[ClassAd, str, int]  # the ad, the first id and the count
 
 
-def read_queue(question: Question) -> Listing:
-    schedd = find_schedd(question)
-    # With a limit the schedd answers from its counters, without a walk through the queue.
-    [summary] = schedd.query(opts=QueryOpt.SummaryOnly, limit=1)
+def read_queue(request: ReadRequest) -> JobList:
+    """Every job in the queue, with the equal jobs of a cluster as one where that works."""
+    schedd = find_schedd(request)
+    summary = queue_summary(schedd)
     length = summary["AllusersJobs"] + summary.get("AllusersSchedulerJobs", 0)
-    queue = Listing([], time=summary["ServerTime"])
-    projection = _projection(ads.JOB_ATTRIBUTES, question)
+    queue = JobList([], time=summary["ServerTime"])
+    projection = _projection(ads.JOB_ATTRIBUTES, request)
     detailed = [*projection, *ads.OWN_ATTRIBUTES]
-    if question.in_detail:
+    if request.in_detail:
         projection.append("JobCurrentStartDate")
-    groups = _all_groups(schedd, projection, detailed, question.account)
-    for ad, job_id, count in groups or _singles(schedd, detailed, length):
-        _add(queue, ad, job_id, question).count = count
-    _add_factories(queue, schedd, question)
+    groups = _all_groups(schedd, projection, detailed, request.account)
+    if groups is None:
+        groups = single_jobs(schedd, "true", detailed, length)
+    for ad, first_id, size in groups:
+        _add(queue, ad, first_id, request).count = size
+    _add_factories(queue, schedd, request)
     return queue
-
-
-def owned_by(account: str) -> str:
-    return f"Owner is {classad2.quote(account)}"
 
 
 def _all_groups(
     schedd: Schedd, projection: list[str], detailed: list[str], account: str
-) -> list[Group] | None:
-    """Others' jobs, ours, and our glideins one by one. No job moves from one set to another."""
+) -> Iterable[JobGroup] | None:
+    """Others' jobs and ours in groups, and our glideins one by one. None if grouping failed.
+
+    A job stays in one of these three sets, so none is counted twice while the queue changes.
+    """
     if not account:
-        return _groups(schedd, "true", projection)
+        return grouped_jobs(schedd, "true", projection)
     mine = owned_by(account)
-    if (others := _groups(schedd, f"!({mine})", projection)) is None:
+    if (others := grouped_jobs(schedd, f"!({mine})", projection)) is None:
         return None
-    if (own := _groups(schedd, mine, detailed)) is None:
+    if (own := grouped_jobs(schedd, mine, detailed)) is None:
         return None
-    plain = [group for group in own if not isinstance(ads.value(group[0], "GlidewayTag"), str)]
-    if len(plain) == len(own):
+    if not (tagged := sum(group.size for group in own if _is_glidein(group.ad))):
         return others + own
-    glideins = schedd.query(f"{mine} && isString(GlidewayTag)", [*detailed, "ProcId"])
-    return others + plain + [(ad, _job_id(ad), 1) for ad in glideins]
+    untagged = [group for group in own if not _is_glidein(group.ad)]
+    glideins = single_jobs(schedd, f"{mine} && isString(GlidewayTag)", detailed, tagged)
+    return chain(others, untagged, glideins)
 
 
-def _groups(schedd: Schedd, constraint: str, projection: list[str]) -> list[Group] | None:
-    """The equal jobs of each cluster as one group. None if that did not work."""
-    # Without a limit this query answers with no ads at all.
-    found = schedd.query(constraint, projection, opts=QueryOpt.GroupBy, limit=PAGE_ADS)
-    if len(found) >= PAGE_ADS:
-        return None
-    groups = []
-    for ad in found:
-        first, count = _JOB_ID.match(ads.text(ad, "JobIds")), ads.number(ad, "JobCount")
-        if not first or not count:
-            return None
-        groups.append((ad, first[0], count))
-    return groups
+def _is_glidein(ad: ClassAd) -> bool:
+    return isinstance(value(ad, "GlidewayTag"), str)
 
 
-def _singles(schedd: Schedd, projection: list[str], length: int) -> Iterator[Group]:
-    """Every job's own ad. Its id decides its page, so none comes twice while the queue changes."""
-    pages = min(MAX_PAGES, math.ceil(length / PAGE_ADS) or 1)
-    for page in range(pages):
-        on_page = f"(ClusterId + ProcId) % {pages} == {page}"
-        for ad in schedd.query(on_page, [*projection, "ProcId"]):
-            yield ad, _job_id(ad), 1
-
-
-def _add_factories(queue: Listing, schedd: Schedd, question: Question) -> None:
-    """Jobs that a factory has yet to materialise are held, like a throttled array's tasks."""
+def _add_factories(queue: JobList, schedd: Schedd, request: ReadRequest) -> None:
+    """Adds the jobs that factories have yet to materialise, as held: they cannot start yet."""
     factories = schedd.query(
         "ProcId is undefined && JobMaterializeNextProcId isnt undefined",
-        _projection([*ads.JOB_ATTRIBUTES, "JobMaterializeNextProcId"], question),
+        _projection([*ads.JOB_ATTRIBUTES, "JobMaterializeNextProcId"], request),
         opts=QueryOpt.IncludeClusterAd,
     )
     listed: Counter[str] = Counter()
@@ -105,29 +88,29 @@ def _add_factories(queue: Listing, schedd: Schedd, question: Question) -> None:
         listed[job.array_id] += job.count
     for ad in factories:
         cluster = str(ad["ClusterId"])
-        made = max(listed[cluster], ads.number(ad, "JobMaterializeNextProcId"))
+        made = max(listed[cluster], number(ad, "JobMaterializeNextProcId"))
         if (waiting := _cluster_size(ad) - made) > 0:
-            job = _add(queue, ad, f"{cluster}.factory", question)
+            job = _add(queue, ad, f"{cluster}.factory", request)
             job.state, job.count = State.HELD, waiting
 
 
-def read_history(question: Question) -> Listing:
-    """Newest first, back to the first job that ended well before `since`."""
-    since, end_times = int(question.since), ["EnteredCurrentStatus", "JobFinishedHookDone"]
-    # A job that asked to stay in the queue is written down long after its end: scan past it.
+def read_history(request: ReadRequest) -> JobList:
+    """The jobs that ended since `request.since`. The history is read from its newest job back."""
+    since, end_times = int(request.since), ["EnteredCurrentStatus", "JobFinishedHookDone"]
+    # Stop at the first old job, unless it stayed in the queue and so entered the history late.
     old = [f"({name} ?: 0) < {since - HISTORY_SLACK}" for name in end_times]
     stop = " && ".join([*old, 'unparse(LeaveJobInQueue) != "true"', "StageInFinish is undefined"])
     wanted = [*ads.JOB_ATTRIBUTES, *ads.OWN_ATTRIBUTES, *ads.ENDED_ATTRIBUTES]
-    projection = _projection(wanted + _named("tool_attribute", question.tool_attribute), question)
-    schedd = find_schedd(question)
-    # Before the history, where they go next. The queue's listing has them only in groups.
+    projection = _projection(wanted + _named("tool_attribute", request.tool_attribute), request)
+    schedd = find_schedd(request)
+    # Ended jobs that are still in the queue are read first, since they move on to the history.
     just_ended = f"(JobStatus == 3 || JobStatus == 4) && EnteredCurrentStatus >= {since}"
     lingering = schedd.query(just_ended, projection, limit=HISTORY_ADS)
     found = schedd.history(None, projection, HISTORY_ADS, classad2.ExprTree(stop))
-    recent = [ad for ad in found if max(ads.number(ad, name) for name in end_times) >= since]
-    history = Listing([], time=since)
+    recent = [ad for ad in found if max(timestamp(ad, name) for name in end_times) >= since]
+    history = JobList([], time=since)
     for ad in lingering + recent:
-        ads.add_ending(_add(history, ad, _job_id(ad), question), ad, question.tool_attribute)
+        ads.add_ending(_add(history, ad, job_id(ad), request), ad, request.tool_attribute)
     if len(found) >= HISTORY_ADS and recent and recent[-1] is found[-1]:
         history.notes.append(
             f"`submitted` may miss jobs: only the last {HISTORY_ADS} that ended were read"
@@ -135,44 +118,34 @@ def read_history(question: Question) -> Listing:
     return history
 
 
-def read_slots(question: Question) -> list[Node]:
-    attribute = question.machine_attribute or question.partition_attribute
-    named = _named("htcondor.machine_attribute", question.machine_attribute)
-    reader, wanted = (usage, "true") if question.in_detail else (ads, "DynamicSlot isnt true")
-    slots = htcondor2.Collector(question.collector).query(
-        htcondor2.AdType.Startd, wanted, _projection(reader.SLOT_ATTRIBUTES + named, question)
-    )
-    nodes: list[Node] = reader.parse_slots(slots, attribute)
-    return nodes
+def read_slots(request: ReadRequest) -> list[Node]:
+    attribute = request.machine_attribute or request.partition_attribute
+    named = _named("htcondor.machine_attribute", request.machine_attribute)
+    if request.in_detail:
+        wanted, names = "true", ads.SLOT_USAGE_ATTRIBUTES
+    else:
+        wanted, names = "DynamicSlot isnt true", ads.SLOT_ATTRIBUTES
+    collector = htcondor2.Collector(request.collector)
+    slots = collector.query(htcondor2.AdType.Startd, wanted, _projection(names + named, request))
+    parse = ads.parse_slots_with_usage if request.in_detail else ads.parse_slots
+    return parse(slots, attribute)
 
 
-def find_schedd(question: Question) -> Schedd:
-    if not question.schedd:
-        return Schedd()  # found through its address file, so also while the collector is down
-    collector = htcondor2.Collector(question.collector)
-    # Not `locate`, which leaves the name unquoted.
-    named = f"Name == {classad2.quote(question.schedd)}"
-    found = collector.query(htcondor2.AdType.Schedd, named, ["MyAddress", "CondorVersion"])
-    if not found:
-        raise SchedulerError(
-            f"the collector knows no schedd {question.schedd!r}; "
-            "set `htcondor.schedd` to a name that `condor_status -schedd` lists"
-        )
-    return Schedd(found[0])
-
-
-def _projection(attributes: list[str], question: Question) -> list[str]:
-    return attributes + _named("htcondor.partition_attribute", question.partition_attribute)
+def _projection(attributes: list[str], request: ReadRequest) -> list[str]:
+    return attributes + _named("htcondor.partition_attribute", request.partition_attribute)
 
 
 def _named(setting: str, attribute: str | None) -> list[str]:
+    """The attribute that a setting names, checked, as a list of one or none."""
     if attribute and not re.fullmatch(r"[A-Za-z_]\w*", attribute, re.ASCII):
-        raise SchedulerError(f"`{setting}` is no attribute's name: {attribute!r}")
+        raise SchedulerError(
+            f"`{setting}` must be the name of a ClassAd attribute, not {attribute!r}"
+        )
     return [attribute] if attribute else []
 
 
-def _add(listing: Listing, ad: ClassAd, job_id: str, question: Question) -> Job:
-    job = ads.parse_job(ad, job_id, listing.time, question)
+def _add(listing: JobList, ad: ClassAd, first_id: str, request: ReadRequest) -> Job:
+    job = ads.parse_job(ad, first_id, listing.time, request)
     listing.jobs.append(job)
     if (size := _cluster_size(ad)) > 1:
         listing.cluster_sizes[job.array_id] = size
@@ -180,11 +153,7 @@ def _add(listing: Listing, ad: ClassAd, job_id: str, question: Question) -> Job:
 
 
 def _cluster_size(ad: ClassAd) -> int:
-    return ads.number(ad, "TotalSubmitProcs", 1, _MAX_CLUSTER_SIZE)
-
-
-def _job_id(ad: ClassAd) -> str:
-    return f"{ad['ClusterId']}.{ad['ProcId']}"
+    return number(ad, "TotalSubmitProcs", 1, _MAX_CLUSTER_SIZE)
 
 
 _READERS = {
@@ -194,16 +163,18 @@ _READERS = {
 }
 
 
-def main() -> None:
-    question = msgspec.json.decode(sys.argv[1], type=Question)
-    read, daemon, tool = _READERS[question.topic]
+def _answer(request: ReadRequest) -> object:
+    read, daemon, tool = _READERS[request.topic]
     try:
-        answer = logged_in(lambda: read(question))
-    except SchedulerError as error:
-        sys.exit(str(error))
+        return with_login_retry(lambda: read(request))
     except FAILURES as error:
-        sys.exit(f"{daemon} gave no full answer ({error!s:.180}); does `{tool}` work as this user?")
-    sys.stdout.buffer.write(msgspec.json.encode(answer))
+        raise SchedulerError(
+            f"{daemon} gave no full answer ({error!s:.180}); does `{tool}` work as this user?"
+        ) from None
+
+
+def main() -> None:
+    child.serve(ReadRequest, _answer)
 
 
 if __name__ == "__main__":

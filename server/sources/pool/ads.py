@@ -1,13 +1,21 @@
-"""What the pool's ads mean. Users write most of a job's ad, so no value is taken on trust."""
+"""Turns the pool's job ads into shapes, and its slot ads into free slots and glideins."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
 
-from classad2 import ClassAd, ClassAdException, ExprTree, Value
+from classad2 import ClassAd, Value
 
+from glideway.common.htcondor.values import (
+    UNREADABLE,
+    as_number,
+    flag,
+    number,
+    text,
+    timestamp,
+    value,
+)
 from glideway.common.messages.fields import MAX_NAME
 from glideway.common.messages.glideins import FreeSlot, Shape
 from glideway.common.text import printable
@@ -23,34 +31,16 @@ SLOT_ATTRIBUTES = [
     *("GlidewayTag", "GlidewayId", "GlidewayRetireTime", "GlidewayOS"),
 ]
 
-_MAX_NUMBER = 10**12
 # The worker that a request sees if it refers to the machine. Memory is in MB, and disk in KB.
 _SMALL_WORKER = {"Cpus": 1, "Memory": 2048, "Disk": 1024 * 1024, "Gpus": 0}
 _SLOT_PREFIXES = ("", "Total", "TotalSlot")
 
 
-def value(ad: ClassAd, name: str, target: ClassAd | None = None) -> Any:
-    try:
-        found = ad.get(name, Value.Undefined)
-        return found.eval(ad, target) if isinstance(found, ExprTree) else found
-    except (ValueError, OverflowError, ClassAdException):  # such as text that is not UTF-8
-        return Value.Error
-
-
-def number(ad: ClassAd, name: str) -> int:
-    return _whole(value(ad, name)) or 0
-
-
-def text(ad: ClassAd, name: str) -> str:
-    found = value(ad, name)
-    return found if isinstance(found, str) else ""
-
-
 def job_shape(job: ClassAd) -> Shape | None:
-    """None if a request is no amount, for then no worker would run the job."""
+    """What a job asks for. None if a request is not a valid number: no worker would run it."""
     amounts = _requests(job, _SMALL_WORKER)
     if amounts:
-        # The worker grows to fit the job, and one request may follow another's part of it.
+        # Evaluate again on a worker that fits the job: memory may be given per CPU of the worker.
         grown = {name: max(least, amounts[name]) for name, least in _SMALL_WORKER.items()}
         amounts = amounts if grown == _SMALL_WORKER else _requests(job, grown)
     if not amounts:
@@ -66,12 +56,13 @@ def job_shape(job: ClassAd) -> Shape | None:
 
 
 def idle_time(job: ClassAd, now: float) -> float:
-    since = max(number(job, name) for name in TIME_ATTRIBUTES)
+    """Seconds since the job last became able to start, or 0 if its ad does not say."""
+    since = max(timestamp(job, name) for name in TIME_ATTRIBUTES)
     return max(0, now - since) if since else 0
 
 
-def census(slots: Iterable[ClassAd], now: float) -> PoolState:
-    """Takes static and partitionable slots; the latter tell of their dynamic ones."""
+def parse_pool_state(slots: Iterable[ClassAd], now: float) -> PoolState:
+    """Counts free slots and glideins. Needs no dynamic slots, since their parents count them."""
     free: Counter[tuple[Shape, bool]] = Counter()
     glideins, claimed = defaultdict(set), set()
     for slot in slots:
@@ -79,7 +70,7 @@ def census(slots: Iterable[ClassAd], now: float) -> PoolState:
             glideins[tag].add(text(slot, "GlidewayId") or text(slot, "Name"))
             if text(slot, "State") == "Claimed" or number(slot, "NumDynamicSlots"):
                 claimed.add(tag)
-        if _is_open(slot) and (shape := _room(slot, now)):
+        if _is_open(slot) and (shape := _free_shape(slot, now)):
             free[shape, bool(tag)] += 1
     return PoolState(
         free_slots=[FreeSlot(shape, count, ours) for (shape, ours), count in sorted(free.items())],
@@ -89,8 +80,10 @@ def census(slots: Iterable[ClassAd], now: float) -> PoolState:
 
 
 def _requests(job: ClassAd, worker: dict[str, int]) -> dict[str, int] | None:
+    """A job's requests as evaluated against `worker`, or None if one is not a valid number."""
     machine = {prefix + name: worker[name] for name in worker for prefix in _SLOT_PREFIXES}
-    # In matchmaking a name that the job lacks means the machine's; the bindings need help.
+    # Matchmaking looks in the machine for a name that the job lacks. The bindings do not, so
+    # those names are put in the job while it is evaluated.
     lacking = [name for name in machine if _lacks(job, name)]
     job.update({name: machine[name] for name in lacking})
     found = {name: value(job, f"Request{name}", _as_ad(*machine.items())) for name in worker}
@@ -104,7 +97,7 @@ def _requests(job: ClassAd, worker: dict[str, int]) -> dict[str, int] | None:
 def _lacks(ad: ClassAd, name: str) -> bool:
     try:
         return name not in ad
-    except (ValueError, OverflowError, ClassAdException):  # `in` converts the value
+    except UNREADABLE:  # `in` converts the value
         return False
 
 
@@ -116,12 +109,13 @@ def _as_ad(*items: tuple[str, int]) -> ClassAd:
 def _is_open(slot: ClassAd) -> bool:
     return (
         text(slot, "State") in ("Unclaimed", "Backfill")
-        and not any(value(slot, name) is True for name in ("Draining", "Offline", "BackfillSlot"))
+        and not any(flag(slot, name) for name in ("Draining", "Offline", "BackfillSlot"))
         and value(slot, "Start") is not False  # undefined where it depends on the job
     )
 
 
-def _room(slot: ClassAd, now: float) -> Shape | None:
+def _free_shape(slot: ClassAd, now: float) -> Shape | None:
+    """What is left of a slot, or None if that could run no job."""
     cpus, memory_mb, left = number(slot, "Cpus"), number(slot, "Memory"), _time_left(slot, now)
     if not cpus or not memory_mb or (left is not None and left <= 0):
         return None
@@ -130,9 +124,10 @@ def _room(slot: ClassAd, now: float) -> Shape | None:
 
 
 def _time_left(slot: ClassAd, now: float) -> int | None:
+    """Seconds until a glidein stops taking jobs, or None if the slot names no such time."""
     if (retires := _whole(value(slot, "GlidewayRetireTime"))) is None:
         return None
-    sent, heard = number(slot, "MyCurrentTime"), number(slot, "LastHeardFrom")
+    sent, heard = timestamp(slot, "MyCurrentTime"), timestamp(slot, "LastHeardFrom")
     workers_now = sent + max(0, now - heard) if sent and heard else now  # its clock may be off
     return int(retires - workers_now)
 
@@ -142,7 +137,5 @@ def _os(ad: ClassAd, name: str) -> str:
 
 
 def _whole(found: object) -> int | None:
-    # Not isinstance: `undefined`, `error` and booleans are all ints to Python.
-    if (type(found) is int or type(found) is float) and 0 <= found <= _MAX_NUMBER:
-        return math.ceil(found)
-    return None
+    amount = as_number(found)
+    return None if amount is None else math.ceil(amount)

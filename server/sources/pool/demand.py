@@ -1,19 +1,17 @@
-"""The pool's demand. The bindings run in child processes, which can be ended if they hang."""
+"""Reads the pool's demand again and again, asking each daemon through a child process."""
 
 import asyncio
 import contextlib
 import logging
-import sys
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from typing import TypeVar
 
-import msgspec
-
 from glideway.common.config.units import format_duration
 from glideway.common.errors import ConfigError, SchedulerError
+from glideway.common.htcondor import child
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.glideins import Demand, Need
 from glideway.common.messages.report import MAX_NOTES
@@ -21,15 +19,21 @@ from glideway.common.retry import ErrorLatch
 from glideway.common.runner import Runner
 from glideway.common.text import printable
 from glideway.server.settings import ServerSettings
-from glideway.server.sources.pool.messages import Location, PoolState, Question, Queue, merge
+from glideway.server.sources.pool.messages import (
+    PoolRequest,
+    PoolState,
+    ScheddAddress,
+    ScheddDemand,
+    merge_needs,
+)
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-QUERY_COMMAND = (sys.executable, "-P", "-m", "glideway.server.sources.pool.query")
+QUERY_COMMAND = child.module_command("glideway.server.sources.pool.query")
 TIMEOUT_SECONDS = 60.0
 PATIENCE_SECONDS = 10.0  # after this, a read goes on without a schedd and takes its answer later
-SIDE_BY_SIDE = 8
+PARALLEL_QUERIES = 8
 
 _RUNNABLE = (
     "JobStatus == 1"
@@ -40,12 +44,15 @@ _RUNNABLE = (
 
 @dataclass
 class _Schedd:
-    reading: Future[tuple[float, Queue]] | None = None
-    queue: Queue | None = None
+    """One schedd's last answer, and the query of it that is under way."""
+
+    reading: Future[tuple[float, ScheddDemand]] | None = None
+    queue: ScheddDemand | None = None
     answered_at: float = 0
     problem: str | None = None
 
     def collect(self) -> None:
+        """Takes the query's answer or error, if it has ended."""
         if not self.reading:
             return
         if not self.reading.done():
@@ -72,6 +79,8 @@ class _Schedd:
 
 
 class Pool:
+    """The pool as a source of demand. A failing schedd's last answer counts for a while."""
+
     def __init__(self, settings: ServerSettings) -> None:
         self.problem: str | None = None  # why the last read failed
         self._settings = settings
@@ -79,12 +88,12 @@ class Pool:
         self._runner = Runner(TIMEOUT_SECONDS, timeout_setting=None)
         self._schedds: dict[str, _Schedd] = {}
         # Schedds that hang have threads of their own, so that the others never queue behind them.
-        self._healthy = ThreadPoolExecutor(SIDE_BY_SIDE, "schedd")
-        self._ailing = ThreadPoolExecutor(SIDE_BY_SIDE, "ailing-schedd")
+        self._healthy = ThreadPoolExecutor(PARALLEL_QUERIES, "schedd")
+        self._failing = ThreadPoolExecutor(PARALLEL_QUERIES, "failing-schedd")
 
     async def watch(self, on_demand: Callable[[Demand], None]) -> None:
-        """Runs until cancelled, and closes the pool then."""
-        trouble = ErrorLatch(log, "the pool is read again")
+        """Passes each reading to `on_demand` until it is cancelled, and then calls `close`."""
+        errors = ErrorLatch(log, "the pool can be read again")
         patience = min(PATIENCE_SECONDS, self._settings.demand_max_age / 3)
         with contextlib.closing(self):
             while True:
@@ -96,37 +105,42 @@ class Pool:
                 else:
                     self.problem = None
                     on_demand(demand)
-                trouble.update(self.problem)
+                errors.update(self.problem)
                 await asyncio.sleep(due - time.monotonic())
 
     def read(self, patience: float | None = None) -> Demand:
-        """Blocks. Raises SchedulerError if the collector fails."""
+        """The demand, after waiting up to `patience` seconds for the schedds (None: for all).
+
+        Blocks. Raises SchedulerError if the collector fails.
+        """
         # Slots come first: a job that starts meanwhile then lowers demand, and never raises it.
-        census = self._ask(Question(self._settings.collector), PoolState)
-        self._read_schedds(census.schedds, patience)
+        state = self._ask(PoolRequest(self._settings.collector), PoolState)
+        self._read_schedds(state.schedds, patience)
         now = time.monotonic()
-        self._forget(now, {location.name for location in census.schedds})
-        needs, notes = merge(need for each in self._schedds.values() for need in each.needs(now))
-        if not census.schedds:
+        self._forget(now, {address.name for address in state.schedds})
+        needs, notes = merge_needs(
+            need for each in self._schedds.values() for need in each.needs(now)
+        )
+        if not state.schedds:
             notes.append("the collector lists no schedd")
         for name, schedd in sorted(self._schedds.items()):
             notes += [f"schedd {name}: {note}" for note in schedd.notes(now)]
         return Demand(
-            time.time(), needs, census.free_slots, census.joined, census.claimed, _brief(notes)
+            time.time(), needs, state.free_slots, state.joined, state.claimed, _within_limits(notes)
         )
 
     def close(self) -> None:
-        """Each child is ended by its own thread, within a moment."""
+        """Tells the running queries to end, and does not wait for them."""
         self._runner.stop()
 
-    def _read_schedds(self, locations: list[Location], patience: float | None) -> None:
+    def _read_schedds(self, addresses: list[ScheddAddress], patience: float | None) -> None:
         started = []
-        for location in locations:
-            schedd = self._schedds.setdefault(location.name, _Schedd())
+        for address in addresses:
+            schedd = self._schedds.setdefault(address.name, _Schedd())
             schedd.collect()
             if not schedd.reading:
-                threads = self._ailing if schedd.problem else self._healthy
-                schedd.reading = threads.submit(self._read_queue, location)
+                threads = self._failing if schedd.problem else self._healthy
+                schedd.reading = threads.submit(self._read_queue, address)
                 started.append(schedd.reading)
         done, late = wait(started, patience)
         if not done and not any(each.queue or each.problem for each in self._schedds.values()):
@@ -135,6 +149,7 @@ class Pool:
             schedd.collect()
 
     def _forget(self, now: float, listed: set[str]) -> None:
+        """Drops answers that are too old, and then the schedds that have left the pool."""
         for name, schedd in list(self._schedds.items()):
             if name not in listed:
                 schedd.problem = "the collector no longer lists it"
@@ -143,22 +158,17 @@ class Pool:
             if name not in listed and not schedd.queue:
                 del self._schedds[name]
 
-    def _read_queue(self, location: Location) -> tuple[float, Queue]:
-        queue = self._ask(Question(schedd=location, constraint=self._constraint), Queue)
+    def _read_queue(self, address: ScheddAddress) -> tuple[float, ScheddDemand]:
+        queue = self._ask(PoolRequest(schedd=address, constraint=self._constraint), ScheddDemand)
         return time.monotonic(), queue
 
-    def _ask(self, question: Question, kind: type[T]) -> T:
-        name = "the query of its jobs" if question.schedd else "the query of the collector"
-        text = msgspec.json.encode(question).decode()
-        try:
-            output = self._runner.run(QUERY_COMMAND, name=name, stdin=text)
-            return msgspec.json.decode(output, type=kind)
-        except msgspec.DecodeError as error:
-            raise SchedulerError(f"{name} gave a cut-off or garbled answer ({error})") from None
+    def _ask(self, request: PoolRequest, answer_type: type[T]) -> T:
+        name = "the query of its jobs" if request.schedd else "the query of the collector"
+        return child.ask(self._runner, QUERY_COMMAND, request, answer_type, name=name)
 
 
 def read_once(settings: ServerSettings) -> Demand:
-    """Waits for every schedd. Raises ConfigError or SchedulerError."""
+    """Reads the demand once, waiting for every schedd. Raises ConfigError or SchedulerError."""
     with contextlib.closing(Pool(settings)) as pool:
         return pool.read()
 
@@ -184,7 +194,7 @@ def constraint(settings: ServerSettings) -> str:
     return " && ".join(f"({part})" for part in parts)
 
 
-def _brief(notes: list[str]) -> list[str]:
+def _within_limits(notes: list[str]) -> list[str]:
     if len(notes) > MAX_NOTES:
         notes = [*notes[: MAX_NOTES - 1], f"and {len(notes) - MAX_NOTES + 1} more notes"]
     return [printable(note)[:MAX_TEXT] for note in notes]

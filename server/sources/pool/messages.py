@@ -7,34 +7,40 @@ from msgspec import Struct
 from glideway.common.messages.glideins import MAX_SHAPES, FreeSlot, Need, Shape
 
 
-class Location(Struct):
+class ScheddAddress(Struct):
+    """How to reach a schedd, as the collector lists it."""
+
     name: str
     address: str
     version: str
 
 
-class Question(Struct):
-    """Asks a schedd for its Queue, or else the collector for its Census."""
+class PoolRequest(Struct):
+    """Asks `schedd` for its ScheddDemand or, without one, the collector for the PoolState."""
 
     collector: str | None = None
-    schedd: Location | None = None
+    schedd: ScheddAddress | None = None
     constraint: str = "true"
 
 
 class PoolState(Struct):
-    schedds: list[Location] = []
+    """What the collector knows: the schedds, the free slots and our glideins."""
+
+    schedds: list[ScheddAddress] = []
     free_slots: list[FreeSlot] = []
-    joined: dict[str, int] = {}
-    claimed: set[str] = set()
+    joined: dict[str, int] = {}  # glideins in the pool, by tag
+    claimed: set[str] = set()  # the tags with a glidein that runs a job
 
 
-class Queue(Struct):
+class ScheddDemand(Struct):
+    """The idle jobs of one schedd, by shape."""
+
     needs: list[Need]
     notes: list[str] = []
 
 
-def merge(needs: Iterable[Need]) -> tuple[list[Need], list[str]]:
-    """One need a shape, the most jobs first, and a note if there were too many shapes."""
+def merge_needs(needs: Iterable[Need]) -> tuple[list[Need], list[str]]:
+    """Adds up needs by shape, most jobs first. Also returns a note if shapes were left out."""
     by_shape: dict[Shape, Need] = {}
     for need in needs:
         total = by_shape.setdefault(need.shape, Need(need.shape, 0))

@@ -1,122 +1,96 @@
-"""The child process that asks the pool: a Question on its input, the answer as JSON."""
+"""The child process that reads the collector, or one schedd's idle jobs, for the server."""
 
-import math
-import re
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 import htcondor2
-import msgspec
 from classad2 import ClassAd
-from htcondor2 import AdType, QueryOpt, Schedd
+from htcondor2 import AdType, Schedd
 
+from glideway.common.errors import SchedulerError
+from glideway.common.htcondor import child
+from glideway.common.htcondor.queries import (
+    FAILURES,
+    JobGroup,
+    grouped_jobs,
+    job_id,
+    queue_summary,
+    single_jobs,
+)
+from glideway.common.htcondor.values import text, timestamp
 from glideway.common.messages.glideins import Need
 from glideway.server.sources.pool import ads
-from glideway.server.sources.pool.messages import Location, PoolState, Question, Queue, merge
+from glideway.server.sources.pool.messages import (
+    PoolRequest,
+    PoolState,
+    ScheddAddress,
+    ScheddDemand,
+    merge_needs,
+)
 
-# The bindings hold a whole answer in memory, at some 2 kB an ad.
-PAGE_ADS = 20_000
-MAX_PAGES = 16
-
-_DATED = [*ads.SHAPE_ATTRIBUTES, *ads.TIME_ATTRIBUTES]
-_JOB_ID = re.compile(r"\d+\.\d+")
-_FAILURES = (htcondor2.HTCondorException, OSError, RuntimeError, ValueError)
-
-_Group = tuple[ClassAd, str, int]  # the ad of equal jobs, the id of the first, and their count
+_SHAPE_AND_TIME = [*ads.SHAPE_ATTRIBUTES, *ads.TIME_ATTRIBUTES]
 
 
-def read_census(host: str | None) -> PoolState:
+def read_pool_state(host: str | None) -> PoolState:
     collector = htcondor2.Collector(host)
     slots = collector.query(AdType.Startd, "DynamicSlot isnt true", ads.SLOT_ATTRIBUTES)
-    census = ads.census(slots, time.time())
+    state = ads.parse_pool_state(slots, time.time())
     names = ["Name", "MyAddress", "CondorVersion"]
     for ad in collector.query(AdType.Schedd, "true", names):
-        census.schedds.append(Location(*(ads.text(ad, name) for name in names)))
-    return census
+        state.schedds.append(ScheddAddress(*(text(ad, name) for name in names)))
+    return state
 
 
-def read_queue(location: Location, constraint: str) -> Queue:
-    schedd = Schedd(ClassAd({"MyAddress": location.address, "CondorVersion": location.version}))
-    # With a limit the schedd answers from its counters, without a walk through the queue.
-    [summary] = schedd.query(opts=QueryOpt.SummaryOnly, limit=1)
+def read_queue(where: ScheddAddress, constraint: str) -> ScheddDemand:
+    schedd = Schedd(ClassAd({"MyAddress": where.address, "CondorVersion": where.version}))
+    summary = queue_summary(schedd)
     needs, bad_jobs, example = [], 0, ""
-    for ad, first, count in _idle_jobs(schedd, constraint, summary["AllusersIdle"]):
+    for ad, first_id, size in _idle_jobs(schedd, constraint, summary["AllusersIdle"]):
         if shape := ads.job_shape(ad):
-            needs.append(Need(shape, count, ads.idle_time(ad, summary["ServerTime"])))
+            needs.append(Need(shape, size, ads.idle_time(ad, summary["ServerTime"])))
         else:
-            bad_jobs, example = bad_jobs + count, example or first
-    queue = Queue(*merge(needs))
+            bad_jobs, example = bad_jobs + size, example or first_id
+    demand = ScheddDemand(*merge_needs(needs))
     if bad_jobs:
-        queue.notes.append(
-            f"jobs whose requests are not amounts are left out: {bad_jobs}, such as {example}"
+        demand.notes.append(
+            f"jobs whose requests are not valid numbers are left out: {bad_jobs}, such as {example}"
         )
-    return queue
+    return demand
 
 
-def _idle_jobs(schedd: Schedd, constraint: str, length: int) -> Iterator[_Group]:
-    """The cheapest way that works. The schedd adds whatever an attribute refers to."""
-    yield from (
-        _groups(schedd, constraint, _DATED)
-        or _dated_by_first_job(schedd, _groups(schedd, constraint, ads.SHAPE_ATTRIBUTES))
-        or _singles(schedd, constraint, length)
-    )
+def _idle_jobs(schedd: Schedd, constraint: str, expected: int) -> Iterable[JobGroup]:
+    """The jobs grouped by shape and time or, failing that, by shape alone, or one by one."""
+    if (groups := grouped_jobs(schedd, constraint, _SHAPE_AND_TIME)) is not None:
+        return groups
+    if groups := grouped_jobs(schedd, constraint, ads.SHAPE_ATTRIBUTES):
+        _add_times(schedd, groups)
+        return groups
+    return single_jobs(schedd, constraint, _SHAPE_AND_TIME, expected)
 
 
-def _groups(schedd: Schedd, constraint: str, attributes: list[str]) -> list[_Group]:
-    """Empty if there are no jobs, but also if there are too many groups or grouping failed."""
-    # The schedd tries the constraint on each job, and again on each group, which lacks most names.
-    either = f"(MyType is undefined && JobIds isnt undefined) || ({constraint})"
-    found = schedd.query(either, attributes, opts=QueryOpt.GroupBy, limit=PAGE_ADS)
-    if len(found) >= PAGE_ADS:
-        return []
-    groups = []
-    for ad in found:
-        first, count = _JOB_ID.match(ads.text(ad, "JobIds")), ads.number(ad, "JobCount")
-        if not first or not count:
-            return []
-        groups.append((ad, first[0], count))
-    return groups
-
-
-def _dated_by_first_job(schedd: Schedd, groups: list[_Group]) -> list[_Group]:
-    """For jobs that are alike but came one by one: the first has mostly waited longest."""
-    if not groups:
-        return []
-    by_id = {first: ad for ad, first, _ in groups}
+def _add_times(schedd: Schedd, groups: list[JobGroup]) -> None:
+    """Gives each group the times of its first job, which has usually waited longest."""
+    by_id = {group.first_id: group.ad for group in groups}
     # A record, since the schedd would search a list from its start for every job.
-    record = "; ".join(f"'{first}' = true" for first in by_id)
+    record = "; ".join(f"'{first_id}' = true" for first_id in by_id)
     is_first = f'[{record}][strcat(ClusterId, ".", ProcId)]'
     for job in schedd.query(is_first, [*ads.TIME_ATTRIBUTES, "ClusterId", "ProcId"]):
-        by_id[_job_id(job)].update({name: ads.number(job, name) for name in ads.TIME_ATTRIBUTES})
-    return groups
+        by_id[job_id(job)].update({name: timestamp(job, name) for name in ads.TIME_ATTRIBUTES})
 
 
-def _singles(schedd: Schedd, constraint: str, length: int) -> Iterator[_Group]:
-    """Every job's own ad. Its id decides its page, so none comes twice while the queue changes."""
-    pages = min(MAX_PAGES, math.ceil(length / PAGE_ADS) or 1)
-    for page in range(pages):
-        on_page = f"(ClusterId + ProcId) % {pages} == {page} && ({constraint})"
-        for job in schedd.query(on_page, [*_DATED, "ClusterId", "ProcId"]):
-            yield job, _job_id(job), 1
-
-
-def _job_id(job: ClassAd) -> str:
-    return f"{job['ClusterId']}.{job['ProcId']}"
+def _answer(request: PoolRequest) -> PoolState | ScheddDemand:
+    try:
+        if request.schedd:
+            return read_queue(request.schedd, request.constraint)
+        return read_pool_state(request.collector)
+    except FAILURES as error:
+        tool = "condor_q -global" if request.schedd else f"condor_status -pool {request.collector}"
+        fix = f"if `{tool}` works as the server's user, give that user a READ token"
+        raise SchedulerError(f"no full answer ({error!s:.160}); {fix}") from None
 
 
 def main() -> None:
-    question = msgspec.json.decode(sys.stdin.buffer.read(), type=Question)
-    schedd = question.schedd
-    try:
-        answer = (
-            read_queue(schedd, question.constraint) if schedd else read_census(question.collector)
-        )
-    except _FAILURES as error:
-        tool = "condor_q -global" if schedd else f"condor_status -pool {question.collector}"
-        mend = f"if `{tool}` works as the server's user, give that user a READ token"
-        sys.exit(f"no full answer ({error!s:.160}); {mend}")
-    sys.stdout.buffer.write(msgspec.json.encode(answer))
+    child.serve(PoolRequest, _answer)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.htcondor import adapter
-from glideway.client.schedulers.htcondor.adapter import HTCondor, Listing, Question, with_ended
+from glideway.client.schedulers.htcondor.adapter import HTCondor, with_ended
+from glideway.client.schedulers.htcondor.messages import JobList, ReadRequest
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.common.errors import SchedulerError
@@ -31,6 +32,7 @@ from glideway.client.schedulers.htcondor.ads import (
     parse_job,
     parse_slots,
 )
+from glideway.common.htcondor import queries
 
 NOW = 1_800_000_000
 ODD_VALUES = st.one_of(
@@ -51,8 +53,8 @@ def ad(**attributes):
 
 
 def job(**attributes):
-    question = Question("queue", partition_attribute="Site", account="us")
-    return parse_job(ad(**{"JobStatus": 1, **attributes}), "7.0", NOW, question)
+    request = ReadRequest("queue", partition_attribute="Site", account="us")
+    return parse_job(ad(**{"JobStatus": 1, **attributes}), "7.0", NOW, request)
 
 
 def slot(state="Unclaimed", machine="a", **attributes):
@@ -148,6 +150,10 @@ def test_gpus_are_free_only_where_a_job_would_start(attributes, free):
     assert capacity([parent, child, shadow]).gpus == Amount(4, free)
 
 
+def test_a_start_that_is_not_utf8_does_not_hide_the_pools_capacity():
+    assert capacity([slot(Cpus=2, Start='"\\351"'), slot(machine="b", Cpus=1)]).cpus.total == 3
+
+
 def test_static_slots_add_up_by_machine():
     slots = [slot(state, Cpus=2) for state in ("Unclaimed", "Claimed", "Matched", "Owner")]
     slots.append(slot(machine="b", Cpus=1))
@@ -172,7 +178,7 @@ def test_a_cluster_counts_once_however_queue_and_history_overlap(queued, ended):
             for procs in groups
             if procs
         ]
-        return Listing(jobs, {"7": 6} if jobs else {})
+        return JobList(jobs, {"7": 6} if jobs else {})
 
     queue = listing(State.IDLE, [queued])
     jobs = with_ended(queue, listing(State.ENDED, [{proc} for proc in ended]))
@@ -183,15 +189,48 @@ def test_a_cluster_counts_once_however_queue_and_history_overlap(queued, ended):
 
 @pytest.mark.parametrize("can_group", [True, False])
 def test_queries_do_not_grow_with_the_queue_and_no_groups_is_not_no_jobs(tmp_path, can_group):
-    queries = []
+    calls = []
     for length in (2, 2000):
         system = stand_in("htcondor", Cluster())
         system.cluster.add("idle", tasks=length)
         system.schedd.can_group = can_group
         system.schedd.query = mock.Mock(wraps=system.schedd.query)
         assert sum(job.count for job in system.adapter(tmp_path).read(None).jobs) == length
-        queries.append(system.schedd.query.call_count)
-    assert queries[0] == queries[1]
+        calls.append(system.schedd.query.call_count)
+    assert calls[0] == calls[1]
+
+
+@pytest.mark.parametrize("fails_for_own", [True, False])
+def test_jobs_are_counted_when_only_one_grouped_query_comes_back_empty(tmp_path, fails_for_own):
+    system = stand_in("htcondor", Cluster())
+    system.cluster.add("idle", tasks=3)
+    system.cluster.add("idle", tasks=2, own=True)
+    query = system.schedd.query
+
+    def unreliable(constraint="true", *arguments, **options):
+        system.schedd.can_group = fails_for_own == ("!(Owner" in constraint)
+        return query(constraint, *arguments, **options)
+
+    system.schedd.query = unreliable
+    jobs = system.adapter(tmp_path).read(None).jobs
+    assert (sum(job.count for job in jobs), sum(job.count for job in jobs if job.own)) == (5, 2)
+
+
+def test_our_glideins_are_read_in_pages(tmp_path, monkeypatch):
+    monkeypatch.setattr(queries, "PAGE_ADS", 4)
+    system = stand_in("htcondor", Cluster())
+    system.schedd.tags[system.cluster.add("idle", tasks=12, own=True)[0].number] = "tag"
+    query, lengths = system.schedd.query, []
+
+    def measured(*arguments, **options):
+        found = query(*arguments, **options)
+        lengths.append(len(found))
+        return found
+
+    system.schedd.query = measured
+    jobs = system.adapter(tmp_path).read(None).jobs
+    assert sorted(job.id for job in jobs) == sorted(f"101.{number}" for number in range(12))
+    assert max(lengths) == 4
 
 
 @pytest.mark.parametrize("keeps_ended", [True, False])
@@ -314,6 +353,6 @@ def test_the_bindings_alone_are_no_installation(tmp_path, monkeypatch):
 
 
 def test_the_parent_does_not_load_the_bindings():
-    code = "import sys, glideway.client.schedulers.htcondor; print(*sys.modules)"
+    code = "import sys, glideway.client.schedulers.htcondor.adapter; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"htcondor2", "classad2"} & set(loaded)

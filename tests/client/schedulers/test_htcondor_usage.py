@@ -12,9 +12,10 @@ GB = 1024 * 1024  # in kB
 
 
 def groups(*slots):
-    from glideway.client.schedulers.htcondor.usage import parse_slots  # only on Linux
+    from glideway.client.schedulers.htcondor.ads import parse_slots_with_usage  # only on Linux
 
-    return measure(Snapshot(time=NOW, jobs=[], nodes=parse_slots(slots, "clientgroup")))
+    nodes = parse_slots_with_usage(slots, "clientgroup")
+    return measure(Snapshot(time=NOW, jobs=[], nodes=nodes))
 
 
 def parent(machine="a", **attributes):

@@ -1,7 +1,10 @@
 import asyncio
 import contextlib
 import json
+import sys
+from unittest import mock
 
+import htcondor2
 import msgspec
 import pytest
 from classad2 import ClassAd
@@ -11,13 +14,18 @@ from hypothesis import strategies as st
 from glideway.common.errors import ConfigError, SchedulerError
 from glideway.common.messages.glideins import FreeSlot, Need, Shape
 from glideway.server.settings import ServerSettings
-from glideway.server.sources.pool import ads, messages
+from glideway.server.sources.pool import ads, messages, query
 from glideway.server.sources.pool import demand as pool
 from glideway.server.sources.pool.demand import Pool
-from glideway.server.sources.pool.messages import Location, PoolState, Queue, merge
+from glideway.server.sources.pool.messages import (
+    PoolState,
+    ScheddAddress,
+    ScheddDemand,
+    merge_needs,
+)
 from tests.support import eventually, is_gone, write_command
 
-# Runs the script named like the schedd that the question is for, or else `collector`.
+# Runs the script named like the schedd that the request is for, or else `collector`.
 STAND_IN = r"""name=$(sed -n 's/.*"name":"\([^"]*\)".*/\1/p'); exec "${0%/*}/${name:-collector}" """
 
 
@@ -30,9 +38,9 @@ def daemons_of(tmp_path, monkeypatch):
     def behave(**daemons):
         for name, does in daemons.items():
             if isinstance(does, list):
-                does = PoolState([Location(each, "", "") for each in does])
+                does = PoolState([ScheddAddress(each, "", "") for each in does])
             elif isinstance(does, int):
-                does = Queue([Need(Shape(), does, 100)] if does else [])
+                does = ScheddDemand([Need(Shape(), does, 100)] if does else [])
             if not isinstance(does, str):
                 does = f"echo '{json.dumps(msgspec.to_builtins(does))}'"
             write_command(tmp_path / "new", name, does)
@@ -114,6 +122,26 @@ async def test_watching_outlasts_a_failed_collector_and_ends_its_children(daemon
     await asyncio.to_thread(eventually, lambda: is_gone(int(pid.read_text())))
 
 
+def test_only_overrides_that_lead_to_a_daemon_are_passed_on(daemons_of, source, monkeypatch):
+    monkeypatch.setenv("_CONDOR_SEC_TOKEN_DIRECTORY", "kept")
+    monkeypatch.setenv("_condor_LOCAL_CONFIG_FILE", "withheld")
+    daemons_of(collector="echo $_CONDOR_SEC_TOKEN_DIRECTORY $_condor_LOCAL_CONFIG_FILE >&2; exit 1")
+    with pytest.raises(SchedulerError, match=r": kept$"):
+        source.read()
+
+
+def test_a_refused_login_is_not_tried_again_without_channel_binding(monkeypatch):
+    collector = mock.Mock()
+    collector.query.side_effect = htcondor2.HTCondorException("AUTHENTICATE:1003")
+    collector.locate.return_value = {"CondorVersion": "$CondorVersion: 23.9.6 $"}
+    monkeypatch.setattr(htcondor2, "Collector", lambda _=None: collector)
+    monkeypatch.setattr(sys, "argv", ["query", '{"collector": "cm"}'])
+    with pytest.raises(SystemExit, match="READ token"):
+        query.main()
+    assert collector.query.call_count == 1
+    assert "SEC_FS_ENFORCE_CHANNEL_BINDING" not in htcondor2.param
+
+
 @pytest.mark.parametrize("text", ["Owner ==", "true) || (true", "a b", "a\0"])
 def test_a_constraint_that_does_not_parse_is_refused(text):
     with pytest.raises(ConfigError, match="job_constraint"):
@@ -122,7 +150,7 @@ def test_a_constraint_that_does_not_parse_is_refused(text):
 
 def test_the_rarest_shapes_are_left_out_with_a_note(monkeypatch):
     monkeypatch.setattr(messages, "MAX_SHAPES", 2)
-    needs, [note] = merge(
+    needs, [note] = merge_needs(
         [Need(Shape(1), 2, 9), Need(Shape(2), 3), Need(Shape(3), 5), Need(Shape(1), 2, 4)]
     )
     assert needs == [Need(Shape(3), 5), Need(Shape(1), 4, 9)]
@@ -149,6 +177,11 @@ def test_a_jobs_shape(ad, shape):
     assert ads.job_shape(ClassAd(f"[{ad}]")) == shape
 
 
+def test_a_number_too_large_for_a_time_does_not_hide_a_jobs_age():
+    job = ClassAd({"EnteredCurrentStatus": 400, "DeferralTime": 5 * 10**11})
+    assert ads.idle_time(job, now=1000) == 600
+
+
 atoms = st.sampled_from(
     ["1", "-3", "1e300", 'real("nan")', "true", "error", '"x"', r'"\351"', "{1}", "[a = 1]",
      "Cpus", "TARGET.Memory", "absTime(0)", "relTime(5)", *ads.SHAPE_ATTRIBUTES]
@@ -173,7 +206,7 @@ def test_free_slots_are_those_that_would_take_a_job():
     clocks = {"MyCurrentTime": 5000, "LastHeardFrom": 990}  # the worker's is far ahead
     glidein = slot(GlidewayTag="t", GlidewayRetireTime=5100, GlidewayOS="el9", GPUs=1, **clocks)
     slots = [slot(), slot(), glidein, *(slot(**each) for each in closed)]
-    assert ads.census(slots, now=1000).free_slots == [
+    assert ads.parse_pool_state(slots, now=1000).free_slots == [
         FreeSlot(Shape(2, 100, 2), 2, glidein=False),
         FreeSlot(Shape(2, 100, 2, 1, 90, "el9")),
     ]
@@ -186,5 +219,5 @@ def test_a_glidein_joins_once_however_many_slots_it_has():
         slot(GlidewayTag="c", GlidewayId="4", State="Claimed"),
         slot(State="Claimed"),
     ]
-    census = ads.census(slots, now=0)
-    assert (census.joined, census.claimed) == ({"a": 2, "b": 1, "c": 1}, {"b", "c"})
+    state = ads.parse_pool_state(slots, now=0)
+    assert (state.joined, state.claimed) == ({"a": 2, "b": 1, "c": 1}, {"b", "c"})

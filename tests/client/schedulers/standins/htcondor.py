@@ -16,6 +16,7 @@ from htcondor2 import QueryOpt
 
 from glideway.client.schedulers.htcondor import change, query
 from glideway.client.schedulers.htcondor.adapter import CHANGE_COMMAND, QUERY_COMMAND
+from glideway.common.htcondor import child
 from glideway.common.runner import CommandError
 from tests.client.schedulers.standins import StandIn, remembered
 
@@ -180,10 +181,10 @@ class Commands(StandIn):
         if '"description":"' in stdin and '"description":""' not in stdin:
             self.before_submission(command)
         source, output = (SimpleNamespace(buffer=io.BytesIO(b)) for b in (stdin.encode(), b""))
-        child = SimpleNamespace(argv=command[3:], stdin=source, stdout=output, exit=sys.exit)
+        process = SimpleNamespace(argv=command[3:], stdin=source, stdout=output, exit=sys.exit)
         with (
-            mock.patch.object(program, "sys", child),
-            mock.patch.object(query, "Schedd", lambda: self.schedd),
+            mock.patch.object(child, "sys", process),
+            mock.patch.object(htcondor2, "Schedd", lambda: self.schedd),
             mock.patch.object(htcondor2, "Collector", lambda _=None: self.collector),
         ):
             try:

@@ -1,0 +1,50 @@
+"""What the adapter and its child processes tell each other."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from glideway.client.snapshot import Job
+
+DEFAULT_PARTITION = "default"  # of jobs and slots that name none
+
+Topic = Literal["queue", "history", "slots"]
+
+
+class ReadRequest(Struct):
+    """Asks query.py for a JobList of the queue or the history, or for the slots as nodes."""
+
+    topic: Topic
+    schedd: str | None = None
+    collector: str | None = None
+    partition_attribute: str | None = None
+    account: str = ""
+    since: float = 0
+    tool_attribute: str | None = None
+    machine_attribute: str | None = None
+    in_detail: bool = False
+
+
+class JobList(Struct):
+    """Jobs of the queue or of the history. The `array_id` of each is its cluster."""
+
+    jobs: list[Job]
+    cluster_sizes: dict[str, int] = {}  # as submitted; 1 where unlisted
+    time: float = 0
+    notes: list[str] = []
+
+
+class ChangeRequest(Struct):
+    """Asks change.py to submit a description or, without one, to remove the jobs in `tags`."""
+
+    where: ReadRequest  # names the schedd and our account
+    description: str = ""
+    tags: dict[str, str] = {}  # by job id
+    only_pending: bool = True
+
+
+class ChangeResult(Struct):
+    """The cluster that a submission made, or why nothing was queued. Empty for a removal."""
+
+    cluster: str = ""
+    refusal: str | None = None
