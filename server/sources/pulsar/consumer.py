@@ -15,9 +15,8 @@ from glideway.common.messages.calls import Receipt, ReportCall
 from glideway.common.messages.status import SinkStatus
 from glideway.common.retry import Backoff, ErrorLatch
 from glideway.server.settings import ServerSettings
-from glideway.server.sources.pulsar.bad_messages import SetAside
 from glideway.server.sources.pulsar.galaxy import JobConf, read_job_conf
-from glideway.server.sources.pulsar.messages import BadMessageError, read_message
+from glideway.server.sources.pulsar.messages import BadMessageError, BadMessageStore, read_message
 
 log = logging.getLogger(__name__)
 Accept = Callable[[ReportCall], Awaitable[Receipt]]
@@ -26,6 +25,8 @@ _IDLE_SECONDS = 1
 
 
 class PulsarQueues:
+    """Passes the reports in every site's queue to `accept`, while `active` is set."""
+
     def __init__(
         self, conf: JobConf, settings: ServerSettings, accept: Accept, active: asyncio.Event
     ) -> None:
@@ -46,6 +47,8 @@ class PulsarQueues:
 
 
 def findings(settings: ServerSettings) -> Iterator[Finding]:
+    """For `glideway doctor server`: checks Galaxy's job_conf.yml and each queue in it."""
+
     def check(broker: Broker) -> Finding:
         return examine(f"amqp:{broker.site}", lambda: check_queue(broker, TIMEOUT_SECONDS))
 
@@ -60,21 +63,21 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
 
 
 class _Consumer:
-    """Asks for one message at a time. That bounds memory, and each answer shows a live broker."""
+    """Reads one queue, a message at a time, which bounds memory and shows that the broker is up."""
 
     def __init__(self, broker: Broker, settings: ServerSettings, accept: Accept) -> None:
         self._broker, self._accept = broker, accept
         self._pace = 1 / settings.max_calls_per_second
-        self._aside = SetAside(settings.state_dir, broker.site)
+        self._bad_messages = BadMessageStore(settings.state_dir, broker.site)
         self._backoff = Backoff(first=1, longest=15)
-        self._trouble = ErrorLatch(log, f"{broker} is read again")
-        self._bad_messages = ErrorLatch(
-            log, f"nothing is set aside in {self._aside.folder} any more"
+        self._errors = ErrorLatch(log, f"{broker} can be read again")
+        self._bad_message_note = ErrorLatch(
+            log, f"nothing is set aside in {self._bad_messages.folder} any more"
         )
         self._backlog = 0
 
     def status(self) -> SinkStatus:
-        problem = self._trouble.problem or self._bad_messages.problem
+        problem = self._errors.problem or self._bad_message_note.problem
         return SinkStatus(f"amqp:{self._broker.site}", problem, self._backlog)
 
     async def run(self, active: asyncio.Event) -> None:
@@ -82,10 +85,10 @@ class _Consumer:
             try:
                 await self._consume(active)
             except GlidewayError as error:
-                self._trouble.update(str(error))
+                self._errors.update(str(error))
             except Exception as error:  # a bug that one queue meets must not stop the server
                 log.exception("reading from %s failed", self._broker)
-                self._trouble.update(f"internal error: {error!r}")
+                self._errors.update(f"internal error: {error!r}")
             await asyncio.sleep(self._backoff.pause())
 
     async def _consume(self, active: asyncio.Event) -> None:
@@ -99,15 +102,15 @@ class _Consumer:
         await in_daemon_thread(queue.close)
 
     async def _step(self, queue: SiteQueue) -> bool:
-        """Says whether there was a message."""
+        """Takes, stores and acknowledges one message. Returns False if the queue was empty."""
         delivery = await in_daemon_thread(queue.take)
         if delivery:
             self._backlog = delivery.behind + 1
             await self._store(delivery.body)
             await in_daemon_thread(partial(queue.acknowledge, delivery))
         self._backlog = delivery.behind if delivery else 0
-        self._bad_messages.update(await in_daemon_thread(self._aside.summary))
-        self._trouble.update(None)
+        self._bad_message_note.update(await in_daemon_thread(self._bad_messages.summary))
+        self._errors.update(None)
         self._backoff.reset()
         return delivery is not None
 
@@ -116,4 +119,4 @@ class _Consumer:
         try:
             await self._accept(await in_daemon_thread(read))
         except (BadMessageError, RpcError) as error:
-            await in_daemon_thread(partial(self._aside.add, body, str(error)))
+            await in_daemon_thread(partial(self._bad_messages.add, body, str(error)))

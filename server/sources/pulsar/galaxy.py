@@ -11,12 +11,14 @@ from glideway.server.settings import Destination, ServerSettings
 
 @dataclass
 class JobConf:
+    """What the server uses of Galaxy's job_conf.yml."""
+
     brokers: dict[str, Broker] = field(default_factory=dict)  # by site
-    problems: dict[str, str] = field(default_factory=dict)  # by runner; each is left out
+    problems: dict[str, str] = field(default_factory=dict)  # why a runner is left out, by its name
     sites: dict[str, str] = field(default_factory=dict)  # by Galaxy's destination id
 
     def with_destinations(self, settings: ServerSettings) -> ServerSettings:
-        """The settings win; a destination there that names no site gets Galaxy's."""
+        """The settings with Galaxy's destinations added. A site named in the settings wins."""
         destinations = dict(settings.destinations)
         for name, site in self.sites.items():
             given = destinations.get(name, Destination())
@@ -25,6 +27,7 @@ class JobConf:
 
 
 def read_job_conf(file: Path | None) -> JobConf:
+    """Reads the file, if any. Raises ConfigError if it is unreadable or has no Pulsar runner."""
     conf = JobConf()
     if file is None:
         return conf
@@ -46,16 +49,16 @@ def read_job_conf(file: Path | None) -> JobConf:
 
 
 def _add(conf: JobConf, broker: Broker) -> str:
-    """The runners of one Pulsar's managers share its queue."""
+    """Adds a runner's broker and returns its site. Runners on one virtual host share a queue."""
     first = conf.brokers.setdefault(broker.site, broker)
     if (first.address, first.virtual_host) != (broker.address, broker.virtual_host):
-        problem = f"{broker} would speak for the site {broker.site!r}, as {first} does"
+        problem = f"{broker} and {first} both give the site name {broker.site!r}"
         raise ValueError(f"{problem}; rename one of the virtual hosts")
     return broker.site
 
 
 def _entries(section: object) -> dict[str, dict[Any, Any]]:
-    """Galaxy takes a mapping by id, or a list whose entries each have an `id`."""
+    """A section's entries by id. Galaxy takes a mapping, or a list of entries with an `id`."""
     if isinstance(section, list):
         return {
             str(each["id"]): each for each in section if isinstance(each, dict) and "id" in each

@@ -1,18 +1,27 @@
-"""Reads a queue's message: our client's report, or the line of Galaxy's producer script."""
+"""Reads the messages of a Pulsar site's queue, and keeps those that cannot be used.
+
+A message is our client's report, or a line from Galaxy's producer script.
+"""
 
 import hashlib
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import msgspec
 
-from glideway.common.errors import GlidewayError
+from glideway.common.errors import GlidewayError, StateError
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
 from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.names import escape
 from glideway.common.messages.report import Amount, Capacity, Report, Section
+from glideway.common.storage.sqlite import sync
+from glideway.common.text import printable
+
+KEPT = 50  # bad messages of each queue
 
 _MEASUREMENT = "htcondor_cluster_usage"
-_LIFETIME = 600  # seconds, as in the consumer script; each site's cron has its own interval
+_LIFETIME = 600  # seconds, as in Galaxy's consumer script; the line names no interval
 _NO_MACHINES = "the producer saw no machines; check `condor_status` at the site"
 _AMOUNTS = [  # total, claimed and free, in the order of Capacity
     ("total_detected_cpus", "claimed_cpus", "unclaimed_cpus"),
@@ -22,7 +31,7 @@ _AMOUNTS = [  # total, claimed and free, in the order of Capacity
 
 
 class BadMessageError(GlidewayError):
-    """No retry can mend it."""
+    """A message that can never be used, however often it is delivered."""
 
 
 class _Envelope(msgspec.Struct):
@@ -30,7 +39,7 @@ class _Envelope(msgspec.Struct):
 
 
 def read_message(body: bytes, site: str, stem: str) -> ReportCall:
-    """`site` is the queue's own. `stem` is how the producer script spells it."""
+    """The report in a message from `site`'s queue. The producer script calls that site `stem`."""
     if len(body) > MAX_MESSAGE_BYTES:
         raise BadMessageError(f"it has {len(body)} bytes; the limit is {MAX_MESSAGE_BYTES}")
     try:
@@ -39,16 +48,18 @@ def read_message(body: bytes, site: str, stem: str) -> ReportCall:
         else:
             call = _from_line(line.strip(), stem)
     except (ValueError, RecursionError) as error:
-        raise BadMessageError(f"it is no report: {str(error)[:200]}") from None
+        raise BadMessageError(f"it is not a report: {str(error)[:200]}") from None
     if call.site != (site if line is None else stem):
-        raise BadMessageError(f"it speaks for {call.site[:200]!r}, in the queue of {site!r}")
+        raise BadMessageError(
+            f"it names the site {call.site[:200]!r}, but was in the queue of {site!r}"
+        )
     call.site = site
     call.report.supply = None  # no allocation can reach this site, so it gets no share
     return call
 
 
 def _from_line(line: str, stem: str) -> ReportCall:
-    """Not by InfluxDB's rules, which the line breaks with empty values and unquoted text."""
+    """Parses the producer's line, whose empty values and unquoted text break InfluxDB's rules."""
     series, _, rest = line.partition(" ")
     if series.partition(",")[0] != _MEASUREMENT:
         raise ValueError(f"the measurement is not {_MEASUREMENT}")
@@ -80,3 +91,38 @@ def _number(fields: Mapping[str, str], name: str, most: float) -> float:
     if not re.fullmatch(r"\d+(\.\d*)?|\.\d+", text, re.ASCII) or float(text) > most:
         raise ValueError(f"`{name}` is not a number from 0 to {most:g}")
     return float(text)
+
+
+class BadMessageStore:
+    """Keeps a queue's latest bad messages, each in a file that begins with a line on the cause.
+
+    Methods block.
+    """
+
+    def __init__(self, state_dir: Path, site: str) -> None:
+        self.folder = state_dir / "set-aside" / escape(site)
+
+    def add(self, body: bytes, cause: str) -> None:
+        """Saves a message, and returns once it is on disk. One that comes twice is kept once."""
+        file = self.folder / f"{hashlib.sha256(body).hexdigest()[:24]}.txt"
+        try:
+            self.folder.mkdir(0o700, parents=True, exist_ok=True)
+            file.write_bytes(f"{printable(cause)}\n".encode() + body[:MAX_MESSAGE_BYTES])
+            for old in [each for each in self._oldest_first() if each != file][: 1 - KEPT]:
+                old.unlink(missing_ok=True)
+            sync(file, *file.parents[:3])
+        except OSError as error:
+            raise StateError(f"cannot write in {self.folder}: {error.strerror}") from None
+
+    def summary(self) -> str | None:
+        """A sentence on the kept messages for `glideway status`, or None if there are none."""
+        try:
+            files = self._oldest_first()
+            with files[-1].open(encoding="utf-8", errors="replace") as latest:
+                cause = latest.readline(1000).strip()
+        except (IndexError, OSError):
+            return None
+        return f"{len(files)} set aside in {self.folder}, the latest because {cause}"
+
+    def _oldest_first(self) -> list[Path]:
+        return sorted(self.folder.glob("*.txt"), key=lambda file: file.stat().st_mtime_ns)

@@ -11,9 +11,13 @@ from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
 from glideway.common.messages.report import Amount, Capacity, Section
 from glideway.server.settings import Destination, ServerSettings
 from glideway.server.sites.state import state_of
-from glideway.server.sources.pulsar.bad_messages import KEPT, SetAside
 from glideway.server.sources.pulsar.galaxy import read_job_conf
-from glideway.server.sources.pulsar.messages import BadMessageError, read_message
+from glideway.server.sources.pulsar.messages import (
+    KEPT,
+    BadMessageError,
+    BadMessageStore,
+    read_message,
+)
 from tests.builders import NOW, report
 from tests.pulsar import FIELDS, producer_message
 
@@ -77,12 +81,12 @@ def test_a_virtual_host_with_a_space_names_its_site():
 @pytest.mark.parametrize(
     ("message", "cause"),
     [
-        (b"\xff", "no report"),
-        (b'{"a":' + b"[" * 100_000, "no report"),
+        (b"\xff", "not a report"),
+        (b'{"a":' + b"[" * 100_000, "not a report"),
         (b" " * (MAX_MESSAGE_BYTES + 1), "the limit is"),
         ({"condor_metrics": "weather degrees=3"}, "the measurement"),
-        (producer_message("be03"), "speaks for 'be03'"),
-        (msgspec.to_builtins(ReportCall("be03", report())), "speaks for 'be03'"),
+        (producer_message("be03"), "names the site 'be03'"),
+        (msgspec.to_builtins(ReportCall("be03", report())), "names the site 'be03'"),
         (producer_message("it02", querytime=None), "`querytime` is missing"),
         (producer_message("it02", unclaimed_cpus=None), "`unclaimed_cpus` is missing"),
         (producer_message("it02", unclaimed_cpus=-1), "not a number"),
@@ -110,7 +114,7 @@ def test_a_line_is_refused_or_gives_a_report_that_reads_back(changes):
 
 
 def test_what_is_set_aside_is_bounded(tmp_path):
-    aside = SetAside(tmp_path, "../it02")
+    aside = BadMessageStore(tmp_path, "../it02")
     assert aside.summary() is None
     for _ in range(2):
         aside.add(b"x" * 2 * MAX_MESSAGE_BYTES, "it is\nlarge")
@@ -126,7 +130,7 @@ def test_what_is_set_aside_is_bounded(tmp_path):
 def test_a_message_that_cannot_be_set_aside_is_an_error(tmp_path):
     (tmp_path / "set-aside").touch()
     with pytest.raises(StateError, match="cannot write"):
-        SetAside(tmp_path, "it02").add(b"x", "bad")
+        BadMessageStore(tmp_path, "it02").add(b"x", "bad")
 
 
 def test_job_conf_gives_one_queue_a_site_and_galaxys_destinations(tmp_path):
