@@ -2,6 +2,8 @@
 
 from datetime import UTC, datetime
 
+import webencodings
+
 
 def printable(text: str) -> str:
     """Text from elsewhere, made safe for one line of a terminal or a log."""
@@ -14,3 +16,12 @@ def counted(count: int, thing: str) -> str:
 
 def format_time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%F %R} UTC"
+
+
+def decode_text(data: bytes) -> str:
+    """Returns a file's text: UTF-8, or UTF-16 if its byte-order mark says so. Raises ValueError."""
+    try:
+        return webencodings.decode(data, webencodings.UTF8, errors="strict")[0]
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None

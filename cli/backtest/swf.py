@@ -1,13 +1,14 @@
 """Reads the Standard Workload Format of the Parallel Workloads Archive."""
 
-import codecs
 import gzip
 import io
 import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import cast
 
+import webencodings
 from msgspec import Struct
 
 from glideway.common.errors import GlidewayError
@@ -75,16 +76,26 @@ def parse(lines: Iterable[str]) -> Trace:
 def _lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
-        wide = stream.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        with io.TextIOWrapper(stream, "utf-16" if wide else "utf-8-sig", "replace") as text:
-            size = 0
-            while line := text.readline(MAX_LINE + 1):
-                size += max(len(line), 32)  # so that endless blank lines are refused soon, too
-                if len(line) > MAX_LINE:
-                    raise TraceError(f"a line is over {MAX_LINE:,} characters; is it an SWF log?")
-                if size > MAX_CHARACTERS:
-                    raise TraceError("it is larger than 1 GiB unpacked; replay a part of it")
-                yield line.strip("\ufeff\x1a")
+        chunks, _ = webencodings.iter_decode(iter(lambda: stream.read(1 << 16), b""), "utf-8")
+        size = 0
+        for line in _split_lines(cast(Iterator[str], chunks)):  # the type stubs are too wide
+            size += max(len(line) + 1, 32)  # so that endless blank lines are refused soon, too
+            if len(line) > MAX_LINE:
+                raise TraceError(f"a line is over {MAX_LINE:,} characters; is it an SWF log?")
+            if size > MAX_CHARACTERS:
+                raise TraceError("it is larger than 1 GiB unpacked; replay a part of it")
+            yield line.strip("\ufeff\x1a")  # left by joining files, and by DOS
+
+
+def _split_lines(chunks: Iterable[str]) -> Iterator[str]:
+    """Yields the lines, however they end. Stops at one that is too long, to bound the memory."""
+    newlines, rest = io.IncrementalNewlineDecoder(None, translate=True), ""
+    for chunk in chunks:
+        *lines, rest = (rest + newlines.decode(chunk)).split("\n")
+        yield from lines
+        if len(rest) > MAX_LINE:
+            break
+    yield rest
 
 
 def _job(fields: list[str], line: int) -> LoggedJob:

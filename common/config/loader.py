@@ -5,7 +5,6 @@ f and g, which raise ValueError to refuse it. A field named `tables`, annotated 
 not a setting: it collects the tables that are named after those plugins.
 """
 
-import codecs
 import dataclasses
 import difflib
 import os
@@ -21,6 +20,7 @@ import msgspec
 
 from glideway.common.config.plugins import Plugins
 from glideway.common.errors import ConfigError, SettingError
+from glideway.common.text import decode_text
 
 T = TypeVar("T")
 MAX_FILE_BYTES = 1024 * 1024
@@ -56,12 +56,10 @@ def read_text(file: Path) -> str:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{file} is larger than 1 MB; is it the right file?")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"{file}: line {line} is not UTF-8; save the file as UTF-8") from None
+        text = decode_text(data)
+    except ValueError as error:
+        raise ConfigError(f"{file}: {error}") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

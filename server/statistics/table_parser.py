@@ -1,6 +1,5 @@
 """The cells of a psql table, or of CSV or TSV as a spreadsheet may have saved it."""
 
-import codecs
 import csv
 import io
 import re
@@ -8,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from glideway.common.errors import ConfigError
+from glideway.common.text import decode_text
 
 MAX_BYTES = 64 * 1024 * 1024
 Line = tuple[int, list[str]]  # its number, and its cells
@@ -24,12 +24,10 @@ def decode(data: bytes) -> str:
         raise ConfigError(f"it is larger than {MAX_BYTES >> 20} MB; is it the right file?")
     if data.startswith(_ZIPPED):
         raise ConfigError("it is a workbook or an archive; save it as CSV, or unpack it")
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = data.decode("utf-16" if wide else "utf-8")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+        text = decode_text(data)
+    except ValueError as error:
+        raise ConfigError(str(error)) from None
     if "\0" in text:
         raise ConfigError("it holds NUL characters, as UTF-16 does; save the file as UTF-8")
     return re.sub(r"\r+\n?", "\n", _UNSEEN.sub("", text).replace("\xa0", " "))

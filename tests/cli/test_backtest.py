@@ -162,6 +162,13 @@ def test_a_log_reads_the_same_however_it_was_saved(log, saved):
     assert read_trace(log) == clean
 
 
+@pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\r\n"), ("utf-16", "\r")])
+def test_a_fault_far_into_a_log_gets_its_line_number(log, encoding, end):
+    log.write_bytes((f"; \xe5{end}" * 100_000 + "1 2 3").encode(encoding))
+    with pytest.raises(TraceError, match="line 100001 has 3 of"):
+        read_trace(log)
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [

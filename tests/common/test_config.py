@@ -61,12 +61,13 @@ def test_paths_are_relative_to_the_file_and_flags_to_the_caller(tmp_path):
         ('site = "a"\nSITE = "b"', "set twice"),
         ("site = cedar", "line 1"),
         (b'site = "Z\xfcrich"', "line 1 is not UTF-8"),
+        (b"\xef\xbb\xbf#\n#\xfc", "line 2 is not UTF-8"),
         ("a = " + "[" * 5000, "nested too deeply"),
         ("#" * 2_000_000, "larger than 1 MB"),
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_mistake_gets_its_file_its_cause_and_a_mend(tmp_path, content, expected):
+def test_a_mistake_gets_its_file_its_cause_and_a_fix(tmp_path, content, expected):
     with pytest.raises(ConfigError, match=r"site\.toml") as caught:
         settings_from(tmp_path, content)
     assert expected in str(caught.value)
