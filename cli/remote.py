@@ -10,8 +10,10 @@ from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode
+from glideway.common.retry import Backoff
 
 T = TypeVar("T")
+_RETRIES = 7  # about a minute in all
 
 
 def ask(
@@ -24,12 +26,13 @@ def ask(
 def ask_patiently(
     config: Path | None, flags: dict[str, object], method: str, params: object, result: type[T]
 ) -> T:
-    """For one of many calls in a row, which may meet the server's limit on their rate."""
-    for pause in (0.5, 1, 2, 4, 8, 20):
+    """Like `ask`, but waits and tries again when the server says that calls come too fast."""
+    backoff = Backoff(first=1, longest=20)
+    for _ in range(_RETRIES):
         try:
             return ask(config, flags, method, params, result)
         except RpcError as error:
             if error.code != ErrorCode.TOO_FAST:
                 raise
-        time.sleep(pause)
+        time.sleep(backoff.pause())
     return ask(config, flags, method, params, result)

@@ -111,15 +111,15 @@ def _site_cells(section: Section | None) -> list[str]:
 
 def _cells(section: Section | None) -> list[str]:
     section = section or Section()
-    queue, room = [_UNKNOWN] * 4, [_UNKNOWN] * 2
+    queue, free = [_UNKNOWN] * 4, [_UNKNOWN] * 2
     if jobs := section.jobs:
         times = (jobs.min_idle_time, jobs.avg_idle_time, jobs.max_idle_time)
         waits = "/".join(_UNKNOWN if t is None else format_duration(t).split()[0] for t in times)
         queue = [*map(_count, (jobs.running, jobs.idle, jobs.held)), waits if jobs.idle else "-"]
     if capacity := section.capacity:
         amounts = capacity.cpus, capacity.gpus
-        room = [f"{_short(a.free)}/{_short(a.total)}" if a.total else "-" for a in amounts]
-    return queue + room
+        free = [f"{_short(a.free)}/{_short(a.total)}" if a.total else "-" for a in amounts]
+    return queue + free
 
 
 def _count(value: int | None) -> str:

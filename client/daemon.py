@@ -43,21 +43,21 @@ class _Client:
     def __init__(self, reader: Reader, spool: Spool, lock: FolderLock) -> None:
         self._reader, self._spool, self._settings = reader, spool, reader.settings
         self._has_server = self._settings.transport != "none"
-        self._courier = Sender(self._settings, spool)
+        self._sender = Sender(self._settings, spool)
         self._samples = self._settings.jobwatch_dir and Collector(self._settings.jobwatch_dir)
         self._glideins = self._settings.glideins and GlideinCycle(
-            reader.scheduler, self._courier.uplink, lock.check
+            reader.scheduler, self._sender.rpc_client, lock.check
         )
 
     async def run(self, once: bool) -> None:
         tasks = [self._report_once()] if once else [self._report_forever(), self._upload_forever()]
         if self._has_server and not once:
-            tasks.append(self._courier.run())
+            tasks.append(self._sender.run())
         try:
             await until_signalled(*tasks)
         finally:
             self._reader.runner.stop()
-            self._courier.uplink.close()
+            self._sender.rpc_client.close()
 
     async def _report_once(self) -> None:
         report = await self._cycle()
@@ -65,7 +65,7 @@ class _Client:
             await self._glideins.upload_logs()
         try:
             if self._has_server:
-                await self._courier.deliver()
+                await self._sender.deliver()
         except LinkError as error:
             raise LinkError(f"{error} (the report waits in the spool)") from None
         if report.error:
@@ -86,7 +86,7 @@ class _Client:
             else:
                 disk.update(None)
                 queue.update(report.error and f"the queue is unreadable: {report.error}")
-                self._courier.wake()
+                self._sender.wake()
             # A slow cycle skips beats; it never brings the next one forward.
             await asyncio.sleep(interval - (time.monotonic() - started) % interval)
 
@@ -100,7 +100,7 @@ class _Client:
         before = await asyncio.to_thread(self._spool.tally)
         report, tally, snapshot = await asyncio.to_thread(self._reader.next_report, before)
         if snapshot and self._glideins:
-            await self._glideins.cycle(snapshot, report, may_call=not self._courier.trouble.problem)
+            await self._glideins.cycle(snapshot, report, may_call=not self._sender.failure.problem)
         if self._has_server:
             if self._samples:
                 await asyncio.to_thread(self._samples.fill, report, snapshot)
@@ -112,4 +112,4 @@ class _Client:
 
     async def _tell_server(self, error: StateError) -> None:
         with contextlib.suppress(GlidewayError):
-            await self._courier.uplink.send(self._reader.blank_report(str(error)))
+            await self._sender.rpc_client.send(self._reader.blank_report(str(error)))

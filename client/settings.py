@@ -87,9 +87,9 @@ class ClientSettings:
         if self.tool_pattern and not self.tool_attribute:
             object.__setattr__(self, "tool_attribute", "name")
         if self.pulsar_config:
-            self._fit_to_broker(self.pulsar_config)
+            self._apply_pulsar_config(self.pulsar_config)
 
-    def _fit_to_broker(self, pulsar_config: Path) -> None:
+    def _apply_pulsar_config(self, pulsar_config: Path) -> None:
         if self.transport != "auto":
             raise ValueError("with `pulsar_config`, reports go to the broker; remove `transport`")
         if self.glideins and not self.glideins.demand_file:

@@ -42,9 +42,9 @@ class Overrides:
 
     @property
     def ssh(self) -> list[str]:
-        """The way to the scheduler's host, if that is another."""
-        ways = [list(self.prefix), *(list(words[:-1]) for words in self.commands.values())]
-        return next(filter(is_ssh, ways), [])
+        """The ssh to the scheduler's host, if that is another."""
+        prefixes = [list(self.prefix), *(list(words[:-1]) for words in self.commands.values())]
+        return next(filter(is_ssh, prefixes), [])
 
 
 def is_ssh(words: Sequence[str]) -> bool:
@@ -55,10 +55,10 @@ def over_ssh(
     words: Sequence[str], arguments: Sequence[str], env: Mapping[str, str], unset: Sequence[str]
 ) -> list[str]:
     """ssh hands one line to a shell, and passes no variables. The last word is the program."""
-    *way, program = words
+    *ssh, program = words
     remote = [*(f"{name}={value}" for name, value in env.items()), program, *arguments]
     start = ["sh", "-c", _UNSET_AND_RUN, "|".join(unset)] if unset else ["env"]
-    return [*way, shlex.join([*start, *remote])]
+    return [*ssh, shlex.join([*start, *remote])]
 
 
 MAX_OUTPUT_BYTES = 512 * 1024 * 1024
@@ -77,8 +77,8 @@ class CommandError(SchedulerError):
         stderr: str = "",
         stdout: str = "",
     ):
-        last_words = " ".join(stderr.split())[-300:]
-        super().__init__(f"{program} {problem}" + (f": {last_words}" if last_words else ""))
+        tail = " ".join(stderr.split())[-300:]
+        super().__init__(f"{program} {problem}" + (f": {tail}" if tail else ""))
         self.code = code
         self.exited = code is not None  # stays true if the code may be ssh's own, and is dropped
         self.stderr = stderr

@@ -13,7 +13,7 @@ from rich.progress import track
 from glideway.cli import options, output, tables
 from glideway.cli.backtest.replay import replay
 from glideway.cli.backtest.scores import Prediction, Scores, baseline, compare, scored
-from glideway.cli.backtest.swf import Trace, read_trace
+from glideway.cli.backtest.swf import WorkloadLog, read_trace
 from glideway.common.errors import ConfigError
 
 _FILE = click.Path(path_type=Path, dir_okay=False)
@@ -49,7 +49,7 @@ def backtest(log: Path, predictions: Path | None, plot: Path | None, as_json: bo
             draw(plot, {"Glideway": scored(trace.jobs, ours), "baseline": scored(trace.jobs, base)})
 
 
-def _predict(trace: Trace) -> list[Prediction]:
+def _predict(trace: WorkloadLog) -> list[Prediction]:
     """Rounded as in the CSV file, so that the file gives the same scores."""
     console = Console(stderr=True)
     steps = replay(trace)

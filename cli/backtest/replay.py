@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from math import ceil
 
-from glideway.cli.backtest.swf import LoggedJob, Trace
+from glideway.cli.backtest.swf import LoggedJob, WorkloadLog
 from glideway.client.monitoring.job_events import to_starts
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
@@ -16,7 +16,7 @@ EPOCH = 86400  # added to the log's times, since a time of 0 means unknown in a 
 _SUBMIT, _START, _END = range(3)
 
 
-def replay(trace: Trace) -> Iterator[tuple[float, float]]:
+def replay(trace: WorkloadLog) -> Iterator[tuple[float, float]]:
     """The p50 and p95 of each job, from the last report before its submission."""
     cluster, predictor = _Cluster(trace), Predictor()
     for job in trace.jobs:
@@ -43,7 +43,7 @@ def _events(jobs: list[LoggedJob]) -> Iterator[tuple[float, int, int]]:
 class _Cluster:
     """The logged machine, moved forward in time."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: WorkloadLog) -> None:
         self._trace = trace
         self._events = sorted(_events(trace.jobs), reverse=True)
         self._queue: dict[int, Job] = {}

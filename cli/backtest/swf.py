@@ -35,14 +35,17 @@ class LoggedJob(Struct, frozen=True, gc=False):
     walltime: int  # 0 if unknown
 
 
-class Trace(Struct):
+class WorkloadLog(Struct):
     jobs: list[LoggedJob]  # by time of submission
     cpus: int | None = None
     nodes: int = 0
     undated: int = 0  # jobs left out, as they have no time of submission
 
 
-def read_trace(path: Path) -> Trace:
+Trace = WorkloadLog  # the name that scripts/bench_prediction.py imports
+
+
+def read_trace(path: Path) -> WorkloadLog:
     try:
         return parse(_lines(path))
     except TraceError as error:
@@ -53,8 +56,8 @@ def read_trace(path: Path) -> Trace:
         raise TraceError(f"cannot read {path}: {error.strerror}") from None
 
 
-def parse(lines: Iterable[str]) -> Trace:
-    trace, sizes = Trace([]), {}
+def parse(lines: Iterable[str]) -> WorkloadLog:
+    trace, sizes = WorkloadLog([]), {}
     for number, line in enumerate(lines, 1):
         if size := _SIZE.match(line.lstrip()):
             sizes[size[1].lower()] = int(size[2])

@@ -1,23 +1,17 @@
 """`glideway import`."""
 
-import secrets
 import sys
 import time
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import click
-import msgspec
 
 from glideway.cli import options, output
 from glideway.cli.remote import ask_patiently
 from glideway.common.errors import ConfigError
-from glideway.common.messages.calls import MAX_MESSAGE_BYTES
 from glideway.common.messages.statistics import (
-    MAX_ROWS_PER_CALL,
-    ImportedRow,
     QueueImport,
-    TimesImport,
+    split_import,
 )
 from glideway.common.text import counted
 from glideway.server.statistics import gxadmin as reader
@@ -42,36 +36,24 @@ def gxadmin(file: Path, config: Path | None, as_json: bool, **flags: object) -> 
       gxadmin query destination-queue-run-time [--seconds]
       gxadmin query queue --by destination
     """
-    reading, age = _read(file)
-    if reading.times is not None:
-        query, count = "destination-queue-run-time", len(reading.times)
-        for part in parts(reading.times):
+    parsed, age = _read(file)
+    if parsed.times is not None:
+        query, count = "destination-queue-run-time", len(parsed.times)
+        for part in split_import(parsed.times):
             ask_patiently(config, flags, "import_times", part, bool)
     else:
-        query, count = "queue --by destination", len(reading.queues or [])
-        ask_patiently(config, flags, "import_queue", QueueImport(reading.queues or [], age), object)
+        query, count = "queue --by destination", len(parsed.queues or [])
+        ask_patiently(config, flags, "import_queue", QueueImport(parsed.queues or [], age), object)
     if as_json:
-        output.print_json({"query": query, "rows": count, "notes": reading.notes})
+        output.print_json({"query": query, "rows": count, "notes": parsed.notes})
     else:
-        what = "destination" if reading.times is None else "row"
+        what = "destination" if parsed.times is None else "row"
         click.echo(f"Imported {counted(count, what)} of `{query}`.")
-        for note in reading.notes:
+        for note in parsed.notes:
             click.echo(f"Note: {note}", err=True)
 
 
-def parts(rows: Sequence[ImportedRow]) -> Iterator[TimesImport]:
-    """Each fits in a message, also where JSON spells its text out in escapes."""
-    part, size = TimesImport(secrets.token_hex(8), 0, len(rows), []), 0
-    for offset, row in enumerate(rows):
-        if len(part.rows) == MAX_ROWS_PER_CALL or size > MAX_MESSAGE_BYTES // 4:
-            yield part
-            part, size = TimesImport(part.id, offset, len(rows), []), 0
-        part.rows.append(row)
-        size += len(msgspec.json.encode(row))
-    yield part
-
-
-def _read(file: Path) -> tuple[reader.Reading, float]:
+def _read(file: Path) -> tuple[reader.QueryOutput, float]:
     """With the age of the file."""
     piped = str(file) == "-"
     name = "standard input" if piped else file

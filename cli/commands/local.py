@@ -95,7 +95,7 @@ def list_jobs(queue: LocalQueue, as_json: bool) -> None:
 @_job_ids
 def release(queue: LocalQueue, ids: tuple[int, ...]) -> None:
     """Let held jobs start."""
-    _complain_of(set(ids) - set(queue.release(ids)), "not held")
+    _fail_for(set(ids) - set(queue.release(ids)), "not held")
 
 
 @local.command()
@@ -103,10 +103,10 @@ def release(queue: LocalQueue, ids: tuple[int, ...]) -> None:
 @_job_ids
 def cancel(queue: LocalQueue, ids: tuple[int, ...]) -> None:
     """Remove waiting jobs, and end running ones with their children."""
-    _complain_of(set(ids) - set(queue.cancel(ids)), "not in the queue")
+    _fail_for(set(ids) - set(queue.cancel(ids)), "not in the queue")
 
 
-def _complain_of(ids: set[int], problem: str) -> None:
+def _fail_for(ids: set[int], problem: str) -> None:
     if ids:
         listed = ", ".join(map(str, sorted(ids)))
         raise SchedulerError(f"{problem}: job {listed}; see `glideway local list`")

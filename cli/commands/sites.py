@@ -18,20 +18,20 @@ from glideway.common.text import printable
 _site = click.argument("site", type=check_name, metavar="SITE")
 
 
-def _moment(text: str) -> float:
+def _parse_time(text: str) -> float:
     if text.startswith("+"):
         return time.time() + parse_duration(text[1:])
     try:
-        moment = datetime.fromisoformat(text)
+        parsed = datetime.fromisoformat(text)
     except ValueError:
         raise ValueError(f'{text!r} is not a time; write "2027-01-31 08:00" or "+2h"') from None
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+    return (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()
 
 
 @click.command()
 @_site
-@click.option("--from", "start", type=_moment, metavar="TIME", help="[default: now]")
-@click.option("--until", "end", type=_moment, metavar="TIME", help="[default: until undrain]")
+@click.option("--from", "start", type=_parse_time, metavar="TIME", help="[default: now]")
+@click.option("--until", "end", type=_parse_time, metavar="TIME", help="[default: until undrain]")
 @click.option("--reason", default="", help="Shown in `status`, and in the site's log.")
 @options.calls_server
 def drain(

@@ -86,8 +86,8 @@ def _print_table(found: Stats) -> None:
 def _print_csv(found: Stats) -> None:
     def cells(state: DestinationState, row: StatsRow | None) -> dict[str, object]:
         return {
-            "destination_id": _inert(state.destination),
-            "tool_id": _inert(row.tool) if row else "",
+            "destination_id": _escape_formula(state.destination),
+            "tool_id": _escape_formula(row.tool) if row else "",
             **(
                 line_protocol.row_fields(row)
                 if row
@@ -123,7 +123,7 @@ def _rows(found: Stats) -> Iterator[tuple[DestinationState, StatsRow | None]]:
             yield state, each
 
 
-def _inert(text: str) -> str:
+def _escape_formula(text: str) -> str:
     """Never a formula, also in a spreadsheet that splits the line at semicolons."""
     pieces = printable(text).split(";")
     return ";".join(f"'{p}" if p.lstrip(' "').startswith(tuple("=+-@")) else p for p in pieces)

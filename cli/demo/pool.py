@@ -21,7 +21,7 @@ from glideway.server.settings import ServerSettings
 
 SAMPLE_INTERVAL = 1
 REAL_INTERVAL = 60  # a real scheduler serves other people too
-_PATIENCE_SECONDS = 15
+_STOP_SECONDS = 15
 
 
 def choose_address(wanted: Address | None) -> Address:
@@ -79,8 +79,8 @@ class DemoPool:
         for name, process in self._processes.items():
             if process.poll() is not None:
                 log = (self._folder / f"{name}.log").read_text(errors="replace")
-                last_words = log.strip().rpartition("\n")[2] or f"exit code {process.returncode}"
-                raise GlidewayError(f"the demo's {name} stopped: {last_words}")
+                last_line = log.strip().rpartition("\n")[2] or f"exit code {process.returncode}"
+                raise GlidewayError(f"the demo's {name} stopped: {last_line}")
 
     def close(self) -> None:
         self._stop_processes()
@@ -111,7 +111,7 @@ class DemoPool:
             process.terminate()
         for process in self._processes.values():
             try:
-                process.wait(_PATIENCE_SECONDS)
+                process.wait(_STOP_SECONDS)
             except subprocess.TimeoutExpired:
                 process.kill()
                 process.wait()
@@ -119,7 +119,7 @@ class DemoPool:
     def _stop_jobs(self) -> None:
         for workload in self._workloads:
             workload.cancel()
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _STOP_SECONDS
         for workload in self._workloads:
             while workload.queue.is_active() and time.monotonic() < deadline:
                 time.sleep(0.05)

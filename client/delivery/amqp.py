@@ -56,6 +56,6 @@ class BrokerClient(RpcClient):
             work(queue)
             return queue
 
-        async with self._turn:
+        async with self._call_lock:
             queue, self._queue = self._queue, None
             self._queue = await in_daemon_thread(lambda: run(queue))

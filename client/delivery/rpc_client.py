@@ -1,4 +1,4 @@
-"""Calls the server's methods, at the best server and over the best link that work."""
+"""Calls the server's methods, at the best server and over the best transport that work."""
 
 import asyncio
 import contextlib
@@ -37,11 +37,11 @@ class RpcClient:
 
     def __init__(self, settings: ClientSettings, on_close: Callable[[], None] = lambda: None):
         self._settings, self._on_close = settings, on_close
-        self._link: Transport | None = None
-        self._url, self.standby = settings.servers[0], False  # of the latest link
-        self._detour = ErrorLatch(log, "back at the active server")
+        self._transport: Transport | None = None
+        self._url, self.standby = settings.servers[0], False  # of the latest transport
+        self._failover = ErrorLatch(log, "back at the active server")
         self._opened = 0.0
-        self._turn = asyncio.Lock()
+        self._call_lock = asyncio.Lock()
         self._pushed: tuple[Allocation, float] | None = None
         # Kept against the monotonic clock, so that a jump of ours shows at once.
         self._server_epoch = time.time() - time.monotonic()
@@ -49,7 +49,7 @@ class RpcClient:
     @property
     def link_name(self) -> str | None:
         """How we are connected, if we are."""
-        return self._link.name if self._link else None
+        return self._transport.name if self._transport else None
 
     @property
     def clock_offset(self) -> float:
@@ -57,24 +57,24 @@ class RpcClient:
         return round(time.time() - time.monotonic() - self._server_epoch, 3)
 
     async def call(self, method: str, params: object, result: type[T]) -> T:
-        async with self._turn:
+        async with self._call_lock:
             return await self._call(await self._connected(), method, params, result)
 
     async def connect(self) -> None:
-        async with self._turn:
+        async with self._call_lock:
             await self._connected()
 
     async def send(self, report: Report) -> Receipt:
-        async with self._turn:
-            link = await self._connected()
+        async with self._call_lock:
+            transport = await self._connected()
             params = ReportCall(self._settings.required_site(), report, self.clock_offset)
             asked = time.time()
-            receipt = await self._call(link, "report", params, Receipt)
+            receipt = await self._call(transport, "report", params, Receipt)
             self._compare_clocks(asked, receipt.time)
             return receipt
 
     def take_pushed(self) -> Allocation | None:
-        """The latest allocation that this link brought, with the time that it has left."""
+        """The latest allocation that this transport brought, with the time that it has left."""
         pushed, self._pushed = self._pushed, None
         if not pushed:
             return None
@@ -83,84 +83,86 @@ class RpcClient:
         return allocation
 
     def close(self) -> None:
-        link, self._link, self._pushed = self._link, None, None
-        if link:
-            link.close()
+        transport, self._transport, self._pushed = self._transport, None, None
+        if transport:
+            transport.close()
 
     async def _connected(self) -> Transport:
         age = time.monotonic() - self._opened
-        if age > _RETRY_WEBSOCKET_AFTER and isinstance(self._link, PostTransport):
+        if age > _RETRY_WEBSOCKET_AFTER and isinstance(self._transport, PostTransport):
             self.close()
         first_choice = self._url == self._settings.servers[0] and not self.standby
         # A server that becomes a standby closes its WebSockets; over POST we have to ask.
-        settled = first_choice and isinstance(self._link, WebSocketTransport)
+        settled = first_choice and isinstance(self._transport, WebSocketTransport)
         has_choice = len(self._settings.servers) > 1
         if has_choice and not settled and age > _CHOOSE_AGAIN_AFTER * self._settings.interval:
             self.close()
-        return self._link or await self._choose()
+        return self._transport or await self._choose()
 
     async def _choose(self) -> Transport:
         """The first server that answers as active, or else the first standby."""
         servers = self._settings.servers
         if len(servers) == 1:
-            return await self._greet(servers[0])
+            return await self._connect_to(servers[0])
         standbys, problems = [], []
         for url in servers:
             try:
-                link = await self._greet(url)
+                transport = await self._connect_to(url)
             except (LinkError, RpcError) as error:
                 problems.append(f"{url}: {error}" if isinstance(error, RpcError) else str(error))
                 continue
             if not self.standby:
-                self._detour.update("; ".join([f"using {url}", *problems]) if problems else None)
-                return link
+                self._failover.update("; ".join([f"using {url}", *problems]) if problems else None)
+                return transport
             self.close()
             standbys.append(url)
         if not standbys:
             raise LinkError("; ".join(problems))
-        self._detour.update("; ".join([f"using the standby {standbys[0]}", *problems]))
-        return await self._greet(standbys[0])
+        self._failover.update("; ".join([f"using the standby {standbys[0]}", *problems]))
+        return await self._connect_to(standbys[0])
 
-    async def _greet(self, url: str) -> Transport:
+    async def _connect_to(self, url: str) -> Transport:
         self._url = url
-        link = await self._open()
+        transport = await self._open()
         try:
             asked = time.time()
-            welcome = await self._call(link, "hello", Hello(self._settings.site), Welcome)
+            welcome = await self._call(transport, "hello", Hello(self._settings.site), Welcome)
         except BaseException:
-            link.close()
+            transport.close()
             raise
         self._compare_clocks(asked, welcome.time)
-        self._link, self._opened, self.standby = link, time.monotonic(), welcome.standby
-        return link
+        self._transport, self._opened, self.standby = transport, time.monotonic(), welcome.standby
+        return transport
 
     async def _open(self) -> Transport:
         endpoint = await in_daemon_thread(lambda: Endpoint.read(self._settings, self._url))
-        transport = self._settings.transport
-        if transport == "none":
+        wanted = self._settings.transport
+        if wanted == "none":
             raise LinkError('`transport` is "none", so no server is called')
-        if transport == "websocket" or (transport == "auto" and not endpoint.proxy):
+        if wanted == "websocket" or (wanted == "auto" and not endpoint.proxy):
             try:
-                return await WebSocketTransport(endpoint, self._notice, self._closed_by_peer).open()
+                return await WebSocketTransport(
+                    endpoint, self._on_notification, self._closed_by_peer
+                ).open()
             except LinkError as error:
-                if transport == "websocket" or isinstance(error, ServerDownError):
+                if wanted == "websocket" or isinstance(error, ServerDownError):
                     raise
         return PostTransport(endpoint)
 
-    def _notice(self, message: Message) -> None:
+    def _on_notification(self, message: Message) -> None:
         if message["method"] == "allocation":  # a later server may send others
             self._pushed = None
             with contextlib.suppress(msgspec.ValidationError):
                 self._pushed = msgspec.convert(message.get("params"), Allocation), time.monotonic()
 
     def _closed_by_peer(self) -> None:
-        self._link = self._pushed = None
+        self._transport = self._pushed = None
         self._on_close()
 
-    async def _call(self, link: Transport, method: str, params: object, result: type[T]) -> T:
+    async def _call(self, transport: Transport, method: str, params: object, result: type[T]) -> T:
         request = jsonrpcclient.request(method, msgspec.to_builtins(params))
         try:
-            reply = jsonrpcclient.parse(await link.exchange(request))
+            reply = jsonrpcclient.parse(await transport.exchange(request))
             if isinstance(reply, jsonrpcclient.Error):
                 cause = reply.data if isinstance(reply.data, str) else reply.message
                 raise RpcError(reply.code, f"the server refused `{method}`: {cause}")
@@ -186,7 +188,7 @@ def call(settings: ClientSettings, method: str, params: object, result: type[T])
     """One call on a connection of its own, for code without an event loop."""
 
     async def once() -> T:
-        with contextlib.closing(RpcClient(settings)) as uplink:
-            return await uplink.call(method, params, result)
+        with contextlib.closing(RpcClient(settings)) as client:
+            return await client.call(method, params, result)
 
     return asyncio.run(once())

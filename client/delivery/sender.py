@@ -21,11 +21,11 @@ class Sender:
         self._spool = spool
         self._work = asyncio.Event()
         kind = BrokerClient if settings.pulsar_config else RpcClient
-        self.uplink = kind(settings, on_close=self.wake)
+        self.rpc_client = kind(settings, on_close=self.wake)
         self._backoff = Backoff(first=1, longest=min(60, max(5, settings.interval)))
-        self.trouble = ErrorLatch(log, "reports reach the server again")
+        self.failure = ErrorLatch(log, "reports reach the server again")
         self._server_notes = ErrorLatch(log, "the server has no more remarks")
-        self._link_name: str | None = None
+        self._connected_by: str | None = None
 
     def wake(self) -> None:
         self._work.set()
@@ -38,21 +38,21 @@ class Sender:
             except BusyError:
                 raise
             except GlidewayError as error:
-                self.trouble.update(f"{error} (reports wait in the spool)")
-                self.uplink.close()
+                self.failure.update(f"{error} (reports wait in the spool)")
+                self.rpc_client.close()
             else:
-                self.trouble.update(None)
+                self.failure.update(None)
                 self._backoff.reset()
                 await self._work.wait()
-            if not self.uplink.link_name:
+            if not self.rpc_client.link_name:
                 await asyncio.sleep(self._backoff.pause())
 
     async def deliver(self) -> None:
         """Returns once the spool is empty. The server knows a repeated report by its id."""
-        await self.uplink.connect()
-        if self.uplink.link_name != self._link_name:
-            self._link_name = self.uplink.link_name
-            log.info("connected by %s", self._link_name)
+        await self.rpc_client.connect()
+        if self.rpc_client.link_name != self._connected_by:
+            self._connected_by = self.rpc_client.link_name
+            log.info("connected by %s", self._connected_by)
         while batch := await asyncio.to_thread(self._spool.oldest, _BATCH):
             delivered = 0
             try:
@@ -64,12 +64,13 @@ class Sender:
                     await asyncio.to_thread(self._spool.remove_through, delivered)
 
     async def _send(self, report: Report) -> None:
+        backoff = Backoff(first=1, longest=2)
         while True:
             try:
-                receipt = await self.uplink.send(report)
+                receipt = await self.rpc_client.send(report)
             except RpcError as error:
                 if error.code == ErrorCode.TOO_FAST:
-                    await asyncio.sleep(1)
+                    await asyncio.sleep(backoff.pause())
                     continue
                 if error.code != ErrorCode.INVALID_PARAMS:
                     raise

@@ -12,7 +12,7 @@ _LEAST_NEEDED_FIRST = "starts", "watched", "failures", "finished", "usage", "sup
 
 def enforce_limits(report: Report) -> None:
     """Leaves out each part that is out of range or too large, with a note."""
-    if _fault(report):
+    if _validation_error(report):
         _drop_invalid(report)
     for part in _LEAST_NEEDED_FIRST:
         if len(msgspec.json.encode(report)) < MAX_MESSAGE_BYTES - _ENVELOPE_BYTES:
@@ -24,20 +24,20 @@ def enforce_limits(report: Report) -> None:
 
 def _drop_invalid(report: Report) -> None:
     """A job may ask for anything, and an adapter may pass that on."""
-    faults = {
-        part: fault
+    errors = {
+        part: error
         for part in Report.__struct_fields__
-        if (fault := _fault(replace(_blank(), **{part: getattr(report, part)})))
+        if (error := _validation_error(replace(_blank(), **{part: getattr(report, part)})))
     }
-    for part in faults:
+    for part in errors:
         setattr(report, part, getattr(_blank(), part))
-    for part, fault in faults.items():
-        report.add_note(f"`{part}` is left out: {fault}")
+    for part, error in errors.items():
+        report.add_note(f"`{part}` is left out: {error}")
     if report.total is None and report.error is None:
         report.error = "the scheduler gave a value that no report can hold; run `glideway doctor`"
 
 
-def _fault(report: Report) -> str | None:
+def _validation_error(report: Report) -> str | None:
     try:
         msgspec.json.decode(msgspec.json.encode(report), type=Report)
     except ValueError as error:

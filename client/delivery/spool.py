@@ -3,6 +3,7 @@
 import logging
 import sqlite3
 import threading
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +11,9 @@ from pathlib import Path
 
 import msgspec
 
-from glideway.client.delivery import clock
 from glideway.client.monitoring.tally import Tally
 from glideway.common.errors import ConfigError, StateError
-from glideway.common.messages.report import Report
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 from glideway.common.storage.lock import FolderLock
 from glideway.common.storage.sqlite import explained, open_database
 
@@ -27,9 +27,27 @@ MIGRATIONS = [
 ]
 
 
+class _ClockMark(msgspec.Struct, array_like=True):
+    boot: str  # empty where the system does not tell boots apart
+    booted_at: float  # by the clock as it was set then
+
+    def step_since(self, earlier: "_ClockMark") -> float:
+        step = self.booted_at - earlier.booted_at
+        same_boot = self.boot and self.boot == earlier.boot
+        return step if same_boot and abs(step) >= CLOCK_TOLERANCE else 0
+
+
+def _clock_mark() -> _ClockMark:
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return _ClockMark("", 0)
+    return _ClockMark(boot, round(time.time() - time.clock_gettime(time.CLOCK_BOOTTIME), 3))
+
+
 class _Spooled(msgspec.Struct):
     report: Report
-    mark: clock.ClockMark
+    mark: _ClockMark
 
 
 class Spool:
@@ -37,20 +55,20 @@ class Spool:
 
     def __init__(self, folder: Path, lock: FolderLock, max_bytes: int) -> None:
         self.file = folder / "client.db"
-        self._lock = lock
+        self._folder_lock = lock
         self._max_bytes = max_bytes
-        self._turn = threading.Lock()
+        self._thread_lock = threading.Lock()
         self._database = open_database(self.file, MIGRATIONS, alone=True)
 
     def close(self) -> None:
-        with self._turn:
+        with self._thread_lock:
             self._database.close()
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:
-        self._lock.check()
+        self._folder_lock.check()
         try:
-            with self._turn, explained(self.file), self._database:
+            with self._thread_lock, explained(self.file), self._database:
                 yield self._database
         except zlib.error as error:
             raise StateError(
@@ -76,7 +94,7 @@ class Spool:
     def add(self, report: Report, tally: Tally | None) -> None:
         """One commit for both, so that no crash counts a submission twice or loses it."""
         with self._transaction() as database:
-            body = _pack(_Spooled(report, clock.mark()))
+            body = _pack(_Spooled(report, _clock_mark()))
             database.execute("INSERT INTO reports VALUES (NULL, ?)", (body,))
             if tally:
                 database.execute("REPLACE INTO memory VALUES ('tally', ?)", (_pack(tally),))
@@ -92,7 +110,7 @@ class Spool:
     def oldest(self, limit: int) -> list[tuple[int, Report]]:
         with self._transaction() as database:
             rows = database.execute("SELECT * FROM reports ORDER BY position LIMIT ?", (limit,))
-            now = clock.mark()
+            now = _clock_mark()
             return [(position, _unpack_report(body, now)) for position, body in rows]
 
     def remove_through(self, position: int) -> None:
@@ -104,7 +122,7 @@ def _pack(value: msgspec.Struct) -> bytes:
     return zlib.compress(msgspec.json.encode(value), level=1)
 
 
-def _unpack_report(body: bytes, now: clock.ClockMark) -> Report:
+def _unpack_report(body: bytes, now: _ClockMark) -> Report:
     """Dated by the clock as it is set now, since that is what the server will correct."""
     spooled = msgspec.json.decode(zlib.decompress(body), type=_Spooled)
     spooled.report.time += now.step_since(spooled.mark)

@@ -107,9 +107,12 @@ class WebSocketTransport:
     name = "WebSocket"
 
     def __init__(
-        self, endpoint: Endpoint, on_notice: Callable[[Message], None], on_close: Callable[[], None]
+        self,
+        endpoint: Endpoint,
+        on_notification: Callable[[Message], None],
+        on_close: Callable[[], None],
     ) -> None:
-        self._endpoint, self._on_notice, self._on_close = endpoint, on_notice, on_close
+        self._endpoint, self._on_notification, self._on_close = endpoint, on_notification, on_close
         self._socket: WebSocketClientConnection | None = None
         self._replies: asyncio.Queue[Message | None] = asyncio.Queue()
 
@@ -157,7 +160,7 @@ class WebSocketTransport:
         except LinkError:
             message = {}
         if message and "method" in message:
-            self._on_notice(message)
+            self._on_notification(message)
         elif self._replies.empty():  # one call is open at most
             self._replies.put_nowait(message)
         if text is None and self._socket:

@@ -90,9 +90,9 @@ def _split(text: str) -> SplitResult | None:
         complete = url.scheme in ("amqp", "amqps", "pyamqp") and url.hostname and url.port != 0
     except ValueError:
         return None
-    strays = [each.partition("://")[0] for each in fallbacks]
-    spilt_password = "@" in "".join([url.path, url.query, url.fragment, *strays])
-    return url if complete and not spilt_password else None
+    schemes = [each.partition("://")[0] for each in fallbacks]
+    unescaped_password = "@" in "".join([url.path, url.query, url.fragment, *schemes])
+    return url if complete and not unescaped_password else None
 
 
 def _tls_options(options: Mapping[Any, Any], folder: Path) -> dict[str, Any]:

@@ -1,9 +1,13 @@
 """The messages about finished jobs by tool and destination. Times are seconds, sizes bytes."""
 
+import secrets
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
+import msgspec
 from msgspec import Meta, Struct
 
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES
 from glideway.common.messages.fields import Count, Name, Time, Tool
 from glideway.common.messages.report import Capacity
 
@@ -121,6 +125,18 @@ class TimesImport(Struct):
     offset: Count
     total: Annotated[int, Meta(ge=0, le=MAX_IMPORTED_ROWS)]
     rows: Annotated[list[ImportedRow], Meta(max_length=MAX_ROWS_PER_CALL)]
+
+
+def split_import(rows: Sequence[ImportedRow]) -> Iterator[TimesImport]:
+    """Each fits in a message, also where JSON spells its text out in escapes."""
+    part, size = TimesImport(secrets.token_hex(8), 0, len(rows), []), 0
+    for offset, row in enumerate(rows):
+        if len(part.rows) == MAX_ROWS_PER_CALL or size > MAX_MESSAGE_BYTES // 4:
+            yield part
+            part, size = TimesImport(part.id, offset, len(rows), []), 0
+        part.rows.append(row)
+        size += len(msgspec.json.encode(row))
+    yield part
 
 
 class QueueRow(Struct):

@@ -41,7 +41,7 @@ _LONGEST = 1e10  # seconds, or jobs
 
 
 @dataclass
-class Reading:
+class QueryOutput:
     """Holds `times` or `queues`, by the query."""
 
     times: list[ImportedRow] | None = None
@@ -49,7 +49,7 @@ class Reading:
     notes: list[str] = field(default_factory=list)
 
 
-def read(data: bytes) -> Reading:
+def read(data: bytes) -> QueryOutput:
     """Raises ConfigError, which names the line at fault."""
     lines, is_queue = _body(read_lines(decode(data)))
     if len(lines) > MAX_IMPORTED_ROWS:
@@ -58,13 +58,13 @@ def read(data: bytes) -> Reading:
         raise ConfigError(f"it has more than {MAX_IMPORTED_DESTINATIONS:,} destinations")
     width = len(_QUEUE_COLUMNS if is_queue else _TIMES_COLUMNS)
     _check_rows(lines, width)
-    usable = [(n, cells[:width]) for n, cells in lines if _is_whole(cells[:width])]
-    reading = Reading(queues=_queues(usable)) if is_queue else _times(usable)
+    usable = [(n, cells[:width]) for n, cells in lines if _is_complete(cells[:width])]
+    parsed = QueryOutput(queues=_queues(usable)) if is_queue else _times(usable)
     if left_out := len(lines) - len(usable):
         if not usable:
             raise ConfigError("every row has an empty name or empty times")
-        reading.notes.append(f"rows left out for an empty name or empty times: {left_out}")
-    return reading
+        parsed.notes.append(f"rows left out for an empty name or empty times: {left_out}")
+    return parsed
 
 
 def _body(lines: list[Line]) -> tuple[list[Line], bool]:
@@ -105,12 +105,12 @@ def _check_header(cells: list[str]) -> bool:
     names = _trimmed(cells)
     is_queue = "state" in map(_plain, names)
     wanted = _QUEUE_COLUMNS if is_queue else _TIMES_COLUMNS
-    mend = f"keep the columns of {_QUERIES}, in their order"
+    fix = f"keep the columns of {_QUERIES}, in their order"
     if len(names) != len(wanted):
-        raise ValueError(f"the header has {len(names)} columns, not {len(wanted)}; {mend}")
+        raise ValueError(f"the header has {len(names)} columns, not {len(wanted)}; {fix}")
     for place, (name, pattern) in enumerate(zip(names, wanted, strict=True), 1):
         if not re.fullmatch(pattern, _plain(name)):
-            raise ValueError(f"column {place} should not be {name[:40]!r}; {mend}")
+            raise ValueError(f"column {place} should not be {name[:40]!r}; {fix}")
     return is_queue
 
 
@@ -144,7 +144,7 @@ def _queues(lines: list[Line]) -> list[QueueRow]:
     return list(queues.values())
 
 
-def _times(lines: list[Line]) -> Reading:
+def _times(lines: list[Line]) -> QueryOutput:
     figures = [cell for _, cells in lines for cell in cells[3:]]
     intervals = any(":" in cell for cell in figures)
     mark = None if intervals else decimal_mark(figures)
@@ -156,7 +156,7 @@ def _times(lines: list[Line]) -> Reading:
             waits, runs = _spread(times[:6]), _spread(times[6:])
             rows[destination, tool] = ImportedRow(destination, tool, _count(count), waits, runs)
     notes = [f"rows with a negative time, which counts as 0: {negative}"] if negative else []
-    return Reading(times=list(rows.values()), notes=notes)
+    return QueryOutput(times=list(rows.values()), notes=notes)
 
 
 def _count(cell: str, least: int = 1) -> int:
@@ -195,7 +195,7 @@ def _spread(times: list[float]) -> Spread:
     return Spread(*(max(0.0, seconds) for seconds in times))
 
 
-def _is_whole(cells: list[str]) -> bool:
+def _is_complete(cells: list[str]) -> bool:
     """NULL is printed as nothing, and a spreadsheet's total names no tool."""
     times = cells[3:]
     return all(cells[:2]) and (not times or (any(times[:6]) and any(times[6:])))

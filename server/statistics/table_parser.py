@@ -15,7 +15,7 @@ Line = tuple[int, list[str]]  # its number, and its cells
 _BAR = re.compile("[|│]")
 _RULER = re.compile(r"[-+=|:`\s─-╿]*")
 _GROUPED = r"[1-9]\d{{0,2}}(?:[{}'\u2019\s]\d{{3}})+"
-_UNSEEN = re.compile(r"\ufeff|\x1b\[[\d;]*m|\x1a\Z")  # BOMs, colours, and DOS's end of file
+_INVISIBLE = re.compile(r"\ufeff|\x1b\[[\d;]*m|\x1a\Z")  # BOMs, colours, and DOS's end of file
 _ZIPPED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 
 
@@ -30,12 +30,12 @@ def decode(data: bytes) -> str:
         raise ConfigError(str(error)) from None
     if "\0" in text:
         raise ConfigError("it holds NUL characters, as UTF-16 does; save the file as UTF-8")
-    return re.sub(r"\r+\n?", "\n", _UNSEEN.sub("", text).replace("\xa0", " "))
+    return re.sub(r"\r+\n?", "\n", _INVISIBLE.sub("", text).replace("\xa0", " "))
 
 
 def read_lines(text: str) -> list[Line]:
     """Without blank lines, rulers, and columns at the left that are empty throughout."""
-    separator = max("|\t;,", key=lambda each: _evenness(text[:100_000], each))
+    separator = max("|\t;,", key=lambda each: _count_table_lines(text[:100_000], each))
     lines = list(_split(text, separator, strict=True))
     wide = [cells for _, cells in lines if sum(map(bool, cells)) > 2]
     margin = min((next(i for i, cell in enumerate(cells) if cell) for cells in wide), default=0)
@@ -66,7 +66,7 @@ def parse_number(cell: str, mark: str | None) -> float | None:
     return float(sign + re.sub(r"\D", "", whole) + f".{fraction}0{exponent}")
 
 
-def _evenness(sample: str, separator: str) -> int:
+def _count_table_lines(sample: str, separator: str) -> int:
     """How many of the first lines have three cells or more."""
     try:
         return sum(len(cells) > 2 for _, cells in islice(_split(sample, separator), 100))

@@ -18,7 +18,7 @@ from glideway.cli.backtest import swf
 from glideway.cli.backtest.command import backtest
 from glideway.cli.backtest.replay import EPOCH, replay
 from glideway.cli.backtest.scores import DAY, baseline
-from glideway.cli.backtest.swf import LoggedJob, Trace, TraceError, parse, read_trace
+from glideway.cli.backtest.swf import LoggedJob, TraceError, WorkloadLog, parse, read_trace
 from glideway.client.monitoring.job_events import fresh_events, to_starts
 from glideway.client.monitoring.metrics import summarize
 from glideway.common.errors import GlidewayError
@@ -87,14 +87,14 @@ def test_changing_the_future_changes_no_prediction(seed, last, cpus):
 
     later = [replace(new, submit=now + new.submit, cpus=99) for new in random_jobs(seed + 1, 9)]
     changed = [*map(other_fate, jobs[: last + 1]), *later]
-    for predict in baseline, lambda jobs: list(replay(Trace(jobs, cpus))):
+    for predict in baseline, lambda jobs: list(replay(WorkloadLog(jobs, cpus))):
         assert predict(changed)[: last + 1] == predict(jobs)[: last + 1]
 
 
 def test_changing_the_past_changes_predictions():
     jobs = random_jobs(1)
     changed = [replace(jobs[0], wait=jobs[0].wait + 300), *jobs[1:]]
-    assert list(replay(Trace(changed, 32)))[-1] != list(replay(Trace(jobs, 32)))[-1]
+    assert list(replay(WorkloadLog(changed, 32)))[-1] != list(replay(WorkloadLog(jobs, 32)))[-1]
 
 
 def as_read_at(logged, now):
@@ -128,7 +128,7 @@ def test_the_replay_equals_a_client_that_reports_every_minute(seed):
             for each in jobs
             if now < EPOCH + each.submit <= now + 60
         ]
-    assert list(replay(Trace(jobs, 32))) == expected
+    assert list(replay(WorkloadLog(jobs, 32))) == expected
 
 
 def test_the_baseline_is_renewed_daily_from_90_days():
@@ -139,7 +139,7 @@ def test_the_baseline_is_renewed_daily_from_90_days():
 
 def test_unknown_fields_fall_back_on_others():
     lines = ["1 5 -1 -1 -1 -1 -1 -1 -1", "2 6 1.5 -1 2 9.5 -1 -1 60", "3 -1 0 1 1 1 1 1 1"]
-    assert parse(lines) == Trace(
+    assert parse(lines) == WorkloadLog(
         [LoggedJob(1, 5, None, 0, 1, 0), LoggedJob(2, 6, 1.5, 9.5, 2, 60)], undated=1
     )
 

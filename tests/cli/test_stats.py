@@ -3,12 +3,11 @@ import json
 
 from msgspec import to_builtins
 
-from glideway.cli.commands.imports import parts
 from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ReportCall
 from glideway.common.messages.job_events import Finished
-from glideway.common.messages.statistics import ImportedRow, Spread
+from glideway.common.messages.statistics import ImportedRow, Spread, split_import
 from tests.builders import report
 from tests.server.statistics.test_gxadmin import HEADER, QUEUE, SECONDS, table
 from tests.support import glideway, glideway_json
@@ -54,6 +53,6 @@ def test_imports_arrive_whole_or_not_at_all(start_server, tmp_path):
 
 def test_each_part_of_an_import_fits_in_a_message():
     rows = [ImportedRow("é" * 128, "é" * 255, 1, Spread(*[1] * 6), Spread(*[1] * 6))] * 1500
-    sent = list(parts(rows))
+    sent = list(split_import(rows))
     assert [row for part in sent for row in part.rows] == rows
     assert max(len(json.dumps(to_builtins(part))) for part in sent) < MAX_MESSAGE_BYTES

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from glideway.common.errors import ConfigError
 from glideway.common.messages.statistics import ImportedRow, QueueRow, Spread
-from glideway.server.statistics.gxadmin import Reading, read
+from glideway.server.statistics.gxadmin import QueryOutput, read
 
 HEADER = (
     "destination_id,tool_id,count,avg,min,median_queue,perc_95_queue,perc_99_queue,max,"
@@ -56,13 +56,13 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_the_same(form):
-    assert read(FORMS[form](HEADER, INTERVALS)) == Reading(times=[ROW])
-    assert read(FORMS[form](HEADER, SECONDS)) == Reading(times=[ROW])
-    assert read(FORMS[form](*QUEUE)) == Reading(queues=[QueueRow("condor", 7, 1234)])
+    assert read(FORMS[form](HEADER, INTERVALS)) == QueryOutput(times=[ROW])
+    assert read(FORMS[form](HEADER, SECONDS)) == QueryOutput(times=[ROW])
+    assert read(FORMS[form](*QUEUE)) == QueryOutput(queues=[QueueRow("condor", 7, 1234)])
 
 
 def test_an_empty_queue_is_told_from_an_empty_file():
-    assert read(table(QUEUE[0])) == Reading(queues=[])
+    assert read(table(QUEUE[0])) == QueryOutput(queues=[])
 
 
 def test_a_spreadsheets_total_is_no_destination():
