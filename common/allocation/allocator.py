@@ -198,17 +198,13 @@ def _candidates(
         if jobs.open > 0 and (spend_gpus or jobs.shape.gpus or not shape.gpus)
     ]
     candidates.sort(key=lambda item: (by_priority(priorities, item[0].shape), -item[0].age))
-    return candidates[::-1]
+    return candidates
 
 
 def _take(
     backlog: Backlog, kind: _KindState, candidates: Candidates, shares: dict[JobGroup, float]
 ) -> None:
-    while (
-        candidates and candidates[-1][0].open <= 0
-    ):  # so that the next site need not pass them again
-        candidates.pop()
-    for jobs, shape in reversed(candidates):
+    for jobs, shape in candidates:
         if jobs.open <= 0 or kind.backs_off(shape):
             continue
         if not kind.has_room():

@@ -39,7 +39,6 @@ class Backlog:
             tuple[SiteName, JobGroup], tuple[int, float]
         ] = {}  # at face value; weighted
         self._runnable: dict[tuple[Sizing | None, Shape], list[JobGroup]] = {}
-        self._unfinished: dict[tuple[Sizing | None, Shape], list[JobGroup]] = {}
         self._served: dict[Sizing, dict[JobGroup, Shape]] = {}
         for slot in sorted(demand.free_slots, key=lambda slot: _by_size(slot.shape)):
             self._occupy(slot)
@@ -85,7 +84,8 @@ class Backlog:
         """Fills up to `count` equal glideins with open jobs. Returns how many got any."""
         used = 0
         while used < count:
-            candidates = chain([first] if first else [], self._open_jobs(sizing, glidein, first))
+            others = (j for j in self.runnable(sizing, glidein) if j.open > 0 and j is not first)
+            candidates = chain([first] if first else [], others)
             load, times = self._pack(
                 glidein, candidates, lambda jobs: self.wanted(site, jobs, weight), count - used
             )
@@ -95,15 +95,6 @@ class Backlog:
                 self.count(site, jobs, each * times, weight)
             used += times
         return used
-
-    def _open_jobs(
-        self, sizing: Sizing | None, glidein: Shape, but: JobGroup | None
-    ) -> Iterator[JobGroup]:
-        if (stack := self._unfinished.get((sizing, glidein))) is None:
-            stack = self._unfinished[sizing, glidein] = self.runnable(sizing, glidein)[::-1]
-        while stack and stack[-1].open <= 0:  # so that the next site need not pass them again
-            stack.pop()
-        yield from (jobs for jobs in reversed(stack) if jobs.open > 0 and jobs is not but)
 
     def _occupy(self, slot: FreeSlot) -> None:
         left = slot.count
