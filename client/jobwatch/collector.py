@@ -1,4 +1,8 @@
-"""Moves samples from the drop folder into reports, if they come from their job's owner."""
+"""Moves samples from the drop folder into reports.
+
+Any user can write to that folder, so a sample is accepted only if its file belongs to the owner of
+the job that it describes.
+"""
 
 from pathlib import Path
 
@@ -15,20 +19,26 @@ _MAX_REMEMBERED = 10_000
 
 
 class Collector:
+    """The client's side of the drop folder. Each cycle calls `fill`, and then `clear`."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._taken: list[Path] = []
-        self._claims: dict[str, tuple[int, str]] = {}  # a job's user and cluster, by its id
+        self._owners: dict[str, tuple[int, str]] = {}  # by job id: its owner's uid and its cluster
         self._running: dict[tuple[str, str], Trace] = {}  # by job id and node
 
     def fill(self, report: Report, snapshot: Snapshot | None) -> None:
-        """Without the queue no owner is known, so the files wait."""
+        """Adds the waiting samples to a report.
+
+        If the queue could not be read, the jobs' owners are unknown, so the files wait for the next
+        cycle.
+        """
         self._taken = []
         try:
             drop.check(self._folder)
             if snapshot and (refused := self._take(report, snapshot)):
                 report.add_note(
-                    f"{refused} files in `jobwatch_dir` were no samples of a user's job"
+                    f"{refused} files in `jobwatch_dir` were not samples from a job's owner"
                 )
         except ConfigError as error:
             report.add_note(str(error))
@@ -36,12 +46,16 @@ class Collector:
             report.add_note(f"cannot list `jobwatch_dir`: {error.strerror}")
 
     def clear(self) -> None:
-        """Call it once the report is safe. The server ignores samples that come twice."""
+        """Deletes the files that `fill` took. Call it once the report has been saved or sent.
+
+        After a crash between the two, the samples are sent again, and the server ignores the
+        repeats.
+        """
         while self._taken:
             drop.remove(self._taken.pop())
 
     def _take(self, report: Report, snapshot: Snapshot) -> int:
-        """Returns the number of files that it refused."""
+        """Puts the oldest genuine samples in the report, and returns how many files it refused."""
         files = drop.oldest(self._folder, MAX_SAMPLES)
         jobs = {job.id: job for job in snapshot.jobs} if files or self._running else {}
         read_since = report.time - report.read_seconds - CLOCK_TOLERANCE
@@ -69,7 +83,10 @@ class Collector:
     def _add_endings(
         self, traces: dict[tuple[str, str], Trace], jobs: dict[str, Job], now: float
     ) -> None:
-        """Where Slurm uses control groups, a sampler is killed before it reports the end."""
+        """Marks watched jobs as ended once the queue shows that they are over.
+
+        Where Slurm uses control groups, it kills the sampler before that can report the end itself.
+        """
         self._running |= {key: replace(t, samples=[]) for key, t in traces.items() if t.id in jobs}
         for key, trace in list(self._running.items()):
             over = trace.id not in jobs or jobs[trace.id].state is State.ENDED
@@ -78,19 +95,23 @@ class Collector:
                 del self._running[key]
 
     def _is_genuine(self, trace: Trace, uid: int, job: Job | None, sees_all: bool) -> bool:
-        """Where Slurm hides a job from us, the first user to tell of it is taken as its owner."""
+        """Whether a file of the user `uid` may be trusted for the job that it names.
+
+        If Slurm hides other users' jobs from the client, the first user to send a sample for a job
+        is taken to be its owner.
+        """
         if len(trace.samples) > 1:
             return False
         if job and job.uid is not None:
             if job.uid != uid:
                 return False
-            if self._claims.get(trace.id, (uid,))[0] != uid:  # Slurm has used the id again
-                del self._claims[trace.id]
-        elif sees_all and trace.id not in self._claims:
+            if self._owners.get(trace.id, (uid,))[0] != uid:  # Slurm has used the id again
+                del self._owners[trace.id]
+        elif sees_all and trace.id not in self._owners:
             return False
-        self._claims[trace.id] = claim = self._claims.pop(trace.id, (uid, trace.cluster))
-        if len(self._claims) > _MAX_REMEMBERED:
-            del self._claims[next(iter(self._claims))]
+        self._owners[trace.id] = claim = self._owners.pop(trace.id, (uid, trace.cluster))
+        if len(self._owners) > _MAX_REMEMBERED:
+            del self._owners[next(iter(self._owners))]
         return claim == (uid, trace.cluster)
 
 
@@ -102,7 +123,10 @@ def _joined(earlier: Trace | None, trace: Trace, job: Job | None, now: float) ->
 
 
 def _completed(request: Request, job: Job | None) -> Request:
-    """A bare `srun` does not tell its tasks of a default memory limit, but the queue does."""
+    """Fills in a missing memory request from the queue.
+
+    A plain `srun` does not pass a default memory limit to its tasks, so the sampler cannot know it.
+    """
     if request.memory_mb or not job or not job.cpus:
         return request
     return replace(request, memory_mb=min(job.memory_mb * request.cpus // job.cpus, MAX_COUNT))

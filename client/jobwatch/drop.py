@@ -1,4 +1,7 @@
-"""The folder that samplers write to and the client empties. Any user can put anything in it."""
+"""The drop folder, `jobwatch_dir`: samplers write files to it, and the client takes them out.
+
+Any user can put anything in it, so the client trusts no file's type, size or content.
+"""
 
 import contextlib
 import heapq
@@ -21,7 +24,7 @@ log = logging.getLogger(__name__)
 
 MODE = 0o1733  # users may add files, but neither list them nor remove another's
 MAX_FILE_BYTES = 4096
-MAX_WAITING = 1000  # files of one sampler, while the client is away
+MAX_WAITING = 1000  # a sampler keeps only its newest files if the client does not take them
 _MAX_LISTED = 200_000
 _UNFINISHED = ".part"
 _ABANDONED_SECONDS = 600
@@ -29,14 +32,14 @@ _decode = msgspec.json.Decoder(Trace).decode
 
 
 class Outbox:
-    """A sampler's side. Names sort by time, and cannot be guessed."""
+    """A sampler's side of the drop folder. File names sort by time, and cannot be guessed."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._written: deque[Path] = deque()
 
     def put(self, trace: Trace) -> None:
-        """A full or absent folder costs this sample, and no more."""
+        """Writes one file. If the folder is full or missing, only this sample is lost."""
         file = self._folder / f"{time.time_ns()}-{secrets.token_hex(12)}"
         unfinished = file.with_suffix(_UNFINISHED)
         try:
@@ -51,8 +54,11 @@ class Outbox:
 
 
 def check(folder: Path) -> str:
-    """Refuses a folder that would not keep users apart."""
-    fix = "make it as the client's user, with `install -d -m 1733`"
+    """Raises ConfigError unless the folder's owner and mode keep users from each other's files.
+
+    Returns a line for `glideway doctor` to print.
+    """
+    fix = "create it as the client's user, with `install -d -m 1733`"
     try:
         found = folder.stat()
     except OSError as error:
@@ -60,14 +66,16 @@ def check(folder: Path) -> str:
     is_ours = os.geteuid() in (0, found.st_uid)
     if not is_ours or found.st_mode & ~stat.S_ISGID != stat.S_IFDIR | MODE:
         raise ConfigError(f"`jobwatch_dir` {folder} has the wrong owner or mode; {fix}")
-    return f"{folder} takes samples"
+    return f"{folder} is ready for samples"
 
 
 def oldest(folder: Path, count: int) -> list[Path]:
+    """The oldest `count` files that are completely written."""
     return [folder / name for name in heapq.nsmallest(count, _finished_files(folder))]
 
 
 def _finished_files(folder: Path) -> Iterator[str]:
+    """Yields their names. On the way, it removes empty folders and abandoned partial files."""
     with os.scandir(folder) as entries:
         for entry in itertools.islice(entries, _MAX_LISTED):
             with contextlib.suppress(OSError):
@@ -80,7 +88,11 @@ def _finished_files(folder: Path) -> Iterator[str]:
 
 
 def read(file: Path) -> tuple[Trace, os.stat_result] | None:
-    """None for all that is not a sampler's file. It follows no link and waits for no pipe."""
+    """A sampler's file and its status, or None for anything else.
+
+    It follows no symbolic link and does not block on a pipe. A hard link is refused too, because
+    another user could have made it.
+    """
     try:
         descriptor = os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError:

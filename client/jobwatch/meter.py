@@ -1,4 +1,4 @@
-"""Finds one job's processes on this node, and reads what they have used."""
+"""Measures what one job uses on this node, from its control group, processes and GPUs."""
 
 import contextlib
 import importlib
@@ -17,6 +17,8 @@ _RESIDENT = (("anon", "file_mapped"), ("total_rss", "total_mapped_file"))  # wit
 
 @dataclass(frozen=True)
 class Cgroup:
+    """The control group, version 1 or 2, that Slurm made for a job. None means unknown."""
+
     folders: tuple[Path, ...]  # version 1 has one for each controller
 
     def pids(self) -> set[int]:
@@ -48,7 +50,10 @@ class Cgroup:
 
 
 def find_cgroup(job_id: str, memberships: str, root: Path = CGROUP_ROOT) -> Cgroup | None:
-    """`memberships` is /proc/PID/cgroup of one of the job's processes."""
+    """The job's control group, or None if Slurm made none.
+
+    `memberships` is the text of /proc/PID/cgroup for one of the job's processes.
+    """
     folders = []
     for line in memberships.splitlines():
         _, controllers, path = line.split(":", 2)
@@ -59,7 +64,7 @@ def find_cgroup(job_id: str, memberships: str, root: Path = CGROUP_ROOT) -> Cgro
 
 
 class JobTotals(NamedTuple):
-    """All but memory are totals that never fall."""
+    """What a job has used on this node so far. Only the memory is a current value."""
 
     cpu_seconds: float
     resident_bytes: float
@@ -68,7 +73,7 @@ class JobTotals(NamedTuple):
 
 
 class _TreeTotal:
-    """A total over process trees, which keeps what trees that have ended had used."""
+    """A sum over process trees that never falls, even when a tree ends."""
 
     def __init__(self) -> None:
         self.total: float | None = None
@@ -82,7 +87,11 @@ class _TreeTotal:
 
 
 class Meter:
-    """Without a control group, a job is its slurmstepd processes and their descendants."""
+    """Reads the CPU time, memory and I/O of one job's processes.
+
+    These are the members of its control group or, without one, its slurmstepd processes and their
+    descendants.
+    """
 
     def __init__(self, job_id: str, cgroup: Cgroup | None) -> None:
         self._title, self._cgroup = f"slurmstepd: [{job_id}.", cgroup
@@ -116,7 +125,11 @@ class Meter:
         )
 
     def _corrected_by_cgroup(self, totals: JobTotals) -> JobTotals:
-        """A control group misses no process and counts shared pages once, but it holds us too."""
+        """Replaces the CPU time and memory by the control group's, less the sampler's own.
+
+        A control group is more exact: it misses no short-lived process, and counts shared pages
+        once.
+        """
         if self._cgroup and (seconds := self._cgroup.cpu_seconds()) is not None:
             totals = totals._replace(cpu_seconds=seconds - sum(os.times()[:2]))
         if self._cgroup and (resident := self._cgroup.resident_bytes()) is not None:
@@ -145,14 +158,17 @@ class Meter:
 
     def _is_step(self, process: psutil.Process) -> bool:
         try:
-            trusted = process.uids().real in (0, os.getuid())  # anyone can take on a title
+            trusted = process.uids().real in (0, os.getuid())  # anyone can fake the title
             return trusted and " ".join(process.cmdline()).startswith(self._title)
         except psutil.Error:
             return False
 
 
 def _with_roots(processes: list[psutil.Process]) -> Iterator[tuple[psutil.Process, psutil.Process]]:
-    """Each with its eldest ancestor among them. Parents come first, so none counts twice."""
+    """Pairs each process with its topmost ancestor in the list.
+
+    Parents come first, so a child that ends meanwhile is not counted again as part of its parent.
+    """
     children, pids = defaultdict(list), {process.pid for process in processes}
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -165,13 +181,15 @@ def _with_roots(processes: list[psutil.Process]) -> Iterator[tuple[psutil.Proces
 
 
 class Gpus:
+    """The job's NVIDIA GPUs. Reading them needs NVML and its Python package."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         listed = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
         self.names = [name for name in listed if name.isdecimal() or name[:4] in ("GPU-", "MIG-")]
         self._nvml = _load_nvml() if self.names else None
 
     def read(self) -> tuple[float, float] | tuple[None, None]:
-        """How many are busy, and the megabytes in use."""
+        """The GPUs' summed utilisation (1 for each busy GPU) and memory in MB, or Nones."""
         if not (nvml := self._nvml):
             return None, None
         try:

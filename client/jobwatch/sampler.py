@@ -17,10 +17,14 @@ from glideway.client.jobwatch.meter import Gpus, JobTotals, Meter, find_cgroup
 from glideway.common.errors import ConfigError
 from glideway.common.messages.jobwatch import Request, Sample, Trace
 
-_LOOK_SECONDS = 1.0  # between looks at whether the job is still here
+_POLL_SECONDS = 1.0  # how often to check that the job is still on this node
 
 
 def run(drop_dir: Path, cluster: str, interval: int, lock_file: Path) -> None:
+    """Writes a sample every `interval` seconds, and a last file that marks the job's end.
+
+    It stops when the job leaves this node, on SIGTERM, or when `lock_file` is removed.
+    """
     gpus = Gpus(os.environ)
     job = identify(os.environ, cluster, len(gpus.names))
     meter = Meter(job.id, find_cgroup(job.id, Path("/proc/self/cgroup").read_text()))
@@ -31,7 +35,7 @@ def run(drop_dir: Path, cluster: str, interval: int, lock_file: Path) -> None:
         while not stopped.is_set() and lock_file.exists() and meter.job_is_here():
             if (left := moment - time.time()) <= 0:
                 return True
-            time.sleep(min(left, _LOOK_SECONDS))
+            time.sleep(min(left, _POLL_SECONDS))
         return False
 
     before, began = meter.read(), time.monotonic()
@@ -46,6 +50,8 @@ def run(drop_dir: Path, cluster: str, interval: int, lock_file: Path) -> None:
 
 
 def identify(environment: Mapping[str, str], cluster: str, visible_gpus: int) -> Trace:
+    """The job's id, node and request, from Slurm's environment variables."""
+
     def number(name: str) -> int:
         text = environment.get(f"SLURM_{name}", "")
         return int(text) if text.isdecimal() and len(text) < 10 else 0
@@ -62,7 +68,10 @@ def identify(environment: Mapping[str, str], cluster: str, visible_gpus: int) ->
 
 
 def next_tick(now: float, interval: int) -> int:
-    """The same on every node, and far enough away to measure a rate."""
+    """The time of the next sample: a multiple of `interval`, so that all nodes agree.
+
+    It is at least half an interval away, which is long enough to measure a rate.
+    """
     return int(now / interval + 1.5) * interval
 
 
@@ -73,6 +82,8 @@ def to_sample(
     after: JobTotals,
     gpus: tuple[float | None, float | None],
 ) -> Sample:
+    """Turns two totals that were read `seconds` apart into rates."""
+
     def rate(old: float | None, new: float | None) -> float | None:
         return None if new is None else round(max(0, new - (old or 0)) / seconds, 3)
 

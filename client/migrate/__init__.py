@@ -1,1 +1,5 @@
-"""Turns a pyglidein site file into our settings. docs/site/pyglidein.md has the rules."""
+"""Converts a pyglidein site file to Glideway's settings. docs/site/pyglidein.md has the rules.
+
+`source` reads the old file, `convert` builds the settings with help from `dialects`, and `render`
+prints them.
+"""

@@ -1,4 +1,7 @@
-"""A whole site file, as our settings and the notes that go with them."""
+"""Converts a pyglidein file to Glideway's settings, with notes on what the admin must check.
+
+Where pyglidein's default differs from Glideway's, pyglidein's value is written out.
+"""
 
 import glob
 import re
@@ -16,18 +19,21 @@ from glideway.common.messages.glideins import Priority
 from glideway.common.messages.report import MAX_INTERVAL
 
 SettingsDict = dict[str, Any]
-_LARGEST = {"cpus": 12, "memory": 24000, "disk": 100000, "gpus": 8}
+_LARGEST = {"cpus": 12, "memory": 24000, "disk": 100000, "gpus": 8}  # pyglidein's defaults
 
 NO_HOST = "CHANGE-ME.invalid"  # a name that never resolves
 
 
 @dataclass(frozen=True)
 class Migration:
+    """The new settings, and the notes about them, with the TODOs first."""
+
     settings: SettingsDict
     notes: list[Note]
 
 
 def migrate(file: Path) -> Migration:
+    """Converts a file. Raises ConfigError if it is malformed or would give invalid settings."""
     source = PyglideinFile(file)
     dialect = dialect_of(source)
     partitions = _partition_names(source)
@@ -48,6 +54,7 @@ def _partition_names(source: PyglideinFile) -> list[str]:
 
 
 def _client(source: PyglideinFile, dialect: Dialect) -> SettingsDict:
+    """The top-level settings."""
     glidein = source["Glidein"]
     settings: SettingsDict = {
         "site": glidein.text("site") or "CHANGE-ME",
@@ -59,14 +66,14 @@ def _client(source: PyglideinFile, dialect: Dialect) -> SettingsDict:
         glidein.note("site", "the site has no name; set `site`", todo=True)
     if source["Mode"].flag("dryrun"):
         advice = "start the client with --dry-run, or it will submit"
-        source["Mode"].note("dryrun", f"is no setting; {advice}", todo=True)
+        source["Mode"].note("dryrun", f"has no equivalent setting; {advice}", todo=True)
     if (delay := glidein.number("delay", 0)) >= 1:
         settings["interval"] = min(delay, MAX_INTERVAL)
     if not 1 <= delay <= MAX_INTERVAL:
-        glidein.note("delay", "for single or rare rounds, run `glideway client --once` from cron")
+        glidein.note("delay", "to run once or rarely, run `glideway client --once` from cron")
     if glidein.flag("ssh_state"):
         advice = "keep ~/glidein_state fresh with the output of `glideway demand --json`"
-        glidein.note("ssh_state", f"an old file starts nothing; {advice}", todo=True)
+        glidein.note("ssh_state", f"an outdated file starts no glideins; {advice}", todo=True)
         return settings | {"transport": "none"}
     advice = "ask your operator for `server`, and for a token to save in `token_file`"
     glidein.note("address", f"pyglidein's server is not carried over; {advice}", todo=True)
@@ -74,6 +81,7 @@ def _client(source: PyglideinFile, dialect: Dialect) -> SettingsDict:
 
 
 def _glideins(source: PyglideinFile, dialect: Dialect, partitions: list[str]) -> SettingsDict:
+    """The table [glideins], with one kind for each partition."""
     directives, setup = _custom_lines(source, dialect)
     environment, exports = _variables(source)
     kinds, pilots = {}, []
@@ -102,11 +110,12 @@ def _glideins(source: PyglideinFile, dialect: Dialect, partitions: list[str]) ->
 
 
 def _worker(source: PyglideinFile) -> SettingsDict:
+    """The settings for joining the pool, and the site's own start script if it has one."""
     advice = "ask your operator for `collector`, and for a token to save in `pool_token_file`"
     source.note("collector", f"pyglidein's start script named the pool; {advice}", todo=True)
     worker = {"collector": f"{NO_HOST}:9618", "pool_token_file": "pool.token"}
     if source["StartdChecks"].flag("enable_startd_checks", True):
-        advice = "IceCube's checks of nodes are not shipped; name your own in `health_checks`"
+        advice = "IceCube's node checks are not included; name your own in `health_checks`"
         source["StartdChecks"].note("enable_startd_checks", advice)
     for section, key in (("SubmitFile", "executable"), ("Glidein", "glidein_script")):
         if script := source[section].text(key):
@@ -137,11 +146,12 @@ def _s3(source: PyglideinFile) -> SettingsDict:
 
 
 def _given(table: SettingsDict) -> SettingsDict:
+    """The table without its empty values."""
     return {key: value for key, value in table.items() if value}
 
 
 def _check(file: Path, settings: SettingsDict) -> None:
-    """What we print must load."""
+    """Raises ConfigError unless the client would accept these settings."""
     try:
         load(ClientSettings, flags=settings)
     except SettingError as error:
@@ -149,6 +159,7 @@ def _check(file: Path, settings: SettingsDict) -> None:
 
 
 def _limits(partition: IniSection, dialect: Dialect) -> SettingsDict:
+    """A kind's queue, caps, sizes and priorities."""
     kind: SettingsDict = {
         "queue": partition.text("partition") if dialect.scheduler == "slurm" else "",
         "max_total": partition.whole("max_total_jobs", 1000),
@@ -187,27 +198,34 @@ def _sized_to_demand(partition: IniSection, dialect: Dialect) -> SettingsDict:
     submit = partition.source["SubmitFile"]
     margin = round(dialect.memory_margin * submit.number("mem_safety_scale", 1), 6)
     if margin < 1:
-        submit.note("mem_safety_scale", "a glidein never gets less than its job asks for")
+        submit.note(
+            "mem_safety_scale", "is raised, so that a glidein gets at least its job's memory"
+        )
     return size | {"memory_margin": max(1.0, margin)}
 
 
 def _note_memory_per_core(partition: IniSection, kind: SettingsDict) -> None:
-    """Where our request is not pyglidein's, since that asked for less than its glidein offered."""
+    """Adds notes where Glideway will request more from the scheduler than pyglidein did.
+
+    With `mem_per_core`, pyglidein could request less memory than its glidein offered to jobs.
+    """
     key = "mem_per_core"
     if "memory" in kind:
         if key in partition and partition.whole(key) < kind["memory"]:
             partition.note(
-                key, "no longer cuts the request; a fixed size asks for all its `memory`"
+                key, "no longer lowers the request; a fixed size requests all its `memory`"
             )
         return
     per_core = kind["memory_per_core"]
     if kind["max_memory"] <= per_core:
         return
-    partition.note(key, "pmem stays per core; any other request is now for the whole glidein")
+    partition.note(key, "memory is now requested for the whole glidein; only pmem is per core")
     if kind["max_gpus"] and "cpu_only" not in kind:
-        partition.note(key, "a GPU job that needs more now gets more cores, not less memory")
+        partition.note(key, "a GPU job that needs more memory than this now gets extra cores")
     if kind["max_memory"] > per_core * kind["max_cpus"]:
-        partition.note(key, "cores added for memory now count against `max_cpus`; raise it to suit")
+        partition.note(
+            key, "cores added for memory now count against `max_cpus`; raise it if needed"
+        )
 
 
 def _priorities(partition: IniSection) -> list[str]:
@@ -218,13 +236,16 @@ def _priorities(partition: IniSection) -> list[str]:
     names = [f"{name}s" if name.lstrip("-") in ("gpu", "cpu") else name for name in given]
     known = [name for name in names if name in get_args(Priority)]
     if names != list(given):
-        partition.note(key, '"gpu" and "cpu" matched nothing; as "gpus" and "cpus" they now count')
+        partition.note(
+            key, 'pyglidein ignored "gpu" and "cpu"; they now count as "gpus" and "cpus"'
+        )
     if known != names:
         partition.note(key, "names other than cpus, memory, disk and gpus are left out")
     return list(dict.fromkeys(known))
 
 
 def _submit_arguments(partition: IniSection, dialect: Dialect) -> list[str]:
+    """The arguments of `submit_command`, without the program."""
     key = "submit_command"
     command = partition.text(key).removesuffix("<")  # bsub reads the script on standard input
     try:
@@ -240,13 +261,15 @@ def _submit_arguments(partition: IniSection, dialect: Dialect) -> list[str]:
         partition.note(key, f"does not run plain {dialect.program}; set {setting}", todo=True)
     unquoted = re.sub(r"""'[^']*'|"[^"$`]*\"""", "", command)
     if re.search(r"[$`|;&<>]|\s~", unquoted):
-        advice = "write out what it stands for in `submit_arguments`"
-        partition.note(key, f"has shell syntax, and no shell reads it now; {advice}", todo=True)
+        advice = "write the expanded arguments in `submit_arguments`"
+        partition.note(
+            key, f"has shell syntax, but Glideway runs it without a shell; {advice}", todo=True
+        )
     return words[start:]
 
 
 def _custom_lines(source: PyglideinFile, dialect: Dialect) -> tuple[list[str], list[str]]:
-    """The directives, and the shell lines."""
+    """Splits the site's custom lines into scheduler directives and shell commands."""
     submit = source["SubmitFile"]
     lines = submit.lines("custom_header") + submit.lines("custom_middle")
     if dialect.scheduler == "htcondor":
@@ -255,14 +278,14 @@ def _custom_lines(source: PyglideinFile, dialect: Dialect) -> tuple[list[str], l
     directives: list[str] = []
     setup: list[str] = []
     for line in lines:
-        # Only Grid Engine heeded a directive that followed a command.
+        # Schedulers other than Grid Engine ignore a directive that follows a command.
         heeded = dialect.scheduler == "gridengine" or all(s.startswith("#") for s in setup)
         (directives if heeded and line.startswith(dialect.prefix) else setup).append(line)
     return directives, setup
 
 
 def _variables(source: PyglideinFile) -> tuple[dict[str, str], list[str]]:
-    """The plain ones, and shell lines for those whose value the node works out."""
+    """Environment variables with plain values, and `export` lines for those that need a shell."""
     glidein, custom = source["Glidein"], source["CustomEnv"]
     names = {"resourcename": "ResourceName", "cluster": "CLUSTER"}
     values = {name: glidein.text(key) for key, name in names.items() if key in glidein}
@@ -271,7 +294,7 @@ def _variables(source: PyglideinFile) -> tuple[dict[str, str], list[str]]:
     exports = []
     for name in source.sections.get("CustomEnv", {}):
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
-            raise custom.refuse(name, "is not a variable's name; use letters, digits and _")
+            raise custom.refuse(name, "is not a valid variable name; use letters, digits and _")
         value = custom.text(name)
         if re.search(r"""[$`"'\\]|^~""", value):
             exports.append(f"export {name}={value}")
@@ -281,7 +304,10 @@ def _variables(source: PyglideinFile) -> tuple[dict[str, str], list[str]]:
 
 
 def _pilot_names(partition: IniSection, dialect: Dialect, options: list[str]) -> list[str]:
-    """Patterns for the names of pyglidein's jobs. Of the options, the last wins."""
+    """Patterns that match the names of pyglidein's jobs, for `other_pilots`.
+
+    If several of `options` set the job's name, the last one counts.
+    """
     submit = partition.source["SubmitFile"]
     if dialect.scheduler == "htcondor":
         return [_base_name(submit.text("env_wrapper_name") or "env_wrapper.sh")]
@@ -293,7 +319,7 @@ def _pilot_names(partition: IniSection, dialect: Dialect, options: list[str]) ->
     elif dialect.scheduler == "slurm":
         name = "glidein"
     elif dialect.scheduler == "lsf":
-        # Its arrays were named "[1-N]"; a job without a name goes by the text of its script.
+        # pyglidein named its arrays "[1-N]". LSF names any other job after its script's text.
         return ["[[]*]" if arrays else "#!/bin/bash*#BSUB -W *"]
     else:
         name = _base_name(submit.text("filename") or "submit.pbs")

@@ -1,4 +1,4 @@
-"""How pyglidein spoke to each scheduler, and the `size_directives` that ask for the same."""
+"""What pyglidein requested from each scheduler, and the `size_directives` that do the same."""
 
 import re
 from collections.abc import Callable
@@ -17,16 +17,19 @@ _TORQUE_MEMORY = {
 
 @dataclass(frozen=True)
 class Dialect:
-    scheduler: str
-    program: str
-    prefix: str  # of a directive in a job script
+    """How pyglidein submitted to one scheduler."""
+
+    scheduler: str  # Glideway's name for it
+    program: str  # the submit command
+    prefix: str  # what begins a directive in a job script
     size_directives: Callable[[IniSection], list[str] | None]
-    name_options: tuple[str, ...] = ()
+    name_options: tuple[str, ...] = ()  # the options that set a job's name
     memory_margin: float = 1.05
     has_memory_per_core: bool = True
 
 
 def dialect_of(source: PyglideinFile) -> Dialect:
+    """The dialect for the file's `scheduler`. Raises ConfigError if there is none."""
     cluster = source["Cluster"]
     if "scheduler" not in cluster:
         raise cluster.refuse("scheduler", "is missing; is this a pyglidein site file?")
@@ -37,6 +40,7 @@ def dialect_of(source: PyglideinFile) -> Dialect:
 
 
 def _literal(text: str) -> str:
+    """Escapes braces, so that `size_directives` does not take them for placeholders."""
     return text.replace("{", "{{").replace("}", "}}")
 
 
@@ -60,7 +64,7 @@ def _torque(partition: IniSection) -> list[str]:
     else:
         requests = [nodes]
     forms = [form for key, form in _TORQUE_MEMORY.items() if partition.flag(key)]
-    # pyglidein divided a fixed size's memory among its cores only when told to.
+    # pyglidein divided a whole node's memory among its cores only if `mem_per_core` was set.
     undivided = partition.flag("whole_node") and "mem_per_core" not in partition
     each = "{memory_mb}" if undivided else "{memory_per_cpu_mb}"
     memory = (forms or ["pmem={each}mb,mem={all}mb"])[0].format(each=each, all="{memory_mb}")
@@ -73,20 +77,22 @@ def _lsf(partition: IniSection) -> list[str]:
     walltime = "{walltime_minutes}" + (f"/{_literal(host)}" if host else "")
     options = [f"-W {walltime}", f"-M {_lsf_memory(submit)}", "-n {cpus}"]
     own = [*submit.lines("custom_header"), *submit.lines("custom_middle")]
-    # Without a span, LSF may spread the slots over hosts. It refuses a second one.
+    # Without a span, LSF may spread a glidein over several hosts. It refuses a job with two spans.
     if not any("span[" in text for text in (*own, partition.text("submit_command"))):
         options.append('-R "span[hosts=1]"{if_multicore}')
     return [f"#BSUB {option}" for option in options]
 
 
 def _lsf_memory(submit: IniSection) -> str:
+    """The value for -M, in the unit that `mem_scale` implies."""
     per_megabyte = f"{1000 * submit.number('mem_scale', 1):.9g}"
     if re.fullmatch("10*", per_megabyte):
         return "{memory_mb}" + per_megabyte[1:]
     if per_megabyte == "1024":
         return "{memory_kb}"
-    advice = "-M now names its unit, MB; check that your LSF takes that"
-    submit.note("mem_scale", f"only 1.024 and powers of ten from 0.001 fit; {advice}", todo=True)
+    problem = "can be converted only if it is 1.024, or a power of ten from 0.001"
+    advice = "-M is written with the unit MB instead, so check that your LSF accepts that"
+    submit.note("mem_scale", f"{problem}; {advice}", todo=True)
     return "{memory_mb}MB"
 
 

@@ -1,4 +1,4 @@
-"""A migration as text."""
+"""Prints a migration as TOML, and its notes as lines of text."""
 
 import textwrap
 
@@ -14,7 +14,7 @@ _ONE_A_LINE = {"size_directives", "directives", "setup"}
 
 
 def note_lines(notes: list[Note]) -> list[str]:
-    """Keys with the same reason share a line."""
+    """The notes as lines. Keys that have the same note share one line."""
     keys: dict[tuple[str, bool], list[str]] = {}
     for note in notes:
         keys.setdefault((note.text, note.todo), []).append(note.key)
@@ -22,7 +22,8 @@ def note_lines(notes: list[Note]) -> list[str]:
 
 
 def as_toml(migration: Migration) -> str:
-    lines = ["Migrated from pyglidein. Settle each TODO before the first start.", ""]
+    """The new settings file, with the notes as comments at its top."""
+    lines = ["Migrated from pyglidein. Resolve each TODO before the first start.", ""]
     for line in note_lines(migration.notes):
         lines += textwrap.wrap(line, 98, subsequent_indent="    ", break_on_hyphens=False)
     header = "".join(f"# {line}".rstrip() + "\n" for line in lines)

@@ -1,4 +1,4 @@
-"""A pyglidein file, which remembers what was carried over and what was said about the rest."""
+"""Reads a pyglidein file, and explains each key that the conversion did not use."""
 
 import ast
 import configparser
@@ -15,7 +15,8 @@ SECTIONS = (
     *("Mode", "Glidein", "Cluster", "SubmitFile"),
     *("StartdChecks", "StartdLogging", "CustomEnv"),
 )
-# Indented, a directive continues a value, as in Python 2. Python 3 would take it for a comment.
+# Comment lines. An indented scheduler directive is not one: it continues the value above it, as
+# it did for pyglidein on Python 2.
 _COMMENT = re.compile(r"^(?![ \t]+#(?:PBS|SBATCH|BSUB|\$) +-)[ \t]*[#;].*", re.MULTILINE)
 _SECRET = re.compile(
     r"(?:passw|secret|token|credential|(?:[_-]|api)key|[_-]pass)"
@@ -44,11 +45,11 @@ _UNUSED_IN_SUBMIT_FILE = (
     *("gpu_submit", "mem_safety_scale", "mem_scale", "ref_host"),
 )
 _REASONS = {
-    "Mode": {"debug": "every glidein's output is kept; `log_dir` says where"},
+    "Mode": {"debug": "every glidein's output is kept, in `log_dir`"},
     "Glidein": {
         "address": "with `ssh_state`, the client contacts no server; nothing to do",
-        "uuid": "a client is known by its `site` and token; its Graphite paths change",
-        "tarball": "pyglidein's archive does not fit; set `tarball` to a release of HTCondor",
+        "uuid": "`site` and the token identify the client, so its Graphite paths will change",
+        "tarball": "Glideway cannot use pyglidein's archive; set `tarball` to an HTCondor release",
         "executable": f"{_NEVER_READ} in this section; a script of your own is `start_script`",
         "loc": "it only said where pyglidein's `tarball` was; nothing to do",
         "glidein_script": "[SubmitFile] executable ran in its place, and is now `start_script`",
@@ -88,6 +89,8 @@ _OVERRIDABLE = (
 
 @dataclass(frozen=True)
 class Note:
+    """A message to the admin about one key of the old file."""
+
     key: str  # as "[Section] key"
     text: str
     todo: bool = False  # the admin must act before the first start
@@ -97,6 +100,8 @@ class Note:
 
 
 class PyglideinFile:
+    """A parsed pyglidein file. It records which keys were read, and collects the notes."""
+
     def __init__(self, file: Path) -> None:
         self.file = file
         self.notes: list[Note] = []
@@ -119,22 +124,27 @@ class PyglideinFile:
         return IniSection(self, (name,))
 
     def partition(self, name: str) -> "IniSection":
+        """A partition's section, which falls back on [Cluster] for the keys that it lacks."""
         return IniSection(self, (name, "Cluster"))
 
     def note(self, key: str, text: str, *, todo: bool = False) -> None:
         self.notes.append(Note(key, text, todo))
 
     def left_over(self) -> Iterator[tuple[str, str]]:
+        """The (section, key) pairs that were neither read nor given a note."""
         for name, keys in self.sections.items():
             yield from ((name, key) for key in keys if (name, key) not in self.handled)
 
 
 @dataclass(frozen=True)
 class IniSection:
-    """Reading a key marks it as carried over. Errors never quote a value: it may be a secret."""
+    """Typed access to one section. Reading a key marks it as converted.
+
+    Errors never quote a value, because it may be a secret.
+    """
 
     source: PyglideinFile
-    names: tuple[str, ...]  # the first that has a key wins
+    names: tuple[str, ...]  # the sections in which to look for a key, in order
 
     def __contains__(self, key: str) -> bool:
         return key in self.source.sections.get(self._section_of(key), {})
@@ -144,10 +154,11 @@ class IniSection:
         self.source.note(f"[{self._section_of(key)}] {key}", text, todo=todo)
 
     def refuse(self, key: str, problem: str) -> ConfigError:
+        """Returns an error about a key, for the caller to raise."""
         return ConfigError(f"{self.source.file}: [{self._section_of(key)}] {key} {problem}")
 
     def value(self, key: str, default: object = None) -> object:
-        """As pyglidein saw it: a Python literal, or else text."""
+        """The value as pyglidein read it: a Python literal if it is one, or else text."""
         if key not in self:
             return default
         self.source.handled.add((self._section_of(key), key))
@@ -155,13 +166,13 @@ class IniSection:
         try:
             with warnings.catch_warnings(action="ignore"):
                 value = ast.literal_eval(text)
-            str(value).encode()  # an escape may have made half a character
+            str(value).encode()  # fails if an escape such as \ud800 gave invalid text
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
             return text
         return value
 
     def lines(self, key: str) -> list[str]:
-        """Without those that seem to hold a secret."""
+        """The value's lines. Any that look like a secret are left out, with a TODO."""
         value = self.value(key, "")
         text = value if isinstance(value, str) else self.source.sections[self._section_of(key)][key]
         lines = [line.strip() for line in text.splitlines() if line.strip()]
@@ -197,7 +208,9 @@ class IniSection:
         if value and isinstance(value, str) and value.lower() not in ("true", "yes", "on"):
             advice = "if you meant False, write it so and migrate again"
             self.note(
-                key, f"is true here, since pyglidein took any text as true; {advice}", todo=True
+                key,
+                f"is read as true, because pyglidein took any text as true; {advice}",
+                todo=True,
             )
         return bool(value)
 
@@ -226,12 +239,13 @@ def _parse(file: Path) -> configparser.ConfigParser:
 
 
 def note_left_overs(source: PyglideinFile, partitions: list[str]) -> None:
+    """Adds a note for each key that was not converted: why not, and what to do instead."""
     for section, key in source.left_over():
         if section == "Cluster" and key in _OVERRIDABLE:
             reason = "every partition has its own value; nothing to do"
         elif section in partitions or section in SECTIONS:
             reasons = _REASONS.get("Cluster" if section in partitions else section, {})
-            reason = reasons.get(key, f"{_NEVER_READ} here; if it is misspelt, mend it and retry")
+            reason = reasons.get(key, f"{_NEVER_READ} here; if it is misspelt, fix it and retry")
         else:
             reason = (
                 "pyglidein ignored this section; to use it, correct its name or add it to "

@@ -109,7 +109,7 @@ def test_what_is_no_sample_is_removed_and_harms_nothing(folder, tmp_path):
     put(folder, trace())
     filled = collect(Collector(folder), job(id="7", uid=ME))
     assert [each.samples for each in filled.watched] == [trace().samples]
-    assert filled.notes == ["8 files in `jobwatch_dir` were no samples of a user's job"]
+    assert filled.notes == ["8 files in `jobwatch_dir` were not samples from a job's owner"]
     assert (list(folder.iterdir()), outside.read_bytes()) == ([], good)
 
 
