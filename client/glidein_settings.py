@@ -15,7 +15,7 @@ from glideway.common.messages.names import check_name
 PLACEHOLDERS = (
     *("cpus", "gpus", "memory_mb", "memory_kb", "memory_per_cpu_mb", "memory_per_cpu_kb"),
     *("disk_mb", "disk_per_cpu_mb", "walltime_seconds", "walltime_minutes", "walltime_hms"),
-    *("if_no_gpus", "if_multicore"),  # print nothing; they say when their line applies
+    *("if_no_gpus", "if_multicore"),  # conditions for their line; replaced by nothing
 )
 
 
@@ -29,7 +29,7 @@ def _line(value: object) -> str:
 
 def _variable(value: object) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w*", str(value), re.ASCII):
-        raise ValueError(f"{value!r} is not a variable's name; use letters, digits and _")
+        raise ValueError(f"{value!r} is not a valid variable name; use letters, digits and _")
     return str(value)
 
 
@@ -42,7 +42,7 @@ def _knob(value: object) -> str:
 def _template(value: str) -> str:
     for _, name, spec, conversion in string.Formatter().parse(value):
         if name is not None and (name not in PLACEHOLDERS or spec or conversion):
-            raise ValueError(f"{{{name}}} is no placeholder; {suggest(name, PLACEHOLDERS)}")
+            raise ValueError(f"{{{name}}} is not a placeholder; {suggest(name, PLACEHOLDERS)}")
     return value
 
 
@@ -54,7 +54,7 @@ Size = Annotated[Megabytes, between(1, 1e9)]
 
 @dataclass(frozen=True)
 class Kind:
-    """One `[glideins.partitions.NAME]`."""
+    """One kind of glidein: a table `[glideins.partitions.NAME]`."""
 
     queue: Line | None = None  # None is the kind's name; "" is the scheduler's default
     max_total: Cap = 100
@@ -88,7 +88,10 @@ class Kind:
 
     def __post_init__(self) -> None:
         if (self.cpus is None) != (self.memory is None) or (self.gpus and not self.cpus):
-            raise ValueError("a fixed size needs both `cpus` and `memory`; else use `max_gpus`")
+            raise ValueError(
+                "a fixed size needs both `cpus` and `memory`; to size glideins to the jobs, "
+                "use `max_cpus`, `max_memory` and `max_gpus` instead"
+            )
         if self.gpu_only and self.cpu_only:
             raise ValueError("`gpu_only` and `cpu_only` exclude each other; remove one")
         if self.gpu_only and self.cpus and not self.gpus:
@@ -99,10 +102,11 @@ class Kind:
         for name in ("cpus", "memory_mb", "disk_mb", "gpus"):
             if getattr(smallest, name) > getattr(largest, name):
                 setting = name.removesuffix("_mb")
-                raise ValueError(f"`min_{setting}` is more than the most allowed; no job would fit")
+                raise ValueError(f"`min_{setting}` is above the kind's largest size; lower it")
 
     @cached_property
     def sizing(self) -> Sizing:
+        """The kind's size settings, in the form that the allocator uses."""
         least_gpus = max(self.min_gpus, self.gpu_only)
         smallest = Shape(self.min_cpus, self.min_memory, self.min_disk, int(least_gpus))
         if self.cpus and self.memory:
@@ -116,6 +120,8 @@ class Kind:
 
 @dataclass(frozen=True)
 class S3Settings:
+    """The table `[glideins.s3]`: where to upload glideins' logs."""
+
     url: Line
     bucket: Line
     secrets_file: Path
@@ -124,13 +130,15 @@ class S3Settings:
 
 @dataclass(frozen=True)
 class GlideinSettings:
+    """The table `[glideins]`: the kinds, the caps of the whole site, and the worker."""
+
     partitions: dict[Annotated[str, check_name], Kind]
     # Caps over all kinds.
     max_total: Cap | None = None
     max_idle: Cap | None = None
     max_total_cpus: Cap | None = None
     max_total_gpus: Cap | None = None
-    other_pilots: list[Line] = field(default_factory=list)  # name patterns; counted, never touched
+    other_pilots: list[Line] = field(default_factory=list)  # job names to count, never cancel
     demand_file: Path | None = None
     demand_max_age: Annotated[Seconds, between(1, 86400)] = 900
     # The worker.
@@ -145,7 +153,7 @@ class GlideinSettings:
     apptainer: Line = "apptainer"
     health_checks: list[Path] = field(default_factory=list)
     health_timeout: Annotated[Seconds, between(1, 86400)] = 120
-    # The job around it.
+    # The batch job that runs the worker.
     start_script: Path | None = None
     scratch_dir: Line | None = None
     setup: list[Line] = field(default_factory=list)
@@ -160,5 +168,6 @@ class GlideinSettings:
             raise ValueError("needs `collector`, the pool to join, or a `start_script` of your own")
 
     def queue_of(self, kind: str) -> str:
+        """The partition that a kind submits to. An empty name means the scheduler's default."""
         queue = self.partitions[kind].queue
         return kind if queue is None else queue

@@ -1,7 +1,18 @@
-"""Starts and withdraws the glideins of one site.
+"""Starts and cancels the glideins of one site. docs/concepts.md defines the terms.
 
-A *kind* is one `[glideins.partitions.NAME]`, and a *shape* is a glidein's size. Each submission
-has a *tag*, which its jobs carry in the queue. In a cycle (`loop`, `factory`), `tracking` brings
-the `ledger` in line with the queue, `supply` describes the site to the allocator, and `planner`
-cuts the answer down to what `caps` and `backoff` allow.
+`cycle` is the way in. In each cycle it has the `factory` take these steps:
+
+1. `tracking` updates the `ledger` from the queue and the `logs`. `backoff` counts the failures.
+2. `supply` describes the site to the server, which answers with an allocation.
+3. `planner` cuts that allocation down to what `caps` and `backoff` allow.
+4. The factory cancels and submits. `worker` holds what a glidein then runs on its node.
+
+The code keeps these safety rules:
+
+- It changes only jobs that belong to the client's account and carry one of the site's tags.
+- A submission is saved in the ledger before the scheduler is called, so it counts against the
+  caps even if the client crashes or the call times out.
+- The site's caps and size limits are checked here, whatever the server grants.
+- An allocation is used only once, and nothing is submitted after it has expired.
+- Cancelling surplus never ends a running glidein. Only `glideway stop` and an overrun walltime do.
 """

@@ -1,4 +1,8 @@
-"""Stops a kind and shape whose glideins fail: a growing pause, then one probe at a time."""
+"""Back-off: stops submitting a kind and shape whose glideins keep failing.
+
+After three failures the kind and shape is paused. After the pause, one glidein at a time is
+submitted as a probe. Each failed probe doubles the pause, and a good one ends the back-off.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -13,7 +17,7 @@ from glideway.common.messages.glideins import MAX_LOG_TAIL, Failure, Shape
 FAILURES_TO_PAUSE = 3
 FIRST_PAUSE_INTERVALS = 5
 LONGEST_PAUSE = 3600
-_EARLY_DEATH = 300
+_EARLY_DEATH = 300  # seconds, like the other times
 _FORGET_AFTER = 86400
 _CAUSES = {
     "unhealthy": "failed a health check or its set-up",
@@ -24,12 +28,16 @@ _CAUSES = {
 
 
 class BackoffRules:
-    """The rules, at the time of the ledger's latest reading. They change its `health`."""
+    """Applies the back-off rules to the states in `ledger.health`, and updates them.
+
+    The time is always that of the ledger's latest reading of the queue.
+    """
 
     def __init__(self, ledger: Ledger, settings: GlideinSettings, interval: float) -> None:
         self._ledger, self._settings, self._interval = ledger, settings, interval
 
     def note_endings(self, ended: Sequence[tuple[Entry, Ending]]) -> list[Failure]:
+        """Counts the glideins that ended, and returns one Failure per failing kind and shape."""
         groups = defaultdict(list)
         for entry, ending in ended:
             if not entry.removed:
@@ -39,12 +47,17 @@ class BackoffRules:
         return [failure for failure in failures if failure]
 
     def pause_now(self, kind: str, shape: Shape, cause: str) -> Failure:
-        """Pauses at once, without waiting for more failures."""
+        """Pauses a kind and shape at once, without waiting for more failures."""
         self._fail(kind, shape, cause, FAILURES_TO_PAUSE)
         return Failure(self._ledger.time, kind, shape, cause[:MAX_TEXT])
 
     def note_refusal(self, kind: str, shape: Shape, cause: str) -> Failure:
-        """Where equal glideins were accepted and still wait, we have only met a quota."""
+        """Pauses after the scheduler refused a submission.
+
+        If it accepted equal glideins that still wait, the account has probably reached a quota.
+        Then the kind only stops submitting for a while. A back-off would also cancel the waiting
+        glideins.
+        """
         entries = self._ledger.entries.values()
         if not any(e.kind == kind and e.shape == shape and e.seen and e.waiting for e in entries):
             return self.pause_now(kind, shape, cause)
@@ -53,24 +66,34 @@ class BackoffRules:
         return Failure(self._ledger.time, kind, shape, cause)
 
     def release(self, claimed: Collection[str] = (), unwanted: Collection[object] = ()) -> None:
-        """`claimed` are tags that run jobs; `unwanted` are (kind, shape) that no job waits for."""
+        """Ends the back-offs whose probe succeeded, whose demand has gone, or that are a day old.
+
+        `claimed` holds the tags of glideins that are running pool jobs. `unwanted` holds the (kind,
+        shape) pairs for which no pool job is idle.
+        """
         self._ledger.health = [
             state
             for state in self._ledger.health
-            if not self._is_proven(state, claimed)
+            if not self._probe_succeeded(state, claimed)
             and not (state.only_unclaimed and (state.kind, state.shape) in unwanted)
             and self._ledger.time < max(state.since, state.resume_at) + _FORGET_AFTER
         ]
 
     def allowed(self, kind: str, shape: Shape) -> int | None:
-        """How many may wait, or None for no limit."""
+        """How many glideins may wait: 0 in a pause or while a probe runs, else 1.
+
+        None means that the kind and shape is not backing off.
+        """
         state = self._find(kind, shape)
         if not state or not state.pauses:
             return None
-        probe_runs = any(e.started and e.submitted_at >= state.since for _, e in self._of(state))
+        probe_runs = any(
+            e.started and e.submitted_at >= state.since for _, e in self._entries_of(state)
+        )
         return 0 if probe_runs or self._ledger.time < state.resume_at else 1
 
     def explain(self, kind: str, shape: Shape) -> str:
+        """The `limit` text for a decision. Older servers rely on its prefix "back-off"."""
         state = self._find(kind, shape)
         assert state
         step = "paused" if self._ledger.time < state.resume_at else "probing with one"
@@ -79,6 +102,11 @@ class BackoffRules:
     def _note_group(
         self, kind: str, shape: Shape, ended: list[tuple[Entry, Ending]]
     ) -> Failure | None:
+        """Counts the endings of one kind and shape.
+
+        Enough successes end its back-off. Failures of glideins that were submitted before the
+        latest pause are reported, but do not lengthen the pause.
+        """
         now, state = self._ledger.time, self._find(kind, shape)
         bad = [(entry, ending) for entry, ending in ended if self._is_failure(entry, ending)]
         paused_since = state.since if state and state.pauses else 0
@@ -106,11 +134,12 @@ class BackoffRules:
     def _is_failure(self, entry: Entry, ending: Ending) -> bool:
         if ending.outcome == "unknown":
             return ending.seconds < self._shortest_life(entry.shape)
-        if ending.outcome == "unclaimed":  # a failure only if jobs for it have long been idle
+        if ending.outcome == "unclaimed":  # a failure only if jobs that fit it were waiting
             return entry.demand_age >= self._settings.idle_exit / 2
         return ending.outcome != "worked"
 
     def _fail(self, kind: str, shape: Shape, cause: str, count: int) -> BackoffState:
+        """Counts failures, and begins a pause once there are enough."""
         now = self._ledger.time
         if not (state := self._find(kind, shape)):
             state = BackoffState(kind, shape, now)
@@ -124,23 +153,24 @@ class BackoffRules:
             state.pauses += 1
         return state
 
-    def _is_proven(self, state: BackoffState, claimed: Collection[str]) -> bool:
+    def _probe_succeeded(self, state: BackoffState, claimed: Collection[str]) -> bool:
+        """Whether a glidein from after the pause began has run a job, or lived long enough."""
         settings, long_enough = self._settings, self._shortest_life(state.shape)
-        if state.needs_claim:  # without a job it would have left by then
+        if state.needs_claim:  # a glidein that got no job would have exited by then
             long_enough = 1.5 * (settings.join_timeout + settings.idle_exit)
         return any(
             (tag in claimed and entry.submitted_at >= state.since)
             or any(state.since <= at <= self._ledger.time - long_enough for at in entry.started)
-            for tag, entry in self._of(state)
+            for tag, entry in self._entries_of(state)
         )
 
     def _shortest_life(self, shape: Shape) -> float:
-        """Even a glidein that gets no job lives this long."""
+        """A glidein that ends sooner than this has failed: even an idle one lives this long."""
         return min(_EARLY_DEATH, self._settings.idle_exit, shape.walltime / 2 or _EARLY_DEATH)
 
     def _find(self, kind: str, shape: Shape) -> BackoffState | None:
         return next((h for h in self._ledger.health if (h.kind, h.shape) == (kind, shape)), None)
 
-    def _of(self, state: BackoffState) -> list[tuple[str, Entry]]:
+    def _entries_of(self, state: BackoffState) -> list[tuple[str, Entry]]:
         entries = self._ledger.entries.items()
         return [(t, e) for t, e in entries if e.kind == state.kind and e.shape == state.shape]

@@ -1,4 +1,8 @@
-"""What a site's caps still allow. Every glidein that may exist counts, and so do older pilots."""
+"""Works out how many more glideins a site's caps allow.
+
+Every glidein that may exist counts, even if its submission is unconfirmed. So do the jobs that
+match `other_pilots`.
+"""
 
 import copy
 from collections import Counter
@@ -15,6 +19,7 @@ _NO_CAP = 10**9
 
 
 def other_pilots(jobs: Iterable[Job], settings: GlideinSettings, ledger: Ledger) -> list[Job]:
+    """The account's jobs that match the setting `other_pilots` and are not our glideins."""
     return [
         job
         for job in (jobs if settings.other_pilots else ())
@@ -26,24 +31,31 @@ def other_pilots(jobs: Iterable[Job], settings: GlideinSettings, ledger: Ledger)
 
 
 def _pauses(ledger: Ledger) -> dict[str, str]:
-    """The kinds that may add nothing for now, and why. What they have queued stays."""
+    """The kinds that may submit nothing for now, each with the reason.
+
+    While a kind's latest glideins are on hold, or it has reached a quota, it submits no more. Its
+    waiting glideins stay in the queue.
+    """
     latest = {entry.kind: entry for entry in ledger.entries.values()}
     on_hold = [kind for kind, entry in latest.items() if entry.held == entry.size > 0]
     refused = {kind: why for kind, (until, why) in ledger.refusals.items() if ledger.time < until}
-    return dict.fromkeys(on_hold, "the latest glideins are on hold") | refused
+    return dict.fromkeys(on_hold, "the latest glideins of this kind are on hold") | refused
 
 
 class Caps:
+    """What the site and each kind use of their caps. The planner updates it as it decides."""
+
     def __init__(self, settings: GlideinSettings, ledger: Ledger, others: Iterable[Job] = ()):
         self._settings = settings
         self._site: Counter[str] = Counter()
         self._kinds: dict[str, Counter[str]] = {name: Counter() for name in settings.partitions}
         for entry in ledger.entries.values():
-            # One of a kind that was renamed or removed may belong to any.
+            # If its kind was renamed or removed, it counts against every kind, to be safe.
             kinds = [entry.kind] if entry.kind in self._kinds else list(self._kinds)
             self._add(kinds, entry.shape, entry.size, entry.waiting)
         self._pauses = _pauses(ledger)
         for job in others:
+            # It counts against each kind that may share its partition, or else against all.
             kinds = [name for name in self._kinds if settings.queue_of(name) in job.partitions]
             kinds += [name for name in self._kinds if kinds and not settings.queue_of(name)]
             shape = Shape(cpus=job.cpus, gpus=job.gpus)
@@ -56,7 +68,10 @@ class Caps:
         return twin
 
     def limits(self, kind: str, shape: Shape | None = None) -> dict[str, int]:
-        """How many more each setting allows. Negative where it is passed."""
+        """How many more glideins each cap allows, by its name. Negative if it is exceeded.
+
+        A paused kind has one more entry, which maps the reason to 0.
+        """
         own, used, room = self._settings.partitions[kind], self._kinds[kind], self._site_room()
         limits = {
             "max_total": own.max_total - used["total"],
@@ -73,14 +88,17 @@ class Caps:
         return limits
 
     def room(self) -> Headroom:
+        """What the caps of the whole site still allow."""
         left = {name: max(0, amount) for name, amount in self._site_room().items()}
         return Headroom(min(left["total"], left["idle"]), left["cpus"], left["gpus"])
 
     def take(self, kind: str, shape: Shape, count: int) -> None:
+        """Counts glideins that are about to be submitted."""
         self._add([kind], shape, count, count)
         self._kinds[kind]["new"] += count
 
     def give_back(self, kind: str, shape: Shape, count: int) -> None:
+        """Stops counting waiting glideins that are about to be cancelled."""
         self._add([kind] if kind in self._kinds else list(self._kinds), shape, -count, -count)
 
     def _site_room(self) -> dict[str, int]:

@@ -1,4 +1,4 @@
-"""The glidein part of a client's cycle, and what it adds to the report and the log."""
+"""The glidein part of a client's cycle: gets an allocation, acts on it, and reports."""
 
 import asyncio
 import contextlib
@@ -37,6 +37,8 @@ log = logging.getLogger(__name__)
 
 
 class GlideinCycle:
+    """Drives the factory from the event loop, and logs and reports what it did."""
+
     def __init__(self, scheduler: Scheduler, rpc: RpcClient, check_lock: Callable[[], None]):
         settings = scheduler.settings
         self._factory = Factory(scheduler, check_lock)
@@ -48,6 +50,11 @@ class GlideinCycle:
         self._logged: list[str] = []
 
     async def cycle(self, snapshot: Snapshot, report: Report, *, may_call: bool) -> None:
+        """Runs one cycle, and adds its supply, decisions and failures to the report.
+
+        An error becomes a note in the report, so that monitoring goes on. BusyError is raised,
+        because another client has then taken over. With `may_call` false, the server is not called.
+        """
         factory, decisions = self._factory, []
         try:
             await asyncio.to_thread(factory.observe, snapshot)
@@ -65,6 +72,7 @@ class GlideinCycle:
         self._add_to(report, decisions, clock_gap=report.time - snapshot.time)
 
     async def upload_logs(self) -> None:
+        """Uploads the logs of ended glideins, if [glideins.s3] is set."""
         if store := self._store:
             try:
                 await in_daemon_thread(lambda: self._factory.logs.upload(store.upload))
@@ -73,6 +81,10 @@ class GlideinCycle:
                 self._upload_error.update(str(error))
 
     def _add_to(self, report: Report, decisions: list[Decision], clock_gap: float) -> None:
+        """Fills in the report and writes the log. A decision to do nothing is logged only once.
+
+        `clock_gap` converts the scheduler's clock to the report's.
+        """
         ledger = self._factory.ledger
         report.supply = self._source.reported = self._factory.supply()
         report.decisions = sorted(decisions, key=lambda d: not (d.start or d.cancel))[:MAX_EVENTS]
@@ -94,7 +106,7 @@ class GlideinCycle:
 
 
 def dry_run_cycle(scheduler: Scheduler, snapshot: Snapshot) -> tuple[list[Decision], list[Launch]]:
-    """What a cycle would do. Nothing changes, here or on the server."""
+    """Returns what a cycle would decide and submit. Nothing changes, here or on the server."""
     factory = Factory(scheduler, check_lock=lambda: None)
     factory.observe(snapshot, dry_run=True)
 
@@ -108,14 +120,16 @@ def dry_run_cycle(scheduler: Scheduler, snapshot: Snapshot) -> tuple[list[Decisi
 
 
 class AllocationSource:
+    """Gets a site's allocation from its `demand_file`, a server's push, or a call."""
+
     def __init__(self, settings: ClientSettings, rpc: RpcClient) -> None:
         assert settings.glideins
         self._settings, self._site = settings.glideins, settings.required_site()
         self._rpc = rpc
-        self.reported: Supply | None = None
+        self.reported: Supply | None = None  # the supply in the latest report
 
     async def obtain(self, supply: Supply, *, may_call: bool, dry_run: bool = False) -> Allocation:
-        """Never fails: without an answer, the allocation is empty and says why."""
+        """Returns the allocation for a supply. If there is none, an empty one that says why."""
         try:
             if file := self._settings.demand_file:
                 return await in_daemon_thread(lambda: self._from_file(file, supply))
@@ -124,13 +138,17 @@ class AllocationSource:
             if may_call:
                 call = AllocationCall(self._site, supply, dry_run)
                 return await self._rpc.call("allocation", call, Allocation)
-            pause = "the server is out of reach"
+            pause = "the server cannot be reached"
         except GlidewayError as error:
             pause = str(error)
         return Allocation(ledger=supply.ledger, serial=supply.serial, valid_for=0, pause=pause)
 
     def _pushed(self, supply: Supply) -> Allocation | None:
-        """A push answers our last report, so it holds only while nothing has moved since."""
+        """The allocation that the server last pushed, if it is still valid.
+
+        It answers the supply in the last report, so it is valid only if that supply has not
+        changed.
+        """
         pushed = self._rpc.take_pushed()
         if not pushed or not self.reported or _without_ages(self.reported) != _without_ages(supply):
             return None
@@ -138,18 +156,21 @@ class AllocationSource:
         return pushed if answers_us and pushed.valid_for > 0 else None
 
     def _from_file(self, file: Path, supply: Supply) -> Allocation:
-        # The file tells no ages. With this one, back-off counts an unclaimed glidein as failed.
+        """Runs the allocator here, as if this were the pool's only site."""
+        # The file does not say how long jobs have been idle. This age is just enough for back-off
+        # to count a glidein that gets no job as failed.
         needs = [replace(need, age=self._settings.idle_exit / 2) for need in read_needs(file)]
         try:
             age = time.time() - file.stat().st_mtime
         except OSError as error:
             raise ConfigError(f"cannot read {file}: {error.strerror}") from None
         if (left := self._settings.demand_max_age - abs(age)) <= 0:
-            raise ConfigError(f"{file} is older than `demand_max_age`")
+            raise ConfigError(f"{file} is older than `demand_max_age`; refresh it")
         grants = allocate(Demand(time.time(), needs), {self._site: supply})[self._site]
         return Allocation(ledger=supply.ledger, serial=supply.serial, valid_for=left, grants=grants)
 
 
 def _without_ages(supply: Supply) -> object:
+    """A supply for comparing, without the ages, which change as time passes."""
     cohorts = [(c.kind, c.shape, c.waiting_count, c.starting, c.allowed) for c in supply.cohorts]
     return supply.room, supply.offers, cohorts

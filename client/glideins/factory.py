@@ -1,4 +1,4 @@
-"""One site's glideins, cycle by cycle: observe the queue, then act on an allocation."""
+"""Submits and cancels a site's glideins. No other part of a cycle changes the queue."""
 
 import logging
 import time
@@ -27,11 +27,15 @@ from glideway.common.storage.sqlite import make_private_folder
 
 log = logging.getLogger(__name__)
 
-STUCK_AFTER = 1800  # held for this long, or running this far past its walltime
+STUCK_AFTER = 1800  # seconds on hold, or past the walltime, after which a glidein is removed
 
 
 class Factory:
-    """Methods block. `check_lock` raises if another client may have taken over."""
+    """Manages one site's glideins. A cycle calls `observe`, `supply`, `decide` and `act`.
+
+    The methods block. `check_lock` must raise if another client may have taken over the state
+    folder. It is called before each submission and before the ledger is saved.
+    """
 
     def __init__(self, scheduler: Scheduler, check_lock: Callable[[], None]) -> None:
         self._scheduler, self._check_lock = scheduler, check_lock
@@ -48,6 +52,7 @@ class Factory:
         self.failures: list[Failure] = []  # since the latest observe()
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
+        """Updates the ledger from a reading of the queue. A dry run reads no logs."""
         if not dry_run:
             self._tidy_up(snapshot)
             self.logs.scan()
@@ -62,13 +67,21 @@ class Factory:
         self.logs.tidy(self.ledger.entries)
 
     def supply(self) -> Supply:
+        """The site's supply. It offers no kinds while something blocks all submission."""
         interval = self._client.interval
         supply = describe_supply(self.ledger, self._settings, self._caps(), self._backoff, interval)
         return replace(supply, offers=[]) if self._blocker else supply
 
     def decide(self, allocation: Allocation) -> list[Decision]:
+        """Plans what to start and cancel, without touching the queue.
+
+        An allocation counts only if it answers the ledger's current id and serial number. The
+        serial rises whenever glideins are granted, so the same allocation cannot start glideins
+        twice.
+        """
         if (allocation.ledger, allocation.serial) != (self.ledger.id, self.ledger.serial):
-            allocation = replace(allocation, grants=[], claimed=[], pause="an outdated allocation")
+            pause = "the server's allocation answers an earlier request, and is ignored"
+            allocation = replace(allocation, grants=[], claimed=[], pause=pause)
         if self._blocker:
             grants = [replace(grant, start=0, demand_age=0) for grant in allocation.grants]
             allocation = replace(allocation, grants=grants, pause=self._blocker)
@@ -82,6 +95,7 @@ class Factory:
         return plan(self.ledger, self._settings, self._caps(), self._backoff, allocation)
 
     def launches(self, decision: Decision) -> list[Launch]:
+        """A decision's submissions, each with a new tag: one array, or one for each glidein."""
         if not decision.start or not (shape := decision.shape):
             return []
         name, launches = decision.kind, []
@@ -94,28 +108,34 @@ class Factory:
         return launches
 
     def act(self, decisions: list[Decision], deadline: float) -> None:
-        """Amends the decisions to what was done. `deadline` is by time.monotonic()."""
+        """Cancels and submits, and corrects the decisions to what was actually done.
+
+        All submissions are saved in the ledger first, so that a crash cannot leave a glidein
+        uncounted. Those that were never tried, or were refused, are taken out again afterwards.
+        Nothing is submitted after `deadline`, which is a time.monotonic() value.
+        """
         cancellations = Cancellations(self.ledger, self._jobs)
         for entry, cause in cancellations.choose_stuck():
             self.failures.append(self._backoff.pause_now(entry.kind, entry.shape, cause))
         for decision in decisions:
             decision.cancel = cancellations.choose_surplus(decision)
         work = [(decision, launch) for decision in decisions for launch in self.launches(decision)]
-        untried = {launch.tag for _, launch in work}
+        unsubmitted = {launch.tag for _, launch in work}
         for decision, launch in work:
             entry = Entry(decision.kind, launch.shape, self.ledger.time, launch.count)
             self.ledger.entries[launch.tag] = entry
         try:
             self._save()
             failure = cancellations.carry_out(self._scheduler)
-            self._submit(work, untried, deadline)
+            self._submit(work, unsubmitted, deadline)
         finally:
             for decision, launch in work:
-                if launch.tag in untried:
+                if launch.tag in unsubmitted:
                     decision.start -= launch.count
                     del self.ledger.entries[launch.tag]
             if work:
                 self._save()
+            # `glideway stop` may have run during this cycle, and missed the newest glideins.
             if stop.is_stopped(self._client.state_dir) and self.ledger.entries:
                 stop.remove_all(self._scheduler)
         if failure:
@@ -129,8 +149,14 @@ class Factory:
         else:
             self._tidy_error.update(None)
 
-    def _submit(self, work: list[tuple[Decision, Launch]], untried: set[str], end: float) -> None:
-        """Takes a tag out of `untried` for as long as its glideins may exist."""
+    def _submit(
+        self, work: list[tuple[Decision, Launch]], unsubmitted: set[str], end: float
+    ) -> None:
+        """Submits each launch, and takes its tag out of `unsubmitted` if its glideins may exist.
+
+        A refusal skips the rest of that decision. Any other error ends all submission for this
+        cycle, and the tag stays in the ledger, because the scheduler may have accepted the job.
+        """
         halt, refused = None, set()
         for decision, launch in work:
             halt = halt or self._reason_to_halt(end)
@@ -141,18 +167,18 @@ class Factory:
                 continue
             make_private_folder(self.logs.folder)
             self._check_lock()
-            untried.remove(launch.tag)
+            unsubmitted.remove(launch.tag)
             try:
                 self._scheduler.submit(launch)
             except RejectedError as error:
-                untried.add(launch.tag)
+                unsubmitted.add(launch.tag)
                 refused.add(id(decision))
                 _overrule(decision, f"the scheduler refused: {error}")
                 self.failures.append(
                     self._backoff.note_refusal(decision.kind, launch.shape, decision.limit)
                 )
             except SchedulerError as error:
-                halt = f"a submission's fate is unknown: {error}"
+                halt = f"the scheduler did not confirm a submission: {error}"
                 _overrule(decision, halt)
 
     def _reason_to_halt(self, deadline: float) -> str | None:
@@ -160,9 +186,14 @@ class Factory:
             return stop.STOPPED
         if self._scheduler.runner.stopping:
             return "the client is stopping"
-        return "the allocation has expired" if time.monotonic() > deadline else None
+        return (
+            "the server's allocation expired before all glideins were submitted"
+            if time.monotonic() > deadline
+            else None
+        )
 
     def _find_blocker(self) -> str | None:
+        """Why no glidein may be submitted at all: `glideway stop`, or a bad token or file."""
         if stop.is_stopped(self._client.state_dir):
             return stop.STOPPED
         try:
@@ -185,7 +216,10 @@ def _overrule(decision: Decision, reason: str) -> None:
 
 
 class Cancellations:
-    """Only jobs that bear our tag and belong to our account ever get here."""
+    """Collects the glideins to cancel in one cycle, and cancels them in at most two calls.
+
+    `jobs` must come from `tracking.our_jobs`, so that no other job can be cancelled.
+    """
 
     def __init__(self, ledger: Ledger, jobs: Mapping[str, list[Job]]) -> None:
         self._ledger, self._jobs = ledger, jobs
@@ -193,17 +227,22 @@ class Cancellations:
         self._overdue: list[Job] = []
 
     def choose_stuck(self) -> Iterator[tuple[Entry, str]]:
-        """Yields the entries whose long hold points to a fault, with the cause."""
+        """Chooses the glideins that are long on hold, or far past their walltime.
+
+        Yields each entry that was long on hold, with the cause, so that its kind and shape can be
+        paused.
+        """
         long_ago = self._ledger.time - STUCK_AFTER
         for tag, entry in self._ledger.entries.items():
             jobs = self._jobs.get(tag, [])
-            if not entry.adopted:  # else we do not know its walltime
+            if not entry.adopted:  # an adopted entry's walltime is only a guess
                 due = long_ago - entry.shape.walltime
                 self._overdue += [
                     j for j in jobs if j.state is State.RUNNING and 0 < j.started_at < due
                 ]
             held = [job for job in jobs if job.state is not State.IDLE and is_waiting(job)]
-            if held and entry.cancelled:  # a cancellation was cut short after its hold
+            # Some schedulers cancel by holding and then deleting. Finish one that was interrupted.
+            if held and entry.cancelled:
                 self._pending += held
             elif held and entry.held_since is not None and entry.held_since < long_ago:
                 self._pending += held
@@ -212,7 +251,10 @@ class Cancellations:
                 yield entry, "a glidein was stuck on hold in the queue"
 
     def choose_surplus(self, decision: Decision) -> int:
-        """The youngest, which have least to lose. Returns how many it found."""
+        """Chooses up to `decision.cancel` idle glideins, and returns how many it found.
+
+        The newest go first, because they lose the least waiting time.
+        """
         left = decision.cancel
         for tag, entry in reversed(self._ledger.entries.items()) if left else ():
             if (entry.kind, entry.shape) == (decision.kind, decision.shape):
@@ -225,7 +267,10 @@ class Cancellations:
         return decision.cancel - left
 
     def carry_out(self, scheduler: Scheduler) -> SchedulerError | None:
-        """Returns a failure, since one glidein that will not go must hold up nothing else."""
+        """Cancels the chosen glideins, and returns the scheduler's error if there was one.
+
+        It does not raise, because a glidein that cannot be cancelled must not prevent submissions.
+        """
         failure = None
         work = (scheduler.cancel_pending, self._pending), (scheduler.remove, self._overdue)
         for cancel, jobs in work:

@@ -1,7 +1,8 @@
-"""What a site remembers of its glideins. Times are by the scheduler's clock.
+"""The ledger: the client's record of its glideins, kept in the file ledger.json.
 
-The queue is the truth about what exists. The ledger adds what the queue cannot show: submissions
-whose fate is unknown, and how earlier glideins fared.
+The queue shows which glideins exist. The ledger adds what the queue cannot show: submissions that
+have not appeared in it yet, and which glideins have been failing. Times are by the scheduler's
+clock. The structs' field names are the file's format.
 """
 
 import secrets
@@ -19,60 +20,67 @@ FILE_NAME = "ledger.json"
 
 
 class Entry(Struct, omit_defaults=True):
-    """One submission. It is on disk before the scheduler hears of it."""
+    """One submission of one or more equal glideins. It is saved before it is submitted."""
 
     kind: str
     shape: Shape
     submitted_at: float
-    waiting: int  # all that have not started; until `seen`, all that were sent
-    seen: bool = False  # in a reading of the queue
-    adopted: bool = False  # found in the queue by its tag alone
-    readings_missed: int = 0
-    started: list[float] = []  # of those that run
-    held: int = 0  # of `waiting`: those that will not start by themselves
+    waiting: int  # how many have not started; until `seen`, how many were submitted
+    seen: bool = False  # whether it has ever appeared in the queue
+    adopted: bool = False  # found in the queue by its tag, so its shape is a guess
+    readings_missed: int = 0  # readings of the queue in which it had not yet appeared
+    started: list[float] = []  # the start time of each running glidein
+    held: int = 0  # how many of `waiting` are on hold
     held_since: float | None = None
-    cancelled: int = 0  # by us, so that their end is no failure
-    removed: bool = False  # by `glideway stop`
-    demand_age: float = 0  # from the latest allocation
+    cancelled: int = 0  # how many the client cancelled; these do not count as failures
+    removed: bool = False  # ended by `glideway stop`, which is not a failure either
+    demand_age: float = 0  # how long jobs that fit it had been idle, by the latest allocation
 
     @property
     def size(self) -> int:
+        """How many of its glideins may exist, waiting or running."""
         return self.waiting + len(self.started)
 
 
 class BackoffState(Struct):
-    """A kind and shape whose glideins have failed since one last did well."""
+    """The failures of one kind and shape since its glideins last succeeded."""
 
     kind: str
     shape: Shape
-    since: float  # only later glideins prove anything
+    since: float  # when the latest pause began; only later glideins can end the back-off
     cause: str = ""
-    needs_claim: bool = False  # whether merely staying alive proves too little
-    only_unclaimed: bool = False  # they merely got no job, so this ends when the demand does
+    needs_claim: bool = False  # they failed to join or to get a job, so a probe must do that
+    only_unclaimed: bool = False  # they only got no job, so the back-off ends if no job waits
     failures: int = 0
-    pauses: int = 0
+    pauses: int = 0  # how many pauses so far; with 0, submission is not yet limited
     resume_at: float = 0
 
 
 class Ledger(Struct):
+    """Everything about a site's glideins that must survive a restart of the client."""
+
     format: int = FORMAT
     id: str = field(default_factory=lambda: secrets.token_hex(8))
-    folder: int = 0  # its folder's inode; another one means that the folder was copied
+    folder: int = 0  # the state folder's inode, which changes if the folder is copied
     serial: int = 0  # grows with each allocation that grants glideins, so none is used twice
-    time: float = 0  # of the latest reading
+    time: float = 0  # when the queue was last read
     entries: dict[str, Entry] = {}  # by tag, oldest first
-    health: list[BackoffState] = []
-    refusals: dict[str, tuple[float, str]] = {}  # by kind: until when it adds none, and why
-    start_delays: dict[str, list[tuple[float, float]]] = {}  # by kind: (when, how long)
-    busy_seconds: float = 0  # both weighted by CPUs, and fading
+    health: list[BackoffState] = []  # the kinds and shapes that have been failing
+    refusals: dict[str, tuple[float, str]] = {}  # by kind at a quota: (paused until, why)
+    start_delays: dict[str, list[tuple[float, float]]] = {}  # by kind: (when, wait in the queue)
+    # CPU seconds of ended glideins: running pool jobs, and in all. Both halve every day.
+    busy_seconds: float = 0
     spent_seconds: float = 0
 
 
 class _Header(Struct):
+    """The part of the file that every format has."""
+
     format: int
 
 
 def load(state_dir: Path) -> Ledger:
+    """Returns the saved ledger, or an empty one. Raises StateError if the file is unusable."""
     file = state_dir / FILE_NAME
     with explained(file):
         if not file.exists():
@@ -85,15 +93,16 @@ def load(state_dir: Path) -> Ledger:
     except ValueError as error:
         raise StateError(
             f"{file} is damaged ({error}) and was left as it is; move it away, "
-            "and the glideins in the queue will be found by their tags"
+            "and the client will find its glideins in the queue by their tags"
         ) from None
-    if ledger.folder != folder:  # to the server, a copy must be another client
+    # A copied state folder gets a new id, so the server can tell its client from the original.
+    if ledger.folder != folder:
         ledger.id = Ledger().id
     return ledger
 
 
 def save(ledger: Ledger, state_dir: Path) -> None:
-    """Atomic, so that other commands can read the file while the client runs."""
+    """Writes the ledger to disk atomically, so other commands can read it at any time."""
     file = state_dir / FILE_NAME
     draft = file.with_suffix(".new")
     with explained(file):

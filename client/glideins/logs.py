@@ -1,4 +1,8 @@
-"""Glideins' logs, and how each glidein ended. A log is read once, and deleted in time."""
+"""Reads how each glidein ended from its log, and deletes old logs.
+
+A log starts in the log folder. It moves to ended/ once it has been read, so it counts only once,
+and to uploaded/ once S3 has a copy.
+"""
 
 import contextlib
 import os
@@ -16,10 +20,10 @@ from glideway.client.tags import tag_prefix
 KEEP_SECONDS = 3 * 86400
 KEEP_FILES = 1000
 _TAIL_BYTES = 8192
-_TAG_PARTS = 4
+_TAG_PARTS = 4  # a file's name begins with its tag, which has this many parts between dots
 
-# `worked`: ran a pool job. `unclaimed`: joined, and left idle. `unjoined`: never reached the pool.
-# `unhealthy`: failed a check or its set-up. `unknown`: a site's own start script ran.
+# `worked`: ran a pool job. `unclaimed`: joined, but got no job. `unjoined`: never joined.
+# `unhealthy`: failed a check or its set-up. `unknown`: ran a start script, or left no ending line.
 GlideinOutcome = Literal["worked", "unclaimed", "unjoined", "unhealthy", "unknown"]
 
 _LINE = re.compile(
@@ -30,6 +34,8 @@ _LINE = re.compile(
 
 
 class Ending(Struct):
+    """How one glidein ended, from the last line of its log or guessed from the queue."""
+
     outcome: GlideinOutcome
     seconds: float
     code: int = 0
@@ -38,6 +44,7 @@ class Ending(Struct):
 
 
 def parse_ending(log_tail: str) -> Ending | None:
+    """Parses the last `glideway-ending` line in a log, which worker/job.sh prints."""
     if not (found := _LINE.findall(log_tail)):
         return None
     outcome, code, seconds, busy = found[-1]
@@ -45,7 +52,7 @@ def parse_ending(log_tail: str) -> Ending | None:
 
 
 class Logs:
-    """Logs only add detail, so a file that cannot be read or moved is passed over."""
+    """A site's log folder. Logs only add detail, so a file that is unusable is skipped."""
 
     def __init__(self, folder: Path, site: str) -> None:
         self.folder, self._prefix = folder, tag_prefix(site)
@@ -53,11 +60,13 @@ class Logs:
         self._files: dict[str, list[Path]] = {}
 
     def scan(self) -> None:
+        """Lists the log folder. The methods that take a tag work from this list."""
         self._files = {}
         for file in self._ours(self.folder):
             self._files.setdefault(".".join(file.name.split(".")[:_TAG_PARTS]), []).append(file)
 
     def take_endings(self, tag: str, limit: int) -> list[Ending]:
+        """Returns the endings of up to `limit` glideins, and moves their logs to ended/."""
         endings: list[Ending] = []
         for file in self._files.get(tag, []):
             if len(endings) == limit:
@@ -68,10 +77,11 @@ class Logs:
         return endings
 
     def log_tail(self, tag: str) -> str:
-        """For a submission whose glideins were all killed before their last line."""
+        """The end of any one log of a submission, for glideins that left no ending line."""
         return next(filter(None, map(_tail, self._files.get(tag, []))), "")
 
     def tidy(self, live_tags: Container[str]) -> None:
+        """Moves the files of finished submissions to ended/, and deletes the oldest logs."""
         for tag, files in self._files.items():
             for file in files if tag not in live_tags else ():
                 _move(file, self._ended)
@@ -83,6 +93,7 @@ class Logs:
                         file.unlink()
 
     def upload(self, send: Callable[[Path], None]) -> None:
+        """Calls `send` for each log in ended/, and then moves it to uploaded/."""
         for file in self._ours(self._ended):
             if file.suffix == ".log" and file.is_file() and not file.is_symlink():
                 send(file)
@@ -105,7 +116,10 @@ def _move(file: Path, folder: Path) -> bool:
 
 
 def _tail(file: Path) -> str:
-    """Pool jobs may write here, so a link or a pipe is not followed."""
+    """The end of a log, or "" if it is not a regular file.
+
+    A pool job may have replaced the log with a link to a secret, or with a pipe that would block.
+    """
     if file.suffix != ".log":
         return ""
     try:

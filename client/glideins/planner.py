@@ -1,4 +1,4 @@
-"""Turns the server's grants into decisions that keep the site's own limits."""
+"""Turns the server's grants into decisions that stay within the site's own limits."""
 
 from collections import Counter
 
@@ -19,7 +19,10 @@ def plan(
     backoff: BackoffRules,
     allocation: Allocation,
 ) -> list[Decision]:
-    """At least one decision for each kind. Uses up `caps`."""
+    """Decides what to cancel and to start, with at least one decision for each kind.
+
+    The glideins to start are counted in `caps`, so it cannot be used for a second plan.
+    """
     waiting: Counter[KindAndShape] = Counter()
     in_queue: Counter[KindAndShape] = Counter()  # only those seen in the queue can be cancelled
     for entry in ledger.entries.values():
@@ -32,14 +35,15 @@ def plan(
         wanted = [g for key, g in grants.items() if key[0] == name and key not in shrinking]
         for grant in sorted(wanted, key=lambda g: by_priority(kind.priorities, g.shape)):
             if grant.start and not allows(kind.sizing, grant.shape):
-                decisions.append(Decision(name, grant.shape, "the size limits", grant.start))
+                limit = "the kind's settings do not allow a glidein of this size"
+                decisions.append(Decision(name, grant.shape, limit, grant.start, backing_off=False))
             elif grant.start or grant.demand_age:
                 decisions.append(_start(grant, caps, backoff, waiting[name, grant.shape]))
         if not any(decision.kind == name for decision in decisions):
             limit, room = min(caps.limits(name).items(), key=lambda item: item[1])
-            decisions.append(
-                Decision(name, None, DEMAND if room > 0 or allocation.pause else limit)
-            )
+            if room > 0 or allocation.pause:
+                limit = DEMAND
+            decisions.append(Decision(name, None, limit, backing_off=False))
     for decision in decisions:
         if decision.limit == DEMAND and not decision.start and allocation.pause:
             decision.limit = allocation.pause[:MAX_TEXT]
@@ -47,11 +51,12 @@ def plan(
 
 
 def _start(grant: Grant, caps: Caps, backoff: BackoffRules, waiting: int) -> Decision:
+    """Starts as many of the granted glideins as the tightest limit allows."""
     limits, backoff_limit = {}, None
     if (allowed := backoff.allowed(grant.kind, grant.shape)) is not None:
         backoff_limit = backoff.explain(grant.kind, grant.shape)
         limits[backoff_limit] = allowed - waiting
-    # The server knows our caps, so on a tie it is the cap that bound the grant.
+    # On a tie the cap is named, not the demand: the server had cut its grant to fit that cap.
     limits |= caps.limits(grant.kind, grant.shape) | {DEMAND: grant.start}
     limit = min(limits, key=lambda name: max(0, limits[name]))
     count = max(0, limits[limit])
@@ -68,7 +73,11 @@ def _cancellations(
     waiting: dict[KindAndShape, int],
     grants: dict[KindAndShape, Grant],
 ) -> list[Decision]:
-    """Their room is not used again in this cycle: a glidein may start before it is cancelled."""
+    """Decides which waiting glideins exceed the grant, a back-off or a cap.
+
+    The room that this frees is not used in the same cycle, because a glidein may start just before
+    it would be cancelled.
+    """
     decisions = []
     after = caps.copy()
     for (kind, shape), count in waiting.items():

@@ -1,4 +1,4 @@
-"""Sends whole glidein logs to S3-compatible storage."""
+"""Uploads glideins' logs to S3-compatible storage."""
 
 import gzip
 import io
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 HEAD_BYTES = 1024**2
 TAIL_BYTES = 15 * 1024**2
-_ONE_PART = 2 * (HEAD_BYTES + TAIL_BYTES)  # a failed upload in parts would leave some behind
+_ONE_PART = 2 * (HEAD_BYTES + TAIL_BYTES)  # a failed multipart upload would leave parts behind
 _FIXES = {
     "SignatureDoesNotMatch": "check `secret_key`",
     "InvalidAccessKeyId": "check `access_key`",
@@ -31,6 +31,8 @@ _FIXES = {
 
 
 class LogStore:
+    """The bucket that [glideins.s3] names. Creating one checks the settings and the keys."""
+
     def __init__(self, settings: S3Settings, site: str, timeout: float) -> None:
         self._client = _connect(settings, timeout)
         self._bucket, self._folder, self._timeout = settings.bucket, escape(site), timeout
@@ -39,14 +41,14 @@ class LogStore:
     def upload(self, file: Path) -> None:
         """Stores the file as <site>/<name>.gz, or raises SinkError within the timeout."""
         if self._sending and not self._sending.done():
-            raise SinkError(f"{file.name} was not uploaded: S3 still holds up an earlier upload")
-        # A socket's timeout covers neither a name look-up nor an answer that trickles in.
+            raise SinkError(f"{file.name} was not uploaded: an earlier upload has not finished")
+        # In a thread, because a socket's timeout limits neither a DNS look-up nor a slow answer.
         sending = self._sending = Future[None]()
         threading.Thread(target=self._send, args=(file, sending), daemon=True).start()
         try:
             error = sending.exception(self._timeout)
         except TimeoutError:
-            error = SinkError(f"S3 did not take it within {self._timeout:g} s")
+            error = SinkError(f"S3 did not accept it within {self._timeout:g} s")
         if error:
             raise SinkError(f"{file.name} was not uploaded: {_cause(error)}")
 
@@ -95,7 +97,7 @@ def _connect(settings: S3Settings, timeout: float) -> "Minio":
 
 
 def _endpoint(text: str) -> tuple[str, bool]:
-    """The host, and whether to use TLS. The text is never quoted: it may hold a secret."""
+    """The host, and whether to use TLS. Errors never quote the URL: it may hold a password."""
     url = urlsplit(text.strip() if "://" in text else f"https://{text.strip()}")
     plain = re.fullmatch(r"([\w.-]+|\[[\da-fA-F:.]+\])(:\d{1,5})?", url.netloc)
     if url.scheme not in ("http", "https") or not plain or url.path.strip("/") or url.query:
@@ -112,7 +114,7 @@ def _read_key(file: Path, name: str) -> str:
 
 
 def _read_log(file: Path) -> bytes:
-    """All of it or, past the limit, its start and its end."""
+    """Returns the whole log or, if it is too long, its start and its end."""
     try:
         # A pool's job may have put a link to a secret, or a pipe, in the log's place.
         with os.fdopen(os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as log:
@@ -130,7 +132,7 @@ def _read_log(file: Path) -> bytes:
 
 
 def _cause(error: BaseException) -> str:
-    """Never the server's own text, which may repeat the request's credentials."""
+    """Explains an error. It never quotes the server, which may echo the request's credentials."""
     from minio.error import S3Error
     from urllib3.exceptions import HTTPError, SSLError
 

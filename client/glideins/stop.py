@@ -1,4 +1,8 @@
-"""A site admin's switch. It needs neither the server nor a running client."""
+"""`glideway stop` and `glideway resume`. They need neither the server nor a running client.
+
+They talk to the client through two files in the state folder. No glidein is submitted while
+`stopped` exists, and `removed` lists the tags of the glideins that were ended.
+"""
 
 import contextlib
 from pathlib import Path
@@ -10,7 +14,7 @@ from glideway.client.snapshot import State
 from glideway.common.errors import StateError
 from glideway.common.storage.sqlite import explained, make_private_folder
 
-STOPPED = "stopped by the site's admin; `glideway resume` undoes that"
+STOPPED = "stopped by the site's admin; run `glideway resume` to allow glideins again"
 
 
 def is_stopped(state_dir: Path) -> bool:
@@ -32,7 +36,7 @@ def remove_all(scheduler: Scheduler) -> int:
     settings = scheduler.settings
     try:
         known = ledger.load(settings.state_dir).entries
-    except StateError:  # the tags alone will do
+    except StateError:  # the site's tag prefix is enough to find its glideins
         known = {}
     found = our_jobs(scheduler.read(None), settings.required_site(), known)
     jobs = [job for each in found.values() for job in each if job.state is not State.ENDED]
@@ -44,7 +48,7 @@ def remove_all(scheduler: Scheduler) -> int:
 
 
 def take_removed_tags(state_dir: Path) -> list[str]:
-    """What `remove_all` has ended, so that the client does not take that for failure."""
+    """Returns and forgets the tags that `remove_all` ended, so they do not count as failures."""
     file = state_dir / "removed"
     try:
         tags = file.read_text(errors="replace").split()

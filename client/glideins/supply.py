@@ -1,4 +1,4 @@
-"""Describes a site to the allocator."""
+"""Builds a site's supply: what it can start, and which glideins it already has."""
 
 from collections import Counter, defaultdict
 
@@ -13,7 +13,11 @@ KindAndShape = tuple[str, Shape]
 
 
 def _by_kind_and_shape(ledger: Ledger) -> dict[KindAndShape, dict[str, Entry]]:
-    """A kind and shape that backs off is listed even with no glidein left."""
+    """The ledger's entries by kind and shape, and then by tag.
+
+    A kind and shape that is backing off is listed even if it has no glideins, so that the server
+    learns of the back-off.
+    """
     groups: dict[KindAndShape, dict[str, Entry]] = defaultdict(dict)
     for state in ledger.health:
         groups[state.kind, state.shape] = {}
@@ -25,6 +29,7 @@ def _by_kind_and_shape(ledger: Ledger) -> dict[KindAndShape, dict[str, Entry]]:
 def describe_supply(
     ledger: Ledger, settings: GlideinSettings, caps: Caps, backoff: BackoffRules, interval: float
 ) -> Supply:
+    """The supply to send to the server, cut to the size that the protocol allows."""
     offers = [
         Offer(
             name,
@@ -57,7 +62,10 @@ def describe_supply(
 
 
 def _by_age(entries: list[Entry], now: float) -> tuple[tuple[float, int], ...]:
-    """(oldest age, count) of the idle glideins, in classes of age that double in width."""
+    """(oldest age, count) for each band of waiting time, without the glideins on hold.
+
+    Each band is twice as wide as the one before, which keeps the list short.
+    """
     counts: Counter[int] = Counter()
     oldest: dict[int, float] = {}
     for entry in entries:

@@ -1,4 +1,4 @@
-"""Brings the ledger in line with a reading of the queue, and finds out which glideins ended."""
+"""Updates the ledger from a reading of the queue, and finds out which glideins have ended."""
 
 import statistics
 from collections import Counter, defaultdict
@@ -12,23 +12,33 @@ from glideway.client.snapshot import Job, Snapshot, State
 from glideway.client.tags import tag_prefix
 from glideway.common.messages.glideins import Shape
 
-# A submission that timed out may yet reach the queue. It counts until both of these have passed.
+# A submission that timed out may still reach the queue. It counts against the caps until both
+# this time and this many readings of the queue have passed.
 UNCONFIRMED_SECONDS = 900
 UNCONFIRMED_READINGS = 3
 UNKNOWN_KIND = "?"
-_LONGEST_GAP = 900  # after a longer gap, a glidein that we never saw run may have done well
-_DELAYS_KEPT, _DELAYS_LAST = 20, 12 * 3600
-_HALF_LIFE = 86400
+# If readings are further apart than this, a glidein may have started, worked and ended between
+# them. So one that was never seen running does not count as failed.
+_LONGEST_GAP = 900
+_DELAYS_KEPT = 20
+_DELAYS_MAX_AGE = 12 * 3600
+_HALF_LIFE = 86400  # of the ledger's busy_seconds and spent_seconds
 
 
 class LogReader(Protocol):
+    """The part of `logs.Logs` that tells how glideins ended."""
+
     def take_endings(self, tag: str, limit: int) -> list[Ending]: ...
 
     def log_tail(self, tag: str) -> str: ...
 
 
 def our_jobs(snapshot: Snapshot, site: str, known: Container[str]) -> dict[str, list[Job]]:
-    """By tag. Known tags count too, since the site may have been renamed."""
+    """The site's glideins in the queue, by tag. No other job may ever be cancelled.
+
+    A job must belong to our account, and carry either the site's tag prefix or a tag that is in the
+    ledger. The second case covers a site that has been renamed.
+    """
     prefix, jobs = tag_prefix(site), defaultdict(list)
     for job in snapshot.jobs:
         if job.own and (job.label.startswith(prefix) or job.label in known):
@@ -37,10 +47,12 @@ def our_jobs(snapshot: Snapshot, site: str, known: Container[str]) -> dict[str, 
 
 
 def has_started(job: Job) -> bool:
+    """Whether the job is running, or has started and is now suspended or the like."""
     return job.state is State.RUNNING or (job.state is not State.ENDED and job.started_at > 0)
 
 
 def is_waiting(job: Job) -> bool:
+    """Whether the job has yet to start. It may be idle or on hold."""
     return job.state is not State.ENDED and not has_started(job)
 
 
@@ -51,7 +63,7 @@ def reconcile(
     site: str,
     logs: LogReader,
 ) -> list[tuple[Entry, Ending]]:
-    """Updates the ledger, and returns the glideins that ended without our doing."""
+    """Updates the ledger, and returns the glideins that ended without being cancelled."""
     now, ended = snapshot.time, []
     jobs = our_jobs(snapshot, site, ledger.entries)
     for tag, found in jobs.items():
@@ -76,18 +88,26 @@ def reconcile(
 
 
 def start_delay(ledger: Ledger, kind: str) -> float | None:
-    recent = [s for at, s in ledger.start_delays.get(kind, []) if ledger.time - at < _DELAYS_LAST]
+    """The median time that the kind's recent glideins waited in the queue, if known."""
+    recent = [
+        s for at, s in ledger.start_delays.get(kind, []) if ledger.time - at < _DELAYS_MAX_AGE
+    ]
     return statistics.median(recent) if recent else None
 
 
 def note_cancelled(ledger: Ledger, entry: Entry, count: int) -> None:
-    """A wait that we cut short still shows that the site is at least this slow."""
+    """Records that the client cancels waiting glideins.
+
+    If they have waited longer than the kind's start delay, their wait counts towards it, because it
+    shows that the site is at least that slow.
+    """
     entry.cancelled += count
     if (waited := ledger.time - entry.submitted_at) > (start_delay(ledger, entry.kind) or 0):
         note_delays(ledger, entry.kind, [waited])
 
 
 def _adopt(tag: str, job: Job, settings: GlideinSettings, site: str, now: float) -> Entry:
+    """Makes an entry for a tag that is in the queue but not in the ledger, as after its loss."""
     shape, name = Shape(job.cpus, job.memory_mb, 0, job.gpus), UNKNOWN_KIND
     for candidate, kind in settings.partitions.items():
         if tag.startswith(tag_prefix(site, candidate)):
@@ -98,7 +118,11 @@ def _adopt(tag: str, job: Job, settings: GlideinSettings, site: str, now: float)
 
 
 def _follow(ledger: Ledger, entry: Entry, jobs: list[Job], now: float) -> tuple[int, list[float]]:
-    """How many glideins have gone, and how long those lived that we had seen running."""
+    """Updates an entry from its jobs in the queue.
+
+    Returns how many of its glideins have left the queue, and the lifetimes of those that had been
+    seen running.
+    """
     size_before, before = entry.size, Counter(entry.started)
     entry.seen = True
     entry.started = [j.started_at or now for j in jobs if has_started(j) for _ in range(j.count)]
@@ -113,22 +137,29 @@ def _follow(ledger: Ledger, entry: Entry, jobs: list[Job], now: float) -> tuple[
 def _guess_endings(
     entry: Entry, gone: int, lifetimes: list[float], logged: Sequence[Ending], gap: float
 ) -> list[Ending]:
-    """For the glideins that left no last line: all that we know is how long they lasted."""
+    """Endings for the glideins that left the queue without an ending line in their log.
+
+    Only their lifetime is known. One that was never seen running gets a lifetime of 0, unless the
+    client cancelled it. `gap` is the time since the previous reading of the queue.
+    """
     unlogged = max(0, gone - len(logged))
     for ending in logged:
         if lifetimes:
             lifetimes.remove(min(lifetimes, key=lambda seconds: abs(seconds - ending.seconds)))
     del lifetimes[unlogged:]
     never_seen_running = unlogged - len(lifetimes)
-    forgiven = min(never_seen_running, entry.cancelled)
-    entry.cancelled = min(entry.cancelled - forgiven, entry.waiting)
+    cancelled = min(never_seen_running, entry.cancelled)
+    entry.cancelled = min(entry.cancelled - cancelled, entry.waiting)
     if gap <= _LONGEST_GAP:
-        lifetimes += [0] * (never_seen_running - forgiven)
+        lifetimes += [0] * (never_seen_running - cancelled)
     return [Ending("unknown", seconds) for seconds in lifetimes]
 
 
 def _follow_unseen(entry: Entry, logged: list[Ending], now: float) -> list[Ending]:
-    """A submission that no reading has shown: late, lost, or over already."""
+    """Updates an entry that has never appeared in the queue, and returns its endings.
+
+    The submission may be late or lost, or its glideins may have come and gone between readings.
+    """
     entry.waiting -= len(logged)
     entry.readings_missed += 1
     if (
@@ -141,12 +172,14 @@ def _follow_unseen(entry: Entry, logged: list[Ending], now: float) -> list[Endin
 
 
 def note_delays(ledger: Ledger, kind: str, delays: list[float]) -> None:
+    """Records how long glideins of a kind waited in the queue. Only the latest are kept."""
     if delays:
         known = ledger.start_delays.get(kind, []) + [(ledger.time, max(0, s)) for s in delays]
         ledger.start_delays[kind] = known[-_DELAYS_KEPT:]
 
 
 def _count_work(ledger: Ledger, ended: list[tuple[Entry, Ending]], now: float) -> None:
+    """Adds ended glideins to the totals from which the share of useful time is reported."""
     fade = 0.5 ** (max(0, now - ledger.time) / _HALF_LIFE)
     known = [(entry.shape.cpus, ending) for entry, ending in ended if ending.outcome != "unknown"]
     ledger.busy_seconds = ledger.busy_seconds * fade + sum(n * e.busy for n, e in known)

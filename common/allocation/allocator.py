@@ -1,5 +1,7 @@
 """Shares the pool's demand among the sites.
 
+The idle jobs are counted down in a `Backlog`: first by free slots, then by glideins that are
+starting or waiting. New glideins are granted for the jobs that remain, at the quickest sites first.
 docs/operator/allocation.md gives the rule and its reasons.
 """
 
@@ -24,25 +26,24 @@ from glideway.common.messages.glideins import (
     Supply,
 )
 
-SOON = 90  # seconds; a glidein that is expected within them counts in full
-MOST_PER_JOB = 16  # however late a glidein is expected, so many count as one
-QUICKEST = 60  # seconds; sites that are quicker still are equally good
+SOON = 90  # seconds; a glidein that is expected to start within this time counts in full
+MOST_PER_JOB = 16  # the most glideins that slow sites may hold, between them, for one job
+QUICKEST = 60  # seconds; the unit of the tiers, so quicker sites than this rank no higher
 
-Candidates = list[
-    tuple[JobGroup, Shape]
-]  # what a kind could start glideins for, its favourite last
+# Jobs that a kind serves, each with the shape of the glidein that it would start for them.
+Candidates = list[tuple[JobGroup, Shape]]
 
 
 @dataclass(slots=True, eq=False)
 class _KindState:
-    """A site's offer, and what it has been granted so far."""
+    """One kind at one site during an allocation: its offer, and its grants so far."""
 
     site: str
     offer: Offer
     room: int
     site_room: Headroom  # shared by the site's kinds
-    tier: int  # each is twice as slow as the one before
-    weight: float
+    tier: int  # 0 for the quickest; each tier takes twice as long to start a glidein
+    weight: float  # how much each of its glideins counts against the demand
     cohorts: dict[Shape, Cohort]
     start: dict[Shape, int] = field(default_factory=dict)
     kept: dict[Shape, int] = field(default_factory=dict)
@@ -69,7 +70,10 @@ class _KindState:
 def allocate(
     demand: Demand, supplies: Mapping[str, Supply], other_waiting: Sequence[tuple[float, int]] = ()
 ) -> dict[str, list[Grant]]:
-    """Each site's grants. `other_waiting` is the (age, count) of pyglidein clients' glideins."""
+    """Returns each site's grants.
+
+    `other_waiting` holds (age, count) for the glideins that wait at pyglidein clients' sites.
+    """
     backlog = Backlog(demand)
     sites = {site: _kinds_of(site, supplies[site]) for site in sorted(supplies)}
     if any(jobs.unmet for jobs in backlog.jobs):
@@ -81,12 +85,13 @@ def allocate(
 
 
 def _share(backlog: Backlog, kinds: list[_KindState], others: Sequence[tuple[float, int]]) -> None:
+    """Decides which waiting glideins to keep and which new ones to start, tier by tier."""
     by_tier: dict[int, list[_KindState]] = defaultdict(list)
     for kind in kinds:
         _probe(backlog, kind)
         by_tier[kind.tier].append(kind)
     tiers = [by_tier[tier] for tier in sorted(by_tier)]
-    # All that wait count before any is started, so that none is cancelled to make way.
+    # Waiting glideins count before new ones, so that none is cancelled to make way for a new one.
     for tier in tiers:
         _keep(backlog, tier)
     _count_others(backlog, others)
@@ -113,11 +118,16 @@ def _kinds_of(site: str, supply: Supply) -> dict[str, _KindState]:
 
 
 def _mean_age(cohorts: Iterable[Cohort]) -> float:
+    """How long the cohorts' waiting glideins have waited, on average."""
     waiting = [batch for cohort in cohorts for batch in cohort.waiting]
     return sum(age * count for age, count in waiting) / max(1, sum(n for _, n in waiting))
 
 
 def _weight(delay: float) -> float:
+    """How much a glidein counts if it is expected after `delay` seconds: (SOON / delay) ** 2.
+
+    The result is at most 1, and at least 1 / MOST_PER_JOB.
+    """
     return max(1 / MOST_PER_JOB, (SOON / max(SOON, delay)) ** 2)
 
 
@@ -128,6 +138,7 @@ def _count_starting(
     kinds: dict[str, _KindState],
     joined: dict[str, int],
 ) -> None:
+    """Counts glideins that have started, but have not yet joined the pool, against the demand."""
     for cohort in supply.cohorts:
         if cohort.starting and cohort.allowed is None:
             unjoined = (min(s.recent, s.running - joined.get(s.tag, 0)) for s in cohort.starting)
@@ -136,19 +147,25 @@ def _count_starting(
 
 
 def _count_others(backlog: Backlog, others: Sequence[tuple[float, int]]) -> None:
-    """Of unknown size, so each counts for one of the easiest jobs."""
-    easiest = list(backlog.jobs)
+    """Counts pyglidein clients' waiting glideins against the demand.
+
+    Their size is unknown, so each covers one of the smallest jobs.
+    """
+    smallest = list(backlog.jobs)
     for age, count in sorted(others):
         weight = _weight(age)
-        while count and easiest:
-            number = min(count, backlog.wanted(None, easiest[-1], weight))
-            backlog.count(None, easiest[-1], number, weight)
+        while count and smallest:
+            number = min(count, backlog.wanted(None, smallest[-1], weight))
+            backlog.count(None, smallest[-1], number, weight)
             if count := count - number:
-                easiest.pop()
+                smallest.pop()
 
 
 def _probe(backlog: Backlog, kind: _KindState) -> None:
-    """A shape that backs off counts for nothing, but may try one glidein."""
+    """Grants or keeps one probe for each shape whose pause is over, if jobs still need it.
+
+    A probe is not counted against the demand, because it may well fail.
+    """
     if probing := [cohort for cohort in kind.cohorts.values() if cohort.allowed]:
         sizes = backlog.served_by(kind.offer.sizing)
         needed = {shape for jobs, shape in sizes.items() if jobs.unmet}
@@ -160,7 +177,10 @@ def _probe(backlog: Backlog, kind: _KindState) -> None:
 
 
 def _keep(backlog: Backlog, kinds: list[_KindState]) -> None:
-    """Finds jobs for waiting glideins. The small go first, as the large have more choice."""
+    """Counts waiting glideins against the demand. Those for which no job is left are surplus.
+
+    Small glideins are counted first, because large ones can run more kinds of job.
+    """
     waiting = [
         (kind, cohort)
         for kind in kinds
@@ -174,7 +194,11 @@ def _keep(backlog: Backlog, kinds: list[_KindState]) -> None:
 
 
 def _start(backlog: Backlog, kinds: list[_KindState], spend_gpus: bool) -> None:
-    """Deals the open jobs to equally quick kinds: even shares, then the rest to any with room."""
+    """Grants new glideins for the open jobs to the kinds of one tier.
+
+    In a first pass each kind gets an even share. In a second, any kind with room takes what is
+    left. Only with `spend_gpus` may a glidein with GPUs be started for jobs that need none.
+    """
     kinds = sorted((kind for kind in kinds if kind.has_room()), key=lambda kind: kind.room)
     preferences = [(kind.offer.sizing, kind.offer.priorities) for kind in kinds]
     candidates_by_preference: dict[tuple[Sizing, tuple[Priority, ...]], Candidates] = {}
@@ -192,6 +216,7 @@ def _start(backlog: Backlog, kinds: list[_KindState], spend_gpus: bool) -> None:
 def _candidates(
     backlog: Backlog, sizing: Sizing, priorities: Sequence[Priority], spend_gpus: bool
 ) -> Candidates:
+    """The open jobs that a kind serves, sorted by its priorities and then by age."""
     candidates = [
         (jobs, shape)
         for jobs, shape in backlog.served_by(sizing).items()
@@ -204,6 +229,7 @@ def _candidates(
 def _take(
     backlog: Backlog, kind: _KindState, candidates: Candidates, shares: dict[JobGroup, float]
 ) -> None:
+    """Grants a kind glideins for its share of each candidate, until it has no room left."""
     for jobs, shape in candidates:
         if jobs.open <= 0 or kind.backs_off(shape):
             continue
@@ -223,6 +249,10 @@ def _grants(
     kinds: dict[str, _KindState],
     ages: dict[tuple[Sizing | None, Shape], float],
 ) -> list[Grant]:
+    """A site's grants: one for each cohort that it reported, and one for each new shape.
+
+    `ages` caches the grants' `demand_age`, which is the same for all sites with equal sizes.
+    """
     known = [(cohort.kind, cohort.shape) for cohort in supply.cohorts]
     new = [(name, shape) for name, kind in kinds.items() for shape in kind.start]
     grants = []

@@ -1,4 +1,4 @@
-"""The idle jobs that nothing is on its way for yet, as an allocation counts them down."""
+"""Keeps count, during an allocation, of the idle jobs that still need a glidein."""
 
 import math
 from collections import defaultdict
@@ -11,9 +11,11 @@ from msgspec.structs import replace
 from glideway.common.allocation.sizing import jobs_that_fit, size_for, usable_time
 from glideway.common.messages.glideins import Demand, FreeSlot, Need, Shape, Sizing
 
-# A worker that is no glidein, and has left a job idle for this long, evidently refuses it.
+# If a job stays idle for this many seconds beside a free slot that is not a glidein's, that slot
+# evidently refuses the job, and does not count for it.
 REFUSED_AFTER = 300
-# Once jobs have waited this long, no one site's word counts for more than half of them.
+# Once jobs have been idle for this many seconds, one site's glideins count for at most half of
+# them. So a site that promises glideins and never starts them cannot hold the jobs back.
 OVERDUE_AFTER = 1800
 
 SiteName = str | None  # None stands for all pyglidein clients
@@ -25,19 +27,22 @@ class JobGroup:
 
     shape: Shape
     age: float = 0
-    unmet: int = 0  # those without a free slot
-    open: float = 0  # of these, the ones that no glidein is counted for
+    unmet: int = 0  # how many have no free slot
+    open: float = 0  # `unmet`, less the weighted glideins that are counted for them
 
 
 class Backlog:
-    """Glideins count with a weight of at most 1: the less, the later they are expected."""
+    """The pool's idle jobs, less those that free slots and glideins are expected to run.
+
+    A glidein counts with a weight of at most 1. The later it is expected to start, the smaller its
+    weight, so several slow sites may each hold a glidein for the same job.
+    """
 
     def __init__(self, demand: Demand) -> None:
-        self.jobs = _hardest_first(demand.needs)
+        self.jobs = _largest_first(demand.needs)
         self._least_memory = min((jobs.shape.memory_mb for jobs in self.jobs), default=0)
-        self._held: dict[
-            tuple[SiteName, JobGroup], tuple[int, float]
-        ] = {}  # at face value; weighted
+        # How many jobs each site holds glideins for: (the plain number, the weighted number).
+        self._held: dict[tuple[SiteName, JobGroup], tuple[int, float]] = {}
         self._runnable: dict[tuple[Sizing | None, Shape], list[JobGroup]] = {}
         self._served: dict[Sizing, dict[JobGroup, Shape]] = {}
         for slot in sorted(demand.free_slots, key=lambda slot: _by_size(slot.shape)):
@@ -53,7 +58,10 @@ class Backlog:
         return self._served[sizing]
 
     def runnable(self, sizing: Sizing | None, glidein: Shape) -> list[JobGroup]:
-        """The jobs that such a glidein could run, the hardest to place first."""
+        """The jobs that a glidein of this kind and shape could run, the largest first.
+
+        `sizing` is None if the site no longer offers the kind.
+        """
         if (found := self._runnable.get((sizing, glidein))) is None:
             room = usable(glidein)
             served = self.served_by(sizing) if sizing else self.jobs
@@ -61,12 +69,16 @@ class Backlog:
         return found
 
     def wanted(self, site: SiteName, jobs: JobGroup, weight: float) -> int:
-        """For how many more of these jobs a site may hold glideins. Never for one job twice."""
+        """For how many more of these jobs a site may hold glideins of this weight.
+
+        A site never holds two glideins for the same job.
+        """
         held, counted = self._held.get((site, jobs), (0, 0))
-        doubted = max(0, counted - _most_trusted(jobs)) if counted else 0
-        return max(0, min(jobs.unmet - held, math.ceil((jobs.open - doubted) / weight - 1e-6)))
+        untrusted = max(0, counted - _most_trusted(jobs)) if counted else 0
+        return max(0, min(jobs.unmet - held, math.ceil((jobs.open - untrusted) / weight - 1e-6)))
 
     def count(self, site: SiteName, jobs: JobGroup, number: int, weight: float) -> None:
+        """Records that a site's glideins will run `number` of these jobs."""
         held, before = self._held.get((site, jobs), (0, 0))
         after, most = before + number * weight, _most_trusted(jobs)
         self._held[site, jobs] = held + number, after
@@ -81,7 +93,10 @@ class Backlog:
         weight: float,
         first: JobGroup | None = None,
     ) -> int:
-        """Fills up to `count` equal glideins with open jobs. Returns how many got any."""
+        """Assigns open jobs to up to `count` equal glideins, and returns how many got a job.
+
+        Each glidein is filled with the jobs of `first`, if given, before any others.
+        """
         used = 0
         while used < count:
             others = (j for j in self.runnable(sizing, glidein) if j.open > 0 and j is not first)
@@ -97,11 +112,12 @@ class Backlog:
         return used
 
     def _occupy(self, slot: FreeSlot) -> None:
+        """Takes the jobs that these free slots can run out of the demand."""
         left = slot.count
         while left:
             fitting = _that_fit(slot.shape, self.jobs)
-            welcome = (jobs for jobs in fitting if slot.glidein or jobs.age < REFUSED_AFTER)
-            load, times = self._pack(slot.shape, welcome, lambda jobs: jobs.unmet, left)
+            accepted = (jobs for jobs in fitting if slot.glidein or jobs.age < REFUSED_AFTER)
+            load, times = self._pack(slot.shape, accepted, lambda jobs: jobs.unmet, left)
             if not load:
                 break
             for jobs, each in load:
@@ -115,7 +131,11 @@ class Backlog:
         wanted: Callable[[JobGroup], int],
         most: int,
     ) -> tuple[list[tuple[JobGroup, int]], int]:
-        """What one slot takes of jobs that each fit it, and how many slots can take the same."""
+        """Fills one slot with jobs, each of which must fit the empty slot.
+
+        Returns how many it takes of each group, and how many slots (up to `most`) can be filled in
+        the same way.
+        """
         cpus, memory, disk, gpus = room.cpus, room.memory_mb, room.disk_mb, room.gpus
         load = []
         for jobs in candidates:
@@ -140,11 +160,16 @@ class Backlog:
 
 
 def usable(glidein: Shape) -> Shape:
+    """A glidein's shape, with its walltime cut to the part that jobs can use."""
     return replace(glidein, walltime=usable_time(glidein.walltime))
 
 
 def _that_fit(room: Shape, candidates: Iterable[JobGroup]) -> Iterator[JobGroup]:
-    """As `jobs_that_fit` has it, with the numbers compared in place: this is the inner loop."""
+    """The jobs for which `jobs_that_fit` is not 0.
+
+    The comparisons are written out, because calling that function for every job triples the time
+    that an allocation takes.
+    """
     cpus, memory, disk, gpus = room.cpus, room.memory_mb, room.disk_mb, room.gpus
     walltime = room.walltime or math.inf
     for jobs in candidates:
@@ -161,6 +186,7 @@ def _that_fit(room: Shape, candidates: Iterable[JobGroup]) -> Iterator[JobGroup]
 
 
 def _most_trusted(jobs: JobGroup) -> float:
+    """How many of these jobs the glideins of a single site may count for."""
     if jobs.age < OVERDUE_AFTER:
         return jobs.unmet
     return 0.5 if jobs.unmet == 1 else math.ceil(jobs.unmet / 2)
@@ -170,7 +196,8 @@ def _by_size(shape: Shape) -> tuple[int, Shape]:
     return shape.gpus, shape
 
 
-def _hardest_first(needs: Iterable[Need]) -> list[JobGroup]:
+def _largest_first(needs: Iterable[Need]) -> list[JobGroup]:
+    """Merges needs of equal shape, and sorts them: the most GPUs first, then the largest."""
     alike: dict[Shape, list[Need]] = defaultdict(list)
     for need in needs:
         if need.count:

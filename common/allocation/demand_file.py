@@ -1,4 +1,4 @@
-"""Demand as pyglidein writes it: a JSON list of {cpus, memory, disk, gpus, os, count}, in MB."""
+"""Reads and writes demand in pyglidein's format: a JSON list with a row for each shape."""
 
 import math
 from collections.abc import Iterable
@@ -16,12 +16,14 @@ _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
 class DemandRow(msgspec.Struct, kw_only=True):
+    """The idle jobs of one shape. Memory and disk are in MB."""
+
     cpus: _Amount = 1
     memory: _Amount = 0
     disk: _Amount = 0
     gpus: _Amount = 0
     os: Text | None = None
-    walltime: _Amount = 0  # ours; pyglidein ignores it
+    walltime: _Amount = 0  # seconds; Glideway's addition, which pyglidein ignores
     count: Count
 
 
@@ -41,11 +43,12 @@ def to_rows(needs: Iterable[Need]) -> list[DemandRow]:
 
 
 def read_needs(file: Path) -> list[Need]:
+    """Reads a file of demand. Raises ConfigError if it is unreadable or malformed."""
     try:
         rows = msgspec.json.decode(read_text(file), type=list[DemandRow], strict=False)
     except (ValueError, RecursionError) as error:
         example = '[{"cpus": 1, "memory": 2000, "count": 10}]'
-        raise ConfigError(f"{file} is no list of demand ({error}); write {example}") from None
+        raise ConfigError(f"{file} is not a list of demand ({error}); expected {example}") from None
     if len(rows) > MAX_SHAPES:
         raise ConfigError(f"{file} has more than {MAX_SHAPES} shapes; merge some")
     return [Need(_shape(row), row.count) for row in rows if row.count]

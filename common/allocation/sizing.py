@@ -16,12 +16,12 @@ _FIELDS = {"memory": "memory_mb", "disk": "disk_mb"}
 
 
 def usable_time(walltime: int) -> int:
-    """What is left for jobs, after the time to start and to leave."""
+    """The part of a glidein's walltime that jobs can use. The rest is to start and shut down."""
     return walltime - min(600, walltime // 5)
 
 
 def jobs_that_fit(room: Shape, job: Shape) -> int:
-    """How many such jobs run side by side, where the walltime is all for jobs."""
+    """How many such jobs can run at once in `room`, whose whole walltime must be usable."""
     if job.os and room.os and job.os.lower() != room.os.lower():
         return 0
     if room.walltime and job.walltime > room.walltime:
@@ -70,7 +70,7 @@ def allows(sizing: Sizing, glidein: Shape) -> bool:
 
 
 def by_priority(priorities: Sequence[Priority], shape: Shape) -> tuple[int, ...]:
-    """A sort key: the largest first, or the smallest where a name begins with `-`."""
+    """A sort key for shapes: the largest first, or the smallest if a priority begins with `-`."""
     names = [(name.lstrip("-"), 1 if name.startswith("-") else -1) for name in priorities]
     return tuple(sign * getattr(shape, _FIELDS.get(name, name)) for name, sign in names)
 

@@ -1,4 +1,4 @@
-"""Counts and the glidein loop's messages in words, for logs and tables."""
+"""Describes the glidein loop's messages in words, for logs, tables and pages."""
 
 from collections.abc import Sequence
 
@@ -19,7 +19,11 @@ _CAPS = {
 
 
 def describe_shape(shape: Shape, *, whole: bool = False) -> str:
-    """A glidein's walltime and system are those of its kind, so they are left out unless asked."""
+    """A shape, as in "4 CPUs, 8192 MB".
+
+    Only `whole` adds the walltime and operating system, which are the same for all of a kind's
+    glideins.
+    """
     parts = [
         counted(shape.cpus, "CPU"),
         shape.memory_mb and f"{shape.memory_mb} MB",

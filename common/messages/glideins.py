@@ -1,7 +1,7 @@
 """The messages of the glidein loop: the pool's demand, a site's supply, and its allocation.
 
-A server holds hundreds of thousands of shapes, cohorts and grants. They form no cycles, and
-`gc=False` and tuples keep the garbage collector from walking them.
+A server holds many shapes, cohorts and grants. They form no reference cycles, so `gc=False` spares
+the garbage collector from walking them.
 """
 
 from typing import Annotated, Literal
@@ -30,7 +30,7 @@ class Shape(Struct, frozen=True, order=True, omit_defaults=True, cache_hash=True
     memory_mb: Count = 0
     disk_mb: Count = 0
     gpus: Count = 0
-    walltime: Count = 0  # seconds; 0 where unstated, or without limit
+    walltime: Count = 0  # seconds; 0 if unknown or unlimited
     os: Text = ""  # empty for any, or unknown
 
 
@@ -51,11 +51,13 @@ class FreeSlot(Struct):
 
 
 class Demand(Struct):
+    """The pool's idle jobs, and the slots and glideins that it already has."""
+
     time: Time  # when it was read, by the server's clock
     needs: list[Need]
     free_slots: list[FreeSlot] = []
-    joined: dict[str, int] = {}  # by tag: glideins that are in the pool
-    claimed: set[str] = set()  # tags of which a glidein runs a job
+    joined: dict[str, int] = {}  # by tag: how many glideins have joined the pool
+    claimed: set[str] = set()  # the tags that have a glidein running a job
     notes: list[str] = []
 
 
@@ -69,7 +71,7 @@ class Sizing(Struct, frozen=True, cache_hash=True, gc=False):
 
 
 class Headroom(Struct):
-    """What a site's caps let it add now."""
+    """How many more glideins, CPUs and GPUs the caps of a whole site allow."""
 
     glideins: Count
     cpus: Count
@@ -87,11 +89,11 @@ class Offer(Struct):
 
 
 class Starting(Struct, array_like=True, gc=False):
-    """A submission with glideins that began so lately that they may not have joined yet."""
+    """A submission whose glideins started so recently that they may not have joined yet."""
 
     tag: Name
-    recent: Count
-    running: Count  # with the older ones
+    recent: Count  # how many started within the site's `join_timeout`
+    running: Count  # how many are running, the recent ones included
 
 
 class Cohort(Struct, gc=False):
@@ -109,10 +111,10 @@ class Cohort(Struct, gc=False):
 
 
 class Supply(Struct, kw_only=True):
-    """All that allocation needs to know of a site."""
+    """What a site can start and what it already has: all that the allocator knows of it."""
 
-    ledger: Name  # tells two copies of a site's client apart
-    serial: Count  # rises with each submission, so that no allocation is used twice
+    ledger: Name  # the ledger's id, which tells two clients of one site apart
+    serial: Count  # rises whenever glideins are granted, so that no allocation is used twice
     interval: Annotated[float, Meta(gt=0, le=86400)] = 60
     room: Headroom
     offers: Annotated[list[Offer], Meta(max_length=MAX_KINDS)]
@@ -120,6 +122,8 @@ class Supply(Struct, kw_only=True):
 
 
 class Grant(Struct, gc=False):
+    """How many glideins of one kind and shape a site should start, and how many to keep."""
+
     kind: str
     shape: Shape  # of the glideins
     start: Count
@@ -128,17 +132,19 @@ class Grant(Struct, gc=False):
 
 
 class Allocation(Struct, kw_only=True):
-    """The answer to one supply. A cohort without a grant is left as it is."""
+    """The server's answer to one supply. The site leaves a cohort without a grant as it is."""
 
-    ledger: str
+    ledger: str  # this and `serial` repeat those of the supply
     serial: int
     valid_for: float  # seconds
     grants: list[Grant] = []
-    claimed: list[str] = []  # the site's starting tags of which a glidein runs a job
-    pause: str | None = None  # why nothing is granted, for people
+    claimed: list[str] = []  # the site's `Starting` tags that have a glidein running a job
+    pause: str | None = None  # why nothing is granted, in words
 
 
 class AllocationCall(Struct):
+    """The parameters of the RPC method `allocation`."""
+
     site: Name
     supply: Supply
     dry_run: bool = False
@@ -163,6 +169,8 @@ class Decision(Struct):
 
 
 class Failure(Struct):
+    """Glideins of one kind and shape that failed in the same cycle."""
+
     time: Time
     kind: Text
     shape: Shape
@@ -172,7 +180,10 @@ class Failure(Struct):
 
 
 class Downtime(Struct):
-    """No glidein is granted that would still run at `start`. Without `end`, a drain."""
+    """A period in which a site should run no glideins. Without `end`, it is a drain.
+
+    No glidein is granted that would still be running at `start`.
+    """
 
     start: Time = 0
     end: Time | None = None

@@ -1,4 +1,4 @@
-"""What is wrong, in the order in which an operator should hear it."""
+"""Lists the problems of the sites and the server for the pages, the worst first."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -13,12 +13,14 @@ _RECENT_SECONDS = 3600
 
 @dataclass(frozen=True)
 class Problem:
+    """One line on a page. The level "note" is for something planned, such as a downtime."""
+
     level: Severity
     text: str
 
 
 def of_site(site: SiteStatus, now: float) -> list[Problem]:
-    """The worst first."""
+    """A site's problems, the worst first."""
     found = [Problem("warn" if site.state == "stale" else "bad", site.cause)] if site.cause else []
     if site.state == "online":
         if site.total and site.total.closed:
@@ -31,9 +33,12 @@ def of_site(site: SiteStatus, now: float) -> list[Problem]:
 
 
 def of_server(status: Status) -> list[Problem]:
+    """The problems of the server's sinks and of the demand."""
     found = [
         Problem(
-            "bad", f"{sink.name}: {sink.error}" + f" ({sink.backlog} wait)" * bool(sink.backlog)
+            "bad",
+            f"{sink.name}: {sink.error}"
+            + f" (reports waiting: {sink.backlog})" * bool(sink.backlog),
         )
         for sink in status.sinks
         if sink.error
@@ -45,9 +50,11 @@ def of_server(status: Status) -> list[Problem]:
 
 
 def worst_first(status: Status) -> list[tuple[SiteStatus, list[Problem]]]:
+    """Every site with its problems, sorted by the worst problem of each."""
     judged = [(site, of_site(site, status.time)) for site in status.sites]
     return sorted(judged, key=lambda pair: _SEVERITIES.index(pair[1][0].level) if pair[1] else 3)
 
 
 def is_trouble(problems: list[Problem]) -> bool:
+    """Whether a site with these problems needs attention. Notes alone do not count."""
     return bool(problems) and problems[0].level != "note"

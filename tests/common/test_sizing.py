@@ -53,5 +53,5 @@ def test_demand_files(tmp_path):
     file.write_text('\ufeff[{"cpus": 1, "memory": 1500.5,\r\n"os": null, "count": "3"}]\r\n')
     assert read_needs(file) == [Need(Shape(1, 1501), 3)]
     file.write_text("")
-    with pytest.raises(ConfigError, match="no list of demand"):
+    with pytest.raises(ConfigError, match="not a list of demand"):
         read_needs(file)

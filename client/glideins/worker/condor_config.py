@@ -1,10 +1,11 @@
-"""The worker's HTCondor settings, as far as they are known before it lands on a node."""
+"""The worker's HTCondor settings. worker.sh adds those that depend on the node."""
 
 from collections.abc import Mapping
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.common.messages.glideins import Shape
 
+# The worker keeps to its own folder, and needs only outgoing connections.
 _SELF_CONTAINED = """
 LOCK = $(LOCAL_DIR)/log
 RUN = $(LOCAL_DIR)/log
@@ -23,9 +24,9 @@ CCB_ADDRESS = $(COLLECTOR_HOST)
 WANT_UDP_COMMAND_SOCKET = False
 """
 
-# The worker has no signing key, so no caller can log in to it. What remains are the sessions
-# whose keys it gave to the collector. With a family session, a collector on the same host
-# would reject its updates.
+# The worker has no signing key, so nobody can log in to it with a token. It accepts only the
+# match sessions, whose keys it has sent to the collector itself. The family session is off because
+# a collector on the same host would otherwise reject the worker's updates.
 _SECURITY = """
 SEC_DEFAULT_AUTHENTICATION = REQUIRED
 SEC_DEFAULT_ENCRYPTION = REQUIRED
@@ -45,8 +46,9 @@ ENABLE_RUNTIME_CONFIG = False
 ENABLE_PERSISTENT_CONFIG = False
 """
 
-# condor_submit makes a job with RequestOS require `regexp(RequestOS, TARGET.OS)`. OS echoes the
-# request, which leaves the decision to START.
+# One partitionable slot, which starts only jobs that would end before the worker retires.
+# condor_submit makes a job with RequestOS require `regexp(RequestOS, TARGET.OS)`. The worker's OS
+# repeats the job's request, so that test passes and START alone decides.
 _POLICY = """
 NUM_SLOTS_TYPE_1 = 1
 SLOT_TYPE_1 = 100%
@@ -67,13 +69,14 @@ START = $(START) && ((TARGET.RequestOS ?: "") == "" || TARGET.RequestOS == MY.Gl
 
 
 def lines(settings: GlideinSettings, site: str, shape: Shape, tag: str) -> list[str]:
+    """Glideway's own lines of condor_config. The site's `condor_config` follows and overrides."""
     shortest_timeout = int(min(settings.idle_exit, settings.join_timeout))
     values: dict[str, object] = {
         "COLLECTOR_HOST": settings.collector,
         "UPDATE_INTERVAL": max(2, min(120, shortest_timeout // 4)),
         "NUM_CPUS": shape.cpus,
         "MAXJOBRETIREMENTTIME": shape.walltime,
-        # worker.sh ends an idle worker sooner; this is for one that has outlived it.
+        # A fallback in case worker.sh, which ends an idle worker sooner, has been killed.
         "STARTD_NOCLAIM_SHUTDOWN": int(settings.idle_exit + settings.join_timeout) + 60,
         "GlidewayTag": _string(tag),
         "GlidewaySite": _string(site),
@@ -92,6 +95,9 @@ def assignments(values: Mapping[str, object]) -> list[str]:
 
 
 def _string(text: str) -> str:
-    """A ClassAd string in which no macro expands. Its syntax cannot hold every backslash."""
+    """Quotes text as a ClassAd string in which no macro expands.
+
+    Backslashes become slashes, because the syntax cannot express a backslash in every position.
+    """
     escaped = text.replace("\\", "/").replace('"', '\\"').replace("$", "$(DOLLAR)")
     return f'"{escaped}"'

@@ -1,7 +1,11 @@
 # shellcheck shell=bash disable=SC2154,SC2034  # it shares the gw_ variables with job.sh
-# Starts worker.sh with no more rights than it needs. In the scratch folder, `given` is for the
-# worker to read, and `work` and `result` to write. Pool jobs may plant links in `work`, so
-# nothing out here opens a file in it.
+# Starts worker.sh with no more rights than it needs: never as root, and inside the image if one is
+# set. The scratch folder holds:
+#   given/   what the worker reads: its script, its settings, the token and HTCondor
+#   work/    what the worker and the pool's jobs write
+#   result   the worker's outcome, for job.sh
+# A pool job could put a link to any file in work/. So this script and job.sh, which may have more
+# rights than the job, must never open a file there.
 
 gw_run_worker() {
     local prefix=() seen_as=$gw_scratch
@@ -12,6 +16,7 @@ gw_run_worker() {
     gw_run --foreground "$gw_walltime" "${prefix[@]}" bash "$seen_as/given/worker.sh" "$seen_as"
 }
 
+# Writes worker.sh and its settings into given/.
 gw_hand_over() {
     local name
     gw_worker_script >"$gw_scratch/given/worker.sh" && : >"$gw_scratch/result" || return
@@ -30,23 +35,26 @@ gw_unpack() {
         gw_fail "cannot unpack $gw_tarball"
 }
 
+# Adds a command to `prefix` that runs the worker as the user nobody.
 gw_drop_root() {
     gw_owner=$(id -u nobody):$(id -g nobody)
     chgrp -hR "${gw_owner#*:}" "$gw_scratch" && chmod -R g+rX,g-w "$gw_scratch" &&
         chown "$gw_owner" "$gw_scratch"/{work,result} ||
-        echo "glideway: cannot hand $gw_scratch to the user nobody"
+        echo "glideway: cannot give the user nobody access to $gw_scratch"
     gw_token_seen=''
     gw_copy_token
     prefix=("$(PATH=$PATH:/usr/sbin command -v chroot)" "--userspec=$gw_owner"
         "--groups=${gw_owner#*:}" / env "HOME=$gw_scratch/work" USER=nobody LOGNAME=nobody)
 }
 
+# Adds a command to `prefix` that runs the worker in the image, with the scratch folder and
+# image_binds mounted.
 gw_contain() {
     local bind
     command -v "$gw_apptainer" >/dev/null ||
         gw_fail "this node has no $gw_apptainer; set apptainer, or load it in setup"
-    [[ $gw_scratch != *[:,]* ]] || gw_fail "with an image, scratch_dir must hold no : or ,"
-    # A cluster's modules often bind the home folders through these.
+    [[ $gw_scratch != *[:,]* ]] || gw_fail "with an image, scratch_dir must not contain a colon or a comma"
+    # A cluster's modules often set these to mount the home folders, which pool jobs must not see.
     unset {APPTAINER,SINGULARITY}_{BIND,BINDPATH,MOUNT,HOME} \
         "${!APPTAINERENV_@}" "${!SINGULARITYENV_@}"
     seen_as=/glideway

@@ -1,5 +1,7 @@
-# shellcheck shell=bash disable=SC2154  # jobscript.py sets the other gw_ variables
-# A glidein's batch job: set-up, checks, the start script or the worker, and the clean-up.
+# shellcheck shell=bash disable=SC2154  # job_script.py sets the other gw_ variables
+# A glidein's batch job. It runs the site's set-up and health checks, then the worker or the site's
+# start script. However it ends, it removes its scratch folder and prints a line that says how.
+# Names begin with gw_, because the site's set-up lines run in this same shell.
 
 gw_began=$(date +%s)
 gw_outcome=unhealthy gw_busy=0 gw_scratch='' gw_made='' gw_child='' gw_token_seen='' gw_owner=''
@@ -21,6 +23,7 @@ gw_interrupted() {
     exit 143
 }
 
+# Stops the child, removes the scratch folder, and prints the line that the client reads.
 gw_finish() {
     local code=$?
     set +eux
@@ -40,7 +43,8 @@ gw_finish() {
     exit "$code"
 }
 
-# Pool jobs can write this file, so only a known word and a number are taken from it.
+# Reads the outcome that worker.sh recorded. Pool jobs can write to that file too, so only a known
+# word and a number are accepted.
 gw_read_result() {
     local pattern='^(worked|unclaimed|unjoined|unhealthy) (0|[1-9][0-9]{0,8})$'
     if [[ $(head -c 40 "$gw_scratch/result" 2>/dev/null) =~ $pattern ]]; then
@@ -48,7 +52,8 @@ gw_read_result() {
     fi
 }
 
-# Takes the arguments of `timeout`. In the background, since bash holds signals back otherwise.
+# Runs a command under `timeout`, with the same arguments, and keeps the token's copy up to date.
+# The command runs in the background, because bash delays traps until a foreground command ends.
 gw_run() {
     timeout --kill-after=15 "$@" </dev/null &
     gw_child=$!
@@ -60,10 +65,11 @@ gw_run() {
     gw_reap
 }
 
+# Waits for the child, and returns its exit code.
 gw_reap() {
     wait "$gw_child"
     local code=$?
-    kill -KILL -- "-$gw_child" 2>/dev/null # what it left in its process group
+    kill -KILL -- "-$gw_child" 2>/dev/null # any processes that it left behind
     gw_child=''
     return "$code"
 }
@@ -72,14 +78,15 @@ gw_make_scratch() {
     local parent
     parent=$(gw_scratch_parent) || gw_fail "scratch_dir names a variable that this node does not set"
     [[ $parent == /* ]] || parent=$PWD/$parent
-    [[ -d $parent ]] || gw_made=$parent # such a name often holds the job's id
+    [[ -d $parent ]] || gw_made=$parent # removed at the end, as it is often named after the job
     mkdir -p "$parent" && gw_scratch=$(mktemp -d "$parent/glideway.XXXXXXXX")
-    [[ -n $gw_scratch ]] || gw_fail "cannot make a folder in $parent; set scratch_dir"
+    [[ -n $gw_scratch ]] || gw_fail "cannot create a folder in $parent; set scratch_dir"
     mkdir -p "$gw_scratch"/{given/tokens,work} || gw_fail "cannot write in $parent; set scratch_dir"
     cd "$gw_scratch/work" || exit
 }
 
-# Copies the token if it has changed, without a BOM or CRs, which HTCondor would not skip.
+# Copies the pool token into the scratch folder if it has changed. A byte order mark and carriage
+# returns are dropped, because HTCondor would take them for part of the token.
 gw_copy_token() {
     local version new=$gw_scratch/given/token.new
     [[ -s $gw_token ]] && version=$(stat -Lc '%i %s %y' "$gw_token") || return
@@ -89,7 +96,7 @@ gw_copy_token() {
     mv -f "$new" "$gw_scratch/given/tokens/pool" && gw_token_seen=$version
 }
 
-# Prints a path by which the file can be run: it may lack the mode for that.
+# Prints the file's path if it is executable, or else the path of an executable copy.
 gw_runnable() {
     local copy=$gw_scratch/given/program.${1##*/}
     if [[ -x $1 ]]; then echo "$1"; else install -m 700 "$1" "$copy" && echo "$copy"; fi
@@ -118,7 +125,7 @@ gw_run_start_script() {
 }
 
 gw_main() {
-    set +eux +o pipefail +o noclobber +o noglob # whatever the site's set-up chose
+    set +eux +o pipefail +o noclobber +o noglob # undo any options that the site's set-up set
     unset IFS
     gw_set_traps
     export "${gw_environment[@]}" GLIDEWAY_TAG="$gw_tag"

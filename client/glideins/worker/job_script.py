@@ -1,4 +1,4 @@
-"""The bash that a glidein runs: its settings as variables, then the shipped scripts."""
+"""Builds a glidein's job script: its settings as bash variables, then the shell scripts here."""
 
 import math
 import re
@@ -21,7 +21,10 @@ _VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*(?::-[\w./-]*)?\})", re
 def render(
     settings: ClientSettings, kind: str, shape: Shape, tag: str, *, shares_files: bool
 ) -> tuple[str, tuple[Path, ...]]:
-    """A launch's body, and the files that must travel with it."""
+    """Returns the job script's body, and the files to send with the job.
+
+    No files are sent if `shares_files` is true, which means that the nodes see the submit host's.
+    """
     glideins, site = settings.glideins, settings.required_site()
     if glideins is None:
         raise ConfigError("the settings have no [glideins] table; add one")
@@ -57,12 +60,17 @@ def needed_files(glideins: GlideinSettings) -> list[tuple[str, Path]]:
 
 
 def lifetime(walltime: int) -> int:
-    """Seconds until a worker retires. Most of the margin is for starting, so that a job of the
-    whole usable time still fits when the worker has joined."""
+    """Seconds from a glidein's start until its worker retires.
+
+    Part of the walltime is a margin that jobs cannot use. Three quarters of it are for starting up,
+    so that the longest job allowed still fits once the worker has joined. The rest is for shutting
+    down.
+    """
     return walltime - math.ceil((walltime - usable_time(walltime)) / 4)
 
 
 def _pyglidein_variables(site: str, kind: str, shape: Shape) -> dict[str, object]:
+    """The environment variables that pyglidein gives a start script."""
     return {
         "CPUS": shape.cpus,
         "GPUS": shape.gpus,
@@ -108,15 +116,18 @@ def _worker_variables(
 
 
 def _inputs(glideins: GlideinSettings) -> tuple[Path, ...]:
+    """The files to send with the job. They arrive in one folder, so their names must differ."""
     by_name: dict[str, Path] = {}
     for _, path in needed_files(glideins):
         if (other := by_name.setdefault(path.name, path)) != path:
-            raise ConfigError(f"{other} and {path} travel to one folder on the node; rename one")
+            raise ConfigError(
+                f"{other} and {path} would have the same name on the node; rename one"
+            )
     return tuple(by_name.values())
 
 
 def _expanding(folder: str | None) -> str:
-    """A bash word in which only ~, $NAME, ${NAME} and ${NAME:-/plain/path} expand."""
+    """Quotes a path for bash, so that only ~, $NAME, ${NAME} and ${NAME:-/plain/path} expand."""
     text = re.sub(r"^~(?=/|$)", "${HOME}", folder or "${TMPDIR:-/tmp}")
     words = []
     for index, part in enumerate(_VARIABLE.split(text)):

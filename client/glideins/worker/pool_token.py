@@ -1,4 +1,7 @@
-"""Finds what would make every glidein fail, before one is submitted. Never quotes a token."""
+"""Checks the pool token and the other files that a glidein needs, before any is submitted.
+
+A fault here would make every glidein fail. No message ever quotes a token.
+"""
 
 import base64
 import os
@@ -14,10 +17,12 @@ from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError
 
 _JWT = re.compile(r"[\w-]+\.([\w-]+)\.[\w-]+", re.ASCII)
-_FIX = "ask the pool's operator for one from `condor_token_create`"
+_FIX = "ask the pool's operator for a token from `condor_token_create`"
 
 
 class _Claims(msgspec.Struct):
+    """What a token says of itself. Its signature is not checked: only the pool has the key."""
+
     iss: str
     sub: str
     exp: float | None = None
@@ -30,6 +35,7 @@ class _Claims(msgspec.Struct):
 
 
 def check(settings: GlideinSettings, now: float) -> None:
+    """Raises ConfigError if a file is unreadable, or the token would not let a worker join."""
     for setting, path in needed_files(settings):
         if _JWT.fullmatch(path.name) and path.name.startswith("eyJ"):
             raise ConfigError(f"`{setting}` takes the name of a file, not a token; save it in one")
@@ -42,7 +48,7 @@ def check(settings: GlideinSettings, now: float) -> None:
 
 
 def expiry(settings: GlideinSettings) -> float | None:
-    """When the token expires. None if it never does, or if `check` has more to say of it."""
+    """When the token expires, or None if it never does or cannot be read."""
     try:
         return _expiry(_read(settings.pool_token_file)) if settings.pool_token_file else None
     except ConfigError:
@@ -65,7 +71,7 @@ def _has_own_authentication(settings: GlideinSettings) -> bool:
 
 
 def _expiry(tokens: list[_Claims]) -> float | None:
-    """The earliest, since HTCondor offers the first token that suits, expired or not."""
+    """The earliest expiry, because HTCondor uses the first suitable token, expired or not."""
     return min((token.exp for token in tokens if token.exp is not None), default=None)
 
 

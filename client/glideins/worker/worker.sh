@@ -1,5 +1,6 @@
 # shellcheck shell=bash disable=SC2154  # the gw_ variables come from given/settings
-# Runs an HTCondor startd until it is idle or retires. With an image, this runs inside it.
+# Runs an HTCondor startd until it has been idle for too long or retires, and records the outcome
+# for job.sh. If the site sets an image, this script runs inside it.
 
 shopt -s extglob
 scratch=$1 work=$1/work
@@ -11,11 +12,12 @@ fail() {
     exit 1
 }
 
+# If the batch system is HTCondor too, its variables must not configure this worker.
 forget_outer_htcondor() {
     local name
     for name in $(compgen -e); do
         case ${name^^} in
-        _CONDOR_ANCESTOR_*) ;; # by these an outer startd finds our processes
+        _CONDOR_ANCESTOR_*) ;; # kept: the outer startd tracks our processes by these
         _CONDOR_* | CONDOR_*) unset "$name" ;;
         esac
     done
@@ -31,11 +33,13 @@ find_htcondor() {
     release=$(readlink -f "$found") && release=${release%/*/*}
     libexec=$release/libexec
     [[ ! -d $libexec/condor ]] || libexec+=/condor
-    # For the pool's container jobs; HTCondor itself looks in one place only.
+    # Pool jobs that ask for a container need this, and HTCondor does not search PATH for it.
     apptainer=$(type -P "$libexec/apptainer" apptainer singularity | head -n 1)
 }
 
-# Discovery heeds CUDA_VISIBLE_DEVICES. Without that, only an exact count shows which are ours.
+# Sets `gpu_setting` to the line that tells HTCondor which GPUs belong to this glidein. Discovery is
+# trusted only if it finds exactly as many as were requested. Otherwise CUDA_VISIBLE_DEVICES must
+# name them: a guess could take another job's GPU.
 configure_gpus() {
     local found given
     if ((gw_gpus == 0)); then
@@ -48,15 +52,16 @@ configure_gpus() {
     if [[ ${#found[@]} == "$gw_gpus" && ${found[0]} == \"* ]]; then
         gpu_setting="MACHINE_RESOURCE_INVENTORY_GPUs = /bin/cat $work/gpus"
     elif ((${#given[@]} >= gw_gpus)); then
-        given=("${given[@]/#/CUDA}") # HTCondor takes a bare number for a count
+        given=("${given[@]/#/CUDA}") # HTCondor would read a bare number as a count
         given=("${given[@]/#CUDAGPU-/GPU-}")
         gpu_setting="MACHINE_RESOURCE_GPUs = ${given[*]:0:gw_gpus}"
     else
-        fail "cannot tell which $gw_gpus GPUs are ours; set CUDA_VISIBLE_DEVICES"
+        fail "cannot tell which $gw_gpus GPUs belong to this glidein; set CUDA_VISIBLE_DEVICES"
     fi
 }
 
-value_of() { # an attribute in a file that holds a ClassAd
+# Prints the attribute $1 of the ClassAd in the file $2.
+value_of() {
     local name value
     while IFS=' =' read -r name value; do
         [[ $name != "$1" ]] || { echo "$value" && return; }
@@ -82,7 +87,7 @@ is_in_pool() {
     timeout 10 "$release/bin/condor_status" -startd -limit 1 -af GlidewayId \
         -constraint "GlidewayId == \"$id\"" &>"$work/log/QueryLog" &
     query=$!
-    wait "$query" # unlike a command in the foreground, this gives way to a signal
+    wait "$query" # a signal interrupts `wait`, but not a foreground command
     query=''
     [[ $(tail -n 1 "$work/log/QueryLog") == "$id" ]]
 }
@@ -102,12 +107,13 @@ count_used_cpus() {
     done
 }
 
-# The history shows jobs that came and went between two looks.
+# Whether a job has run since the last call. The history file shows jobs that have already ended.
 had_a_job() {
     [[ -s $work/log/history ]] && rm -f "$work/log/history" && return
     [[ $(echo "$work"/execute/dir_*) != *'*' ]]
 }
 
+# Writes the outcome so far, and the busy seconds, for job.sh to read.
 record() {
     outcome=$1
     local result="$outcome $((cpu_seconds / gw_cpus))"
@@ -115,6 +121,7 @@ record() {
     recorded=$result
 }
 
+# Checks on the startd every second, until it exits, fails to join in time, or must retire.
 watch() {
     local began=$SECONDS looked=$SECONDS active=$SECONDS next_query=$SECONDS leaving=''
     local retires=$((SECONDS + retire_time - $(date +%s)))
@@ -126,7 +133,7 @@ watch() {
             active=$SECONDS && record worked
         elif [[ $outcome == unjoined ]] && ((SECONDS >= next_query)); then
             is_in_pool && active=$SECONDS && record unclaimed
-            next_query=$((SECONDS + (SECONDS - began) / 4)) # ever rarer, to spare the collector
+            next_query=$((SECONDS + (SECONDS - began) / 4)) # less and less often
         fi
         if [[ $outcome == unjoined ]]; then
             ((SECONDS - began < gw_join_timeout && SECONDS < retires)) ||
@@ -152,13 +159,15 @@ stop_startd() {
     kill -KILL "$startd" 2>/dev/null
 }
 
-print_logs() { # at most $1 bytes of each of the files that follow
+# Prints the last $1 bytes of each of the files that follow.
+print_logs() {
     local log
     for log in "${@:2}"; do
         [[ -s $log ]] && printf '\n--- %s\n' "${log##*/}" && tail -c "$1" "$log"
     done
 }
 
+# Prints the last three lines of the startd's log that look like errors.
 print_complaints() {
     local line
     tail -n 500 "$work/StartLog" 2>/dev/null | while IFS= read -r line; do
@@ -172,7 +181,7 @@ finish() {
     [[ -z $query ]] || kill "$query" 2>/dev/null
     [[ -z $startd ]] || { cp "$work/log/StartLog" "$work/StartLog" 2>/dev/null; stop_startd; }
     [[ -z $gw_whole_logs ]] || print_logs 1000000 "$work"/log/*Log* | head -c 8000000
-    # The copy ends with the trouble, and not with the shutdown.
+    # StartLog was copied before the startd was stopped, so it ends with the error, not the shutdown.
     if [[ $outcome != worked || $code != 0 ]]; then
         print_complaints >"$work/complaints"
         print_logs 600 "$work"/{StartLog,log/QueryLog,log/output,complaints}

@@ -57,7 +57,7 @@ def test_a_struggling_scheduler_gets_no_more_submissions_in_that_cycle(tmp_path)
     world.needs, world.cluster.faults = {SMALL: 100}, [None, "timeout after"]
     (decision,) = world.cycle()
     assert (world.cluster.submitted, decision.start) == (2, 2)
-    assert "fate is unknown" in decision.limit
+    assert "did not confirm a submission" in decision.limit
 
 
 def test_a_refusal_pauses_that_shape_and_is_reported(world):
@@ -216,7 +216,8 @@ def test_the_sites_limits_win_over_the_server(world):
     too_big = [Shape(999, 1024, 1024, 0, fits.walltime), Shape(1, 1024, 1024, 0, 10**7)]
     grants = [Grant("main", shape, 10**6, 10**6) for shape in (*too_big, fits)]
     decisions = world.cycle(granting(*grants, Grant("other", fits, 5, 5)))
-    assert sorted(summary(decisions)) == [(0, 0, "the size limits")] * 2 + [(5, 0, "max_idle")]
+    wrong_size = "the kind's settings do not allow a glidein of this size"
+    assert sorted(summary(decisions)) == [(0, 0, wrong_size)] * 2 + [(5, 0, "max_idle")]
 
 
 def test_an_allocation_is_used_once(world):

@@ -179,7 +179,7 @@ def test_a_worker_takes_no_gpus_that_may_be_anothers(node):
         return node.run(shape=Shape(gpus=gpus, walltime=600), setup=[path, *setup]).log_tail
 
     assert "MACHINE_RESOURCE_INVENTORY_GPUs" in log(2)
-    assert "cannot tell which 1 GPUs are ours" in log(1)
+    assert "cannot tell which 1 GPUs belong to this glidein" in log(1)
     assert "MACHINE_RESOURCE_GPUs = GPU-b\n" in log(1, "export CUDA_VISIBLE_DEVICES=GPU-b")
 
 
