@@ -40,7 +40,8 @@ class Scheduler(ABC):
     # The programs that the adapter runs, which a site may override. Put the queue's listing first.
     commands: tuple[str, ...] = ()
     # The batch system's keywords, options, column names and states, separated by spaces. A bug
-    # report keeps these and replaces other words, so list none that may be somebody's name.
+    # report keeps these and replaces other words, so list none that may be somebody's name. A
+    # word in capitals is kept only in capitals, and any other word in any case.
     vocabulary = ""
     # Whether one submission can queue several glideins. If not, `Launch.count` is always 1.
     has_arrays = True

@@ -6,40 +6,43 @@ import re
 import shutil
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 from glideway.client.schedulers.command import (
     CommandScheduler,
     QueuedTask,
     try_each,
 )
-from glideway.client.schedulers.gridengine import qsub
-from glideway.client.schedulers.gridengine.format import Complexes
+from glideway.client.schedulers.gridengine import submit
+from glideway.client.schedulers.gridengine.cancel import TaskKey, by_task, choose, task_keys
 from glideway.client.schedulers.gridengine.jobs import date_eligibility, to_jobs, with_details
-from glideway.client.schedulers.gridengine.listing import (
-    Details,
-    Listing,
-    Row,
-    parse_details,
-    parse_listing,
-    parse_slot_limits,
-)
 from glideway.client.schedulers.gridengine.nodes import (
     HOST_VALUES,
     may_hide_slot_limits,
     open_queues,
     to_nodes,
 )
-from glideway.client.schedulers.gridengine.qacct import parse_finished
-from glideway.client.schedulers.gridengine.settings import GridEngineSettings
-from glideway.client.schedulers.gridengine.tasks import TaskKey, by_task, choose, task_keys
+from glideway.client.schedulers.gridengine.parse import (
+    Complexes,
+    JobDetails,
+    QstatListing,
+    QstatRow,
+    parse_complexes,
+    parse_details,
+    parse_finished,
+    parse_listing,
+    parse_slot_limits,
+)
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot, State
-from glideway.common.errors import SchedulerError
+from glideway.common.checks import Advice
+from glideway.common.errors import ConfigError, SchedulerError
 from glideway.common.runner import CommandError, Runner
 
 MAX_DETAILED_JOBS = 2000  # `qstat -j` prints a job's whole environment
@@ -51,24 +54,56 @@ _QACCT_REST = 3600  # seconds without qacct after it timed out
 _parsing = partial(parsing, "Grid Engine")
 
 
+def _gridengine_name(value: object) -> str:
+    if not re.fullmatch(r"[\w*][\w.*-]*", name := str(value).strip()):
+        raise ValueError("not a name; use one that `qconf -spl` or `qconf -sc` lists")
+    return name
+
+
+@dataclass(frozen=True)
+class GridEngineSettings:
+    parallel_environment: Annotated[str, _gridengine_name] = "smp"
+    memory_resource: Annotated[str, _gridengine_name] = "h_vmem"
+    gpu_resource: Annotated[str, _gridengine_name] = "gpu"
+    accounting: bool = True
+
+    def complexes(self) -> Complexes:
+        """Returns the two resources as they are assumed to be until `qconf -sc` is read."""
+        return Complexes.assumed(self.memory_resource, self.gpu_resource)
+
+
 class GridEngine(CommandScheduler):
     settings_class = GridEngineSettings
     options: GridEngineSettings
     commands = ("qstat", "qconf", "qhost", "qacct", "qsub", "qhold", "qrls", "qdel")
+    vocabulary = """
+        sc spl u s prs ha f r j b E m q
+        job_info queue_info job_list Queue-List name qtype state slots slots_used slots_resv
+        slots_total resource type tasks JB_job_number JB_name full_job_name JB_owner
+        JB_submission_time JAT_prio JAT_start_time queue_name requested_pe granted_pe hard_request
+        hard_req_queue resource_contribution xmlns xsd detailed_job_info djob_info element
+        unknown_jobs JB_ja_task_concurrency qhost host queue queuevalue resourcevalue dominance
+        pending qw hqw hRwq Rq Eqw Ehqw hr dr dt Rr Rt t ts tS d a au adu o c
+        num_proc mem_total mem_free h_vmem s_vmem h_rt s_rt gpu hl hc hf qc qf gc INFINITY
+        shortcut relop requestable consumable default urgency INT DOUBLE MEMORY TIME BOOL RSMAP YES
+        NO FORCED JOB
+        qname owner project jobname jobnumber taskid pe_taskid undefined NONE qsub_time start_time
+        end_time failed exit_status category l pe
+    """
     environment: ClassVar = {"TZ": "UTC0"}
     unset_variables = ("SGE_DEBUG", "SGE_QSTAT_")
     submit_inherits = (
         *("SGE_ROOT", "SGE_CELL", "SGE_CLUSTER_NAME"),
         *("SGE_QMASTER_PORT", "SGE_EXECD_PORT"),
     )
-    job_id_pattern = qsub.JOB_ID
+    job_id_pattern = submit.JOB_ID
     hold_command = ("qhold",)
     release_command = ("qrls",)
     delete_command = ("qdel",)
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         super().__init__(settings, runner)
-        self._complexes = Complexes.assumed(self.options)  # until a reading tells
+        self._complexes = self.options.complexes()  # until a reading tells
         self._eligible: dict[str, float] = {}
         self._qacct_selects_by_end = True
         self._qacct_rests_until = 0.0
@@ -81,7 +116,7 @@ class GridEngine(CommandScheduler):
         notes: list[str] = []
         with noting(notes, "memory and GPUs of parallel jobs may be miscounted"), _parsing("qconf"):
             table = self.run("qconf", "-sc")
-            self._complexes = Complexes.assumed(self.options).as_defined(table)
+            self._complexes = self.options.complexes().as_defined(table)
         resources = ",".join([*HOST_VALUES, *(each.name for each in self._complexes)])
         listing = self._list("*", "prs", "-f", "-F", resources, "-r")
         with _parsing("qstat"):
@@ -106,14 +141,50 @@ class GridEngine(CommandScheduler):
             notes=notes,
         )
 
+    def doctor_check(self) -> str:
+        """Checks that the cluster has what [gridengine] names, as far as the site needs it."""
+        options, glideins = self.options, self.settings.glideins
+        kinds = glideins.partitions.values() if glideins else ()
+        sizes = [kind.sizing.largest for kind in kinds if kind.size_directives is None]
+        with _parsing("qconf"):
+            defined = parse_complexes(self.run("qconf", "-sc"))
+        needed = {"memory_resource": options.memory_resource}
+        if any(size.gpus for size in sizes):
+            needed["gpu_resource"] = options.gpu_resource
+        found = [f"the resource {name}" for name in needed.values()]
+        if any(size.cpus > 1 for size in sizes):
+            self._check_parallel_environment()
+            found.append(f"the parallel environment {options.parallel_environment}")
+        for setting, name in needed.items():
+            if name not in defined:
+                raise (ConfigError if sizes else Advice)(
+                    f"Grid Engine has no resource {name}; "
+                    f"set `gridengine.{setting}` to a name that `qconf -sc` lists"
+                )
+        return f"Grid Engine has {' and '.join(found)}"
+
+    def _check_parallel_environment(self) -> None:
+        wanted = self.options.parallel_environment
+        try:
+            names = self.run("qconf", "-spl").split()
+        except CommandError as error:
+            if "no parallel environment" not in error.stderr:
+                raise
+            names = []
+        if not any(fnmatchcase(name, wanted) for name in names):
+            raise ConfigError(
+                f"Grid Engine has no parallel environment {wanted}, which glideins with several "
+                "CPUs need; set `gridengine.parallel_environment` to one that `qconf -spl` lists"
+            )
+
     def submit_command(self, launch: Launch) -> list[str]:
-        return qsub.command(launch)
+        return submit.command(launch)
 
     def job_script(self, launch: Launch) -> str:
-        return qsub.script(launch, self.options.parallel_environment, self._complexes)
+        return submit.script(launch, self.options.parallel_environment, self._complexes)
 
     def is_refusal(self, error: CommandError) -> bool:
-        return qsub.is_refusal(error)
+        return submit.is_refusal(error)
 
     def list_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
         rows = self._own_tasks({job.origin for job in jobs})
@@ -138,7 +209,7 @@ class GridEngine(CommandScheduler):
             if any(row and "d" not in row.state for row in rows):
                 raise failure
 
-    def _own_tasks(self, numbers: set[str]) -> dict[TaskKey, Row]:
+    def _own_tasks(self, numbers: set[str]) -> dict[TaskKey, QstatRow]:
         rows = self._list(user := self.account.name, "prs", "-r").rows
         with _parsing("qstat"):
             return by_task(row for row in rows if row.owner == user and row.number in numbers)
@@ -152,7 +223,7 @@ class GridEngine(CommandScheduler):
 
     def _read_details(
         self, jobs: list[Job], since: float | None, notes: list[str]
-    ) -> dict[str, Details]:
+    ) -> dict[str, JobDetails]:
         """The list lacks the throttles of arrays, and when the jobs that run were submitted."""
         arrays = [job for job in jobs if job.array_id and job.state is State.IDLE]
         arrays.sort(key=lambda job: -job.count)
@@ -192,7 +263,7 @@ class GridEngine(CommandScheduler):
                 self._qacct_selects_by_end = False
         return self.run("qacct", "-j", "-b", _stamp(since - _LONGEST_RUN))
 
-    def _list(self, user: str, states: str, *options: str) -> Listing:
+    def _list(self, user: str, states: str, *options: str) -> QstatListing:
         if not self.runner.overrides.ssh:
             _refuse_default_filters(self.account.name)
         with _parsing("qstat"):

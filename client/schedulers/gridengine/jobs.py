@@ -5,13 +5,19 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 
-from glideway.client.schedulers.gridengine.format import Complexes, parse_seconds, parse_tasks
-from glideway.client.schedulers.gridengine.listing import Details, Listing, Row
+from glideway.client.schedulers.gridengine.parse import (
+    Complexes,
+    JobDetails,
+    QstatListing,
+    QstatRow,
+    parse_seconds,
+    parse_tasks,
+)
 from glideway.client.schedulers.parsing import apply_throttle
 from glideway.client.snapshot import Job, State
 
 
-def to_jobs(listing: Listing, complexes: Complexes, user: str) -> list[Job]:
+def to_jobs(listing: QstatListing, complexes: Complexes, user: str) -> list[Job]:
     """A parallel job has a row in each queue instance, or even for each slot."""
     queues = tuple(dict.fromkeys(instance.queue for instance in listing.instances))
     by_id = defaultdict(list)
@@ -20,11 +26,11 @@ def to_jobs(listing: Listing, complexes: Complexes, user: str) -> list[Job]:
     return [_to_job(rows, queues, complexes, user) for rows in by_id.values()]
 
 
-def with_details(jobs: list[Job], details: Mapping[str, Details]) -> Iterator[Job]:
+def with_details(jobs: list[Job], details: Mapping[str, JobDetails]) -> Iterator[Job]:
     """Adds submission times, and holds the tasks that exceed their array's `-tc`."""
     active = Counter(job.origin for job in jobs if job.started_at)
     for job in jobs:
-        submitted_at, throttle = details.get(job.origin, Details())
+        submitted_at, throttle = details.get(job.origin, JobDetails())
         job.submitted_at = job.submitted_at or submitted_at
         if throttle and job.state is State.IDLE:
             room = throttle - active[job.origin]
@@ -47,7 +53,7 @@ def date_eligibility(
     return since[State.RUNNING] | since[State.HELD] | since[State.IDLE]
 
 
-def _to_job(rows: list[Row], queues: tuple[str, ...], complexes: Complexes, user: str) -> Job:
+def _to_job(rows: list[QstatRow], queues: tuple[str, ...], complexes: Complexes, user: str) -> Job:
     row = rows[0]
     places = [each.instance.partition("@") for each in rows if each.instance]
     slots = row.parallel_slots or sum(each.slots for each in rows)
@@ -70,7 +76,7 @@ def _to_job(rows: list[Row], queues: tuple[str, ...], complexes: Complexes, user
     )
 
 
-def _state(row: Row) -> State:
+def _state(row: QstatRow) -> State:
     letters = set(row.state)
     if row.waits:
         return State.HELD if letters & set("hE") else State.IDLE

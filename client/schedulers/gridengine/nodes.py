@@ -3,8 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
-from glideway.client.schedulers.gridengine.format import MEGABYTE, Complex, Complexes
-from glideway.client.schedulers.gridengine.listing import Instance, Listing
+from glideway.client.schedulers.gridengine.parse import (
+    MEGABYTE,
+    Complex,
+    Complexes,
+    QstatListing,
+    QueueInstance,
+)
 from glideway.client.snapshot import Node
 from glideway.common.messages.report import Resources
 
@@ -12,21 +17,21 @@ HOST_VALUES = ("slots", "num_proc", "mem_total")
 _BUSY = set("aAS")  # load alarms, and giving way to another queue: these pass by themselves
 
 
-def open_queues(instances: Iterable[Instance]) -> dict[str, bool]:
+def open_queues(instances: Iterable[QueueInstance]) -> dict[str, bool]:
     is_open: dict[str, bool] = defaultdict(bool)
     for instance in instances:
         is_open[instance.queue] |= _BUSY.issuperset(instance.state)
     return dict(is_open)
 
 
-def may_hide_slot_limits(instances: Iterable[Instance]) -> bool:
+def may_hide_slot_limits(instances: Iterable[QueueInstance]) -> bool:
     """qstat shows only the tightest limit, which can be a queue's on a host that has several."""
     queues_on = Counter(instance.host for instance in instances)
     return any(count > 1 for count in queues_on.values())
 
 
 def to_nodes(
-    listing: Listing, complexes: Complexes, slot_limits: Mapping[str, float] = {}
+    listing: QstatListing, complexes: Complexes, slot_limits: Mapping[str, float] = {}
 ) -> list[Node]:
     by_host = defaultdict(list)
     for instance in listing.instances:
@@ -38,7 +43,7 @@ def to_nodes(
     ]
 
 
-def _taken(listing: Listing, resource: Complex) -> dict[str, float]:
+def _taken(listing: QstatListing, resource: Complex) -> dict[str, float]:
     """By host. What is counted once a job is put on the first of its hosts."""
     taken: dict[str, float] = defaultdict(float)
     met: Counter[tuple[str, str]] = Counter()
@@ -51,7 +56,7 @@ def _taken(listing: Listing, resource: Complex) -> dict[str, float]:
 
 
 def _to_node(
-    instances: list[Instance],
+    instances: list[QueueInstance],
     complexes: Complexes,
     slot_limit: float | None,
     memory: float,
@@ -73,7 +78,7 @@ def _to_node(
     )
 
 
-def _slots(instances: list[Instance], limit: float | None) -> tuple[int, int]:
+def _slots(instances: list[QueueInstance], limit: float | None) -> tuple[int, int]:
     """The total, and the unused ones. Queues on one host mostly share the same processors."""
     used, sizes = sum(each.used for each in instances), [each.slots for each in instances]
     if limit is None:
@@ -87,12 +92,12 @@ def _slots(instances: list[Instance], limit: float | None) -> tuple[int, int]:
 
 
 def _left(
-    instances: list[Instance], name: str, sources: tuple[str, ...] = ("hc", "qc")
+    instances: list[QueueInstance], name: str, sources: tuple[str, ...] = ("hc", "qc")
 ) -> float | None:
     """What remains of a consumable of the host, or else of one of its queues."""
     values = [each.values[name] for each in instances if name in each.values]
     return max((amount for source, amount in values if source in sources), default=None)
 
 
-def _measured(instances: list[Instance], name: str) -> float:
+def _measured(instances: list[QueueInstance], name: str) -> float:
     return instances[0].values.get(name, ("", 0))[1]

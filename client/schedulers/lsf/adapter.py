@@ -15,17 +15,23 @@ from glideway.client.schedulers.command import (
     try_each,
 )
 from glideway.client.schedulers.launch import Launch
-from glideway.client.schedulers.lsf import bsub
-from glideway.client.schedulers.lsf.format import MEGABYTES, parse_records, parse_settings
-from glideway.client.schedulers.lsf.hosts import Host, Table, parse_queues, parse_table, to_nodes
-from glideway.client.schedulers.lsf.jobs import (
+from glideway.client.schedulers.lsf import submit
+from glideway.client.schedulers.lsf.parse import (
     JOB_FIELDS,
+    MEGABYTES,
     NOT_STARTED,
     TOOL_FIELDS,
+    BhostsRecord,
+    BjobsRecord,
     Reservations,
-    Row,
+    WordsByName,
+    parse_queues,
+    parse_records,
+    parse_settings,
+    parse_table,
     reserved_memory,
     to_jobs,
+    to_nodes,
 )
 from glideway.client.schedulers.parsing import noting, parsing
 from glideway.client.snapshot import Job, Node, Snapshot, State
@@ -44,6 +50,22 @@ class Lsf(CommandScheduler):
         *("bjobs", "bparams", "badmin", "bhosts", "bqueues", "bmgroup", "lshosts", "lsload"),
         *("bsub", "bstop", "bresume", "bkill"),
     )
+    vocabulary = """
+        u all a X o json l r w I showconf mbd COMMAND JOBS HOSTS RECORDS ERROR
+        jobid stat jobindex user queue job_name pend_reason submit_time specified_start_time
+        ipendtime start_time finish_time runtimelimit slots nreq_slot exec_host combined_resreq
+        memlimit job_description job_group proj_name application command
+        RUN PROV PEND WAIT PSUSP USUSP SSUSP DONE EXIT UNKWN ZOMBI L E
+        job dependency condition not satisfied specified start time running element limit unfinished
+        found
+        select order rusage span ptile mem host hosts task ngpus_physical ngpus_excl_p ngpus_excl_t
+        ngpus_shared Kbytes Mbytes Gbytes Tbytes
+        host_name status MAX njobs ngpus ngpus_alloc ok closed_Full closed_Adm closed_Busy
+        closed_Excl closed_LIM unavail unreach type model cpuf ncpus maxmem maxswp server RESOURCES
+        GROUP_NAME PRIO NICE USERS Open Closed Active Inact Inact_Win Inact_Adm others
+        RESOURCE_RESERVE_PER_TASK RESOURCE_RESERVE_PER_SLOT SECURE_JOB_INFO_LEVEL CLEAN_PERIOD
+        LSF_UNIT_FOR_LIMITS Y N
+    """
     # Without LSB_NTRIES, a command prints "LSF is down. Please wait ..." for ever.
     environment: ClassVar = {"TZ": "UTC0", "LSB_DISPLAY_YEAR": "Y", "LSB_NTRIES": "2"}
     unset_variables = ("LSB_BJOBS_", "LSB_BHOSTS_", "LSB_BQUEUES_", "LSF_LSHOSTS_", "LSF_LSLOAD_")
@@ -86,13 +108,13 @@ class Lsf(CommandScheduler):
         return snapshot
 
     def submit_command(self, launch: Launch) -> list[str]:
-        return bsub.command(launch)
+        return submit.command(launch)
 
     def job_script(self, launch: Launch) -> str:
-        return bsub.script(launch)
+        return submit.script(launch)
 
     def is_refusal(self, error: CommandError) -> bool:
-        return bsub.is_refusal(error)
+        return submit.is_refusal(error)
 
     def list_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
         """Only a job in PSUSP cannot start."""
@@ -115,7 +137,7 @@ class Lsf(CommandScheduler):
         self.release(suspended)
         self._stopped = frozenset(job.id for job in touched if job.state is not State.ENDED)
 
-    def _list(self, fields: Iterable[str], user: str, *options: str) -> list[Row]:
+    def _list(self, fields: Iterable[str], user: str, *options: str) -> list[BjobsRecord]:
         try:
             output = self.run("bjobs", "-u", user, *options, "-X", *_json(fields))
         except CommandError as error:
@@ -123,7 +145,7 @@ class Lsf(CommandScheduler):
                 return []
             raise
         with _parsing("bjobs"):
-            return [] if _NO_JOBS.fullmatch(output) else parse_records(output, Row)
+            return [] if _NO_JOBS.fullmatch(output) else parse_records(output, BjobsRecord)
 
     def _memory_unit(self, notes: list[str]) -> str:
         try:
@@ -149,11 +171,13 @@ class Lsf(CommandScheduler):
         hardware = self._table("HOST_NAME", "lshosts", "-w")
         load = self._table("HOST_NAME", "lsload", "-w", "-I", "mem")
         with _parsing("bhosts or lshosts"):
-            hosts = parse_records(self.run("bhosts", "-X", *_json(Host.__struct_fields__)), Host)
+            hosts = parse_records(
+                self.run("bhosts", "-X", *_json(BhostsRecord.__struct_fields__)), BhostsRecord
+            )
             nodes = to_nodes(hosts, queues, groups, hardware, load, reserved)
         return nodes, {queue.name: queue.open for queue in queues}
 
-    def _host_groups(self) -> Table:
+    def _host_groups(self) -> WordsByName:
         try:
             return self._table("GROUP_NAME", "bmgroup", "-r", "-w")
         except CommandError as error:
@@ -161,7 +185,7 @@ class Lsf(CommandScheduler):
                 return {}
             raise
 
-    def _table(self, heading: str, *command: str) -> Table:
+    def _table(self, heading: str, *command: str) -> WordsByName:
         with _parsing(command[0]):
             return parse_table(self.run(*command), heading)
 

@@ -5,12 +5,20 @@ import time
 
 from glideway.client.schedulers.command import IDS_PER_CALL, batches
 from glideway.client.schedulers.parsing import noting
-from glideway.client.schedulers.pbs.family import PbsFamily
-from glideway.client.schedulers.pbs.formats import Listing, from_json, queue_from_json
-from glideway.client.schedulers.pbs.jobs import JOB_ID, Records, select_request
-from glideway.client.schedulers.pbs.nodes import Queues, pbs_nodes
-from glideway.client.schedulers.pbs.qsub import Qsub
-from glideway.client.schedulers.pbs.values import Attributes, is_true
+from glideway.client.schedulers.pbs.adapter import PbsFamily
+from glideway.client.schedulers.pbs.parse import (
+    JOB_ID,
+    Attributes,
+    PbsDocument,
+    QueueAttributes,
+    Records,
+    from_json,
+    is_true,
+    pbs_nodes,
+    queue_from_json,
+    select_request,
+)
+from glideway.client.schedulers.pbs.submit import Qsub
 from glideway.client.snapshot import Job, Node, Snapshot
 from glideway.common.errors import SchedulerError
 
@@ -68,13 +76,13 @@ class Pbs(PbsFamily):
         if len(ids) > MAX_HISTORY:
             raise SchedulerError(f"{len(ids)} ended, and a reading takes {MAX_HISTORY}")
 
-    def _read_queues(self) -> Queues:
+    def _read_queues(self) -> QueueAttributes:
         return self._qstat("-Q").queues
 
-    def _read_nodes(self, queues: Queues, jobs: list[Job]) -> list[Node]:
+    def _read_nodes(self, queues: QueueAttributes, jobs: list[Job]) -> list[Node]:
         # Without -v, a host whose vnodes differ has the state "<various>".
         listing = from_json(self.run("pbsnodes", "-a", "-v", "-F", "json"))
         return list(pbs_nodes(listing.nodes, queues))
 
-    def _qstat(self, *options: str, ids: tuple[str, ...] = ()) -> Listing:
+    def _qstat(self, *options: str, ids: tuple[str, ...] = ()) -> PbsDocument:
         return from_json(self.run("qstat", *options, "-f", "-F", "json", *ids))

@@ -3,12 +3,19 @@
 import shutil
 import time
 
-from glideway.client.schedulers.pbs.family import PbsFamily
-from glideway.client.schedulers.pbs.formats import from_text, from_xml
-from glideway.client.schedulers.pbs.jobs import Records, nodes_request
-from glideway.client.schedulers.pbs.nodes import Queues, torque_nodes
-from glideway.client.schedulers.pbs.qsub import Qsub
-from glideway.client.schedulers.pbs.values import Attributes, is_true, number
+from glideway.client.schedulers.pbs.adapter import PbsFamily
+from glideway.client.schedulers.pbs.parse import (
+    Attributes,
+    QueueAttributes,
+    Records,
+    from_text,
+    from_xml,
+    is_true,
+    nodes_request,
+    number,
+    torque_nodes,
+)
+from glideway.client.schedulers.pbs.submit import Qsub
 from glideway.client.snapshot import Job, Node, Snapshot, State
 
 
@@ -60,8 +67,8 @@ class Torque(PbsFamily):
         (server,) = from_text(self.run("qstat", "-B", "-f"), "Server").values()
         return server
 
-    def _read_queues(self) -> Queues:
+    def _read_queues(self) -> QueueAttributes:
         return from_text(self.run("qstat", "-Q", "-f"), "Queue")
 
-    def _read_nodes(self, queues: Queues, jobs: list[Job]) -> list[Node]:
+    def _read_nodes(self, queues: QueueAttributes, jobs: list[Job]) -> list[Node]:
         return list(torque_nodes(from_xml(self.run("pbsnodes", "-x"), "Node"), queues, jobs))

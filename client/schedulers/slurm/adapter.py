@@ -13,23 +13,24 @@ from glideway.client.schedulers.command import (
 )
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
-from glideway.client.schedulers.slurm import sbatch
-from glideway.client.schedulers.slurm.format import Table
-from glideway.client.schedulers.slurm.jobs import (
-    JOB_COLUMNS,
-    Row,
-    mixed_arrays,
-    parse_row,
-    to_jobs,
-    unfold,
-)
-from glideway.client.schedulers.slurm.nodes import node_columns, parse_nodes
-from glideway.client.schedulers.slurm.tasks import (
+from glideway.client.schedulers.slurm import submit
+from glideway.client.schedulers.slurm.cancel import (
     TASK_COLUMNS,
-    Task,
+    SqueueTask,
     choose,
     parse_task,
     scancel_arguments,
+)
+from glideway.client.schedulers.slurm.parse import (
+    JOB_COLUMNS,
+    ColumnFormat,
+    SqueueRow,
+    mixed_arrays,
+    node_columns,
+    parse_nodes,
+    parse_row,
+    to_jobs,
+    unfold,
 )
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Node, Snapshot, State
@@ -69,15 +70,34 @@ _parsing = partial(parsing, "Slurm 20.11 or later")
 
 class Slurm(CommandScheduler):
     commands = ("squeue", "sinfo", "scontrol", "sbatch", "scancel")
+    vocabulary = """
+        all local noconvert Format states user array jobs Node show config BF CA CD DL F NF OOM PR
+        TO
+        JobID ArrayJobID ArrayTaskID UserID State Reason PriorityLong Partition SubmitTime
+        EligibleTime StartTime EndTime TimeLimit BatchHost NumCPUs NumNodes NumTasks Sockets
+        tres-alloc tres-per-job tres-per-node tres-per-task tres-per-socket Name Comment WCKey
+        Account NodeList AllocMem Memory CPUsState StateComplete StateLong Gres GresUsed Available
+        RUNNING CONFIGURING COMPLETING RESIZING SIGNALING STOPPED PENDING REQUEUED REQUEUE_FED
+        SUSPENDED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT COMPLETED CANCELLED FAILED TIMEOUT
+        PREEMPTED NODE_FAIL BOOT_FAIL DEADLINE OUT_OF_MEMORY REVOKED STAGE_OUT
+        None Priority Resources NonZeroExitCode ReqNodeNotAvail JobArrayTaskLimit JobHeldUser
+        JobHeldAdmin JobHoldMaxRequeue ReservationDeleted Dependency DependencyNeverSatisfied
+        BeginTime BadConstraints InvalidAccount InvalidQOS AccountNotAllowed QOSNotAllowed
+        JobLaunchFailure BurstBufferOperation
+        idle mixed allocated completing planned cloud dynamic_norm dynamic_future powered_down
+        powering_up drain drained draining down fail maint reserved not_responding up inactive
+        n a Unknown UNLIMITED INVALID NOT_SET cpu mem gpu billing S IDX
+        Configuration data as of MinJobAge sec PrivateData SlurmUser SLURM_VERSION
+    """
     environment: ClassVar = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "TZ": "UTC0"}
     unset_variables = (
         *("SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_"),
         *("SLURM_CLUSTERS", "SLURM_DEBUG_FLAGS", "SLURM_JSON", "SLURM_YAML"),
     )
     submit_inherits = ("SLURM_CONF", "SLURM_CONF_SERVER")
-    job_id_pattern = sbatch.JOB_ID
-    refusal_pattern = sbatch.REFUSAL
-    doubt_pattern = sbatch.DOUBT
+    job_id_pattern = submit.JOB_ID
+    refusal_pattern = submit.REFUSAL
+    doubt_pattern = submit.DOUBT
     hold_command = ("scontrol", "uhold")  # on a running job, it only zeroes the priority
     release_command = ("scontrol", "release")
     delete_command = ("scancel",)
@@ -116,10 +136,10 @@ class Slurm(CommandScheduler):
         return snapshot
 
     def submit_command(self, launch: Launch) -> list[str]:
-        return sbatch.command(launch)
+        return submit.command(launch)
 
     def job_script(self, launch: Launch) -> str:
-        return sbatch.script(launch)
+        return submit.script(launch)
 
     def list_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
         return [task.as_queued() for task in self._own_tasks()]
@@ -137,7 +157,7 @@ class Slurm(CommandScheduler):
         commands = ([*command, *words] for words in scancel_arguments(tasks))
         run_each(self.run, commands, self.gone_pattern)
 
-    def _own_tasks(self) -> list[Task]:
+    def _own_tasks(self) -> list[SqueueTask]:
         with _parsing("squeue"):
             listed = self._table("squeue", TASK_COLUMNS, "--array", f"--user={self.account.uid}")
             return list(map(parse_task, listed))
@@ -146,7 +166,7 @@ class Slurm(CommandScheduler):
     def _scope(self) -> list[str]:
         return [f"--user={self.account.uid}"] if self.settings.own_jobs_only else []
 
-    def _read_queue(self) -> list[Row]:
+    def _read_queue(self) -> list[SqueueRow]:
         with _parsing("squeue"):
             listed = self._table("squeue", JOB_COLUMNS, "--states=all", *self._scope)
             rows = list(map(parse_row, listed))
@@ -188,7 +208,7 @@ class Slurm(CommandScheduler):
         return nodes, partitions
 
     def _table(self, program: str, columns: Iterable[str], *options: str) -> Iterator[list[str]]:
-        table = Table(columns)
+        table = ColumnFormat(columns)
         output = self.run(program, "--all", "--local", "--noconvert", *options, table.option)
         return table.rows(output)
 

@@ -9,25 +9,27 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins.worker import job_script
 from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import summarize
-from glideway.client.schedulers.gridengine import qsub
-from glideway.client.schedulers.gridengine.adapter import GridEngine
-from glideway.client.schedulers.gridengine.format import Complexes, parse_amount, parse_tasks
+from glideway.client.schedulers.gridengine import submit
+from glideway.client.schedulers.gridengine.adapter import GridEngine, GridEngineSettings
 from glideway.client.schedulers.gridengine.jobs import to_jobs, with_details
-from glideway.client.schedulers.gridengine.listing import (
-    Details,
-    Instance,
-    Listing,
-    parse_details,
-    parse_listing,
-)
 from glideway.client.schedulers.gridengine.nodes import open_queues, to_nodes
-from glideway.client.schedulers.gridengine.qacct import parse_finished
-from glideway.client.schedulers.gridengine.settings import GridEngineSettings
+from glideway.client.schedulers.gridengine.parse import (
+    JobDetails,
+    QstatListing,
+    QueueInstance,
+    parse_amount,
+    parse_details,
+    parse_finished,
+    parse_listing,
+    parse_tasks,
+)
 from glideway.client.schedulers.launch import Launch
 from glideway.client.snapshot import Job, Snapshot, State
+from glideway.common.checks import examine
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.report import Amount
@@ -38,7 +40,7 @@ from tests.client.schedulers.standins.gridengine import COMPLEXES
 from tests.client.test_migrate import loaded, real
 from tests.support import shared_data, write_command
 
-USUAL = Complexes.assumed(GridEngineSettings())
+USUAL = GridEngineSettings().complexes()
 
 
 @pytest.fixture
@@ -107,7 +109,7 @@ def test_a_throttle_loses_no_task(running, waiting, throttle):
     array = Job(id="", array_id="7", state=State.IDLE, partitions=())
     jobs = [replace(array, id=f"7.{i}", count=count) for i, count in enumerate(waiting)]
     jobs += [replace(array, state=State.RUNNING, started_at=1)] * running
-    jobs = list(with_details(jobs, {"7": Details(1, throttle)}))
+    jobs = list(with_details(jobs, {"7": JobDetails(1, throttle)}))
     idle = sum(job.count for job in jobs if job.state is State.IDLE)
     assert idle == min(sum(waiting), max(0, throttle - running))
     assert sum(job.count for job in jobs) == running + sum(waiting)
@@ -141,14 +143,16 @@ def test_a_request_counts_as_the_site_defined_it(kind, gpus):
 )
 def test_a_host_in_two_queues_counts_once(states, free, is_open):
     values = {"num_proc": ("hl", 32)}
-    instances = [Instance(q, "n1", s, 32, 4, 0, values) for q, s in zip("ab", states, strict=True)]
-    assert total(Listing([], instances)).capacity.cpus == Amount(32, free)
+    instances = [
+        QueueInstance(q, "n1", s, 32, 4, 0, values) for q, s in zip("ab", states, strict=True)
+    ]
+    assert total(QstatListing([], instances)).capacity.cpus == Amount(32, free)
     assert open_queues(instances)["b"] is is_open
 
 
 @pytest.mark.parametrize("used", [0, 3])
 def test_a_disabled_host_has_only_its_jobs_slots_reserved(used):
-    nodes = to_nodes(Listing([], [Instance("a", "n1", "d", 16, used, 0, {})]), USUAL)
+    nodes = to_nodes(QstatListing([], [QueueInstance("a", "n1", "d", 16, used, 0, {})]), USUAL)
     (group,) = measure(Snapshot(time=0, jobs=[], nodes=nodes)).values()
     assert (group.reserved.cpus, group.closed) == (used, 0 if used else 1)
 
@@ -185,7 +189,7 @@ def test_the_forms_of_univa():
     numbers = (
         "<JB_job_number>7</JB_job_number><JB_submission_time>1591881748652</JB_submission_time>"
     )
-    assert parse_details(f"{numbers}<></detailed_job_info>") == {"7": Details(1591881748)}
+    assert parse_details(f"{numbers}<></detailed_job_info>") == {"7": JobDetails(1591881748)}
     record = (
         f"{'=' * 62}\nqname  a\nowner  b\njobname  c\njobnumber  7\ntaskid  undefined\n"
         "pe_taskid  NONE\nproject  bio\nqsub_time  06/11/2020 13:22:28.652\n"
@@ -261,7 +265,7 @@ def test_options_that_would_spoil_the_count_are_refused(system, adapter, tmp_pat
 
 def test_a_lost_reply_is_no_refusal():
     said = "Unable to run job: failed receiving gdi request response for mid=1"
-    assert not qsub.is_refusal(CommandError("qsub", "failed", 1, said))
+    assert not submit.is_refusal(CommandError("qsub", "failed", 1, said))
 
 
 def test_the_sites_names_are_used(system, tmp_path):
@@ -292,3 +296,36 @@ def test_the_migrated_site_renders_valid_scripts(adapter, tmp_path):
         assert "#$ -l h_rt=24:00:00" in head
         assert command.startswith(f"# qsub {' '.join(kind.submit_arguments)} ")
         assert command.rpartition(" -N ")[2].startswith("the.tag ")
+
+
+def doctor_finding(system, tmp_path, kind, environments="make\nsmp\n", **options):
+    def answer(command, env, stdin):
+        if command == ["qconf", "-spl"] and not environments:
+            raise CommandError("qconf", "failed", 1, "no parallel environment defined\n")
+        return environments if command == ["qconf", "-spl"] else usual(command, env, stdin)
+
+    usual, system.answer = system.answer, answer
+    glideins = kind and GlideinSettings({"main": kind}, max_total=1, collector="localhost")
+    adapter = system.adapter(tmp_path, glideins=glideins, gridengine=GridEngineSettings(**options))
+    return examine("", adapter.doctor_check)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "result", "words"),
+    [
+        (Kind(max_gpus=1), {}, "ok", "resource gpu and the parallel environment smp"),
+        (Kind(), {"parallel_environment": "s*", "gpu_resource": "x"}, "ok", "environment s*"),
+        (Kind(max_cpus=1), {"parallel_environment": "x"}, "ok", "resource h_vmem"),
+        (Kind(), {"parallel_environment": "x"}, "failed", "gridengine.parallel_environment"),
+        (Kind(), {"environments": ""}, "failed", "gridengine.parallel_environment"),
+        (Kind(max_gpus=1), {"gpu_resource": "x"}, "failed", "gridengine.gpu_resource"),
+        (Kind(), {"memory_resource": "x"}, "failed", "gridengine.memory_resource"),
+        (None, {"memory_resource": "x"}, "warning", "gridengine.memory_resource"),
+    ],
+)
+def test_doctor_checks_the_names_that_the_site_needs(
+    system, tmp_path, kind, options, result, words
+):
+    finding = doctor_finding(system, tmp_path, kind, **options)
+    assert finding.result == result
+    assert words in finding.detail

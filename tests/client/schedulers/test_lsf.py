@@ -13,10 +13,19 @@ from hypothesis import strategies as st
 from glideway.client.glideins.worker import job_script
 from glideway.client.schedulers.base import Account
 from glideway.client.schedulers.launch import Launch
-from glideway.client.schedulers.lsf import bsub
-from glideway.client.schedulers.lsf.format import parse_date, parse_records
-from glideway.client.schedulers.lsf.hosts import Host, Queue, parse_queues, served_hosts, to_nodes
-from glideway.client.schedulers.lsf.jobs import Reservations, Row, to_jobs
+from glideway.client.schedulers.lsf import submit
+from glideway.client.schedulers.lsf.parse import (
+    BhostsRecord,
+    BjobsRecord,
+    LsfQueue,
+    Reservations,
+    parse_date,
+    parse_queues,
+    parse_records,
+    served_hosts,
+    to_jobs,
+    to_nodes,
+)
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.report import Resources
 from glideway.common.runner import CommandError
@@ -41,7 +50,7 @@ def capture(name):
 
 
 def job(stat="PEND", rules=Reservations(), **fields):  # noqa: B008
-    return to_jobs([Row("7", stat, **fields)], NOW, "me", rules)[0]
+    return to_jobs([BjobsRecord("7", stat, **fields)], NOW, "me", rules)[0]
 
 
 @pytest.fixture
@@ -63,15 +72,15 @@ def failing(program, stderr):
 
 
 def test_the_bjobs_capture():
-    jobs = to_jobs(parse_records(capture("bjobs.json"), Row), NOW, "me", Reservations())
+    jobs = to_jobs(parse_records(capture("bjobs.json"), BjobsRecord), NOW, "me", Reservations())
     assert Counter(j.state for j in jobs) == {"running": 4, "idle": 3}
     assert sum(j.cpus for j in jobs if j.state == "running") == 4
     assert [(j.cpus, j.memory_mb) for j in jobs if j.state == "idle"] == [(1, 512)] * 2 + [(2, 512)]
 
 
 def test_the_bhosts_capture_has_a_full_but_healthy_host():
-    hosts = parse_records(capture("bhosts.json"), Host)
-    (node,) = to_nodes(hosts, [Queue("main", True, ["all"])], {}, {}, {}, Counter())
+    hosts = parse_records(capture("bhosts.json"), BhostsRecord)
+    (node,) = to_nodes(hosts, [LsfQueue("main", True, ["all"])], {}, {}, {}, Counter())
     assert (node.total.cpus, node.unused.cpus, node.usable) == (4, 0, True)
 
 
@@ -79,7 +88,7 @@ def test_the_values_of_the_delimited_capture():
     names = "jobid stat _ exec_host user slots _ _ queue finish_time start_time _ submit_time _"
     lines = capture("bjobs-delimited.txt").split("\n")
     records = [dict(zip(names.split(), line.split("|"), strict=True)) for line in lines]
-    rows = [Row(**{k: v for k, v in record.items() if k != "_"}) for record in records]
+    rows = [BjobsRecord(**{k: v for k, v in record.items() if k != "_"}) for record in records]
     jobs = to_jobs(rows, at("2027-02-02 15:00"), "user1", Reservations())
     assert Counter(j.state for j in jobs) == {"running": 3, "idle": 2, "ended": 2}
     assert [j.id for j in jobs if j.succeeded] == ["764399747"]
@@ -184,7 +193,7 @@ def test_closed_queues(status):
 
 def test_a_host_without_a_slot_limit_and_with_memory_that_nobody_reserved():
     hardware, load = {"a": ["X86_64", "Xeon", "1.0", "8", "16G"]}, {"a": ["ok", "2G"]}
-    (node,) = to_nodes([Host("a", "ok", "-", "3")], [], {}, hardware, load, Counter(a=1024))
+    (node,) = to_nodes([BhostsRecord("a", "ok", "-", "3")], [], {}, hardware, load, Counter(a=1024))
     assert (node.total, node.unused) == (Resources(8, 16384), Resources(5, 2048))
 
 
@@ -270,8 +279,8 @@ def test_our_name_and_logs_win_and_the_sites_size_wins(tmp_path):
     glidein = launch(tmp_path, count=3, submit_arguments=arguments, directives=["#BSUB -W 5"])
     log = f"{tmp_path}/{glidein.tag}.%J.%I.log"
     ours = ["-rn", "-J", f"{glidein.tag}[1-3]", "-o", log, "-e", log]
-    assert bsub.command(glidein) == ["bsub", "-q", "long", *ours]
-    assert re.findall("-W .*", bsub.script(glidein)) == ["-W 5"]
+    assert submit.command(glidein) == ["bsub", "-q", "long", *ours]
+    assert re.findall("-W .*", submit.script(glidein)) == ["-W 5"]
 
 
 @pytest.mark.parametrize(
@@ -290,9 +299,9 @@ def test_migrated_files_render_valid_scripts(site, tmp_path):
     shape = kind.sizing.largest
     body, _ = job_script.render(settings, "main", shape, tag, shares_files=True)
     glidein = Launch(tag, kind, kind.queue, shape, 1, body, tmp_path)
-    script = bsub.script(glidein)
+    script = submit.script(glidein)
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
     head = re.match(r"(#.*\n)+", script)[0].splitlines()
     assert kind.directives
     assert {*kind.directives, f"#BSUB -n {shape.cpus}"} <= set(head)
-    assert bsub.command(glidein)[:4] == ["bsub", "-rn", "-J", tag]
+    assert submit.command(glidein)[:4] == ["bsub", "-rn", "-J", tag]

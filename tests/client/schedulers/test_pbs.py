@@ -11,10 +11,15 @@ from hypothesis import strategies as st
 
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.pbs import pro
-from glideway.client.schedulers.pbs.formats import from_json, from_text, queue_from_json
-from glideway.client.schedulers.pbs.jobs import select_request, to_jobs
-from glideway.client.schedulers.pbs.nodes import pbs_nodes
-from glideway.client.schedulers.pbs.values import megabytes
+from glideway.client.schedulers.pbs.parse import (
+    from_json,
+    from_text,
+    megabytes,
+    pbs_nodes,
+    queue_from_json,
+    select_request,
+    to_jobs,
+)
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Resources
 from tests.client.schedulers.standins import Cluster, stand_in

@@ -10,8 +10,13 @@ from hypothesis import strategies as st
 from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.slurm.adapter import Slurm, parse_controller
-from glideway.client.schedulers.slurm.format import count_gpus, parse_tasks, parse_time_limit
-from glideway.client.schedulers.slurm.nodes import is_usable, parse_nodes
+from glideway.client.schedulers.slurm.parse import (
+    count_gpus,
+    is_usable,
+    parse_nodes,
+    parse_tasks,
+    parse_time_limit,
+)
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Snapshot, State
 from glideway.common.errors import ConfigError, SchedulerError

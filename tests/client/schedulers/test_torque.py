@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.monitoring.metrics import summarize
-from glideway.client.schedulers.pbs.jobs import nodes_request
+from glideway.client.schedulers.pbs.parse import nodes_request
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Amount, Resources
 from tests.client.schedulers.standins import Cluster, stand_in

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 
 from glideway.client.schedulers.launch import Launch
-from glideway.client.schedulers.pbs.jobs import name_for
+from glideway.client.schedulers.pbs.parse import name_for
 from glideway.common.errors import RejectedError
 
 _PLAIN_PATH = re.compile(r"[\w./+=%~-]+", re.ASCII)

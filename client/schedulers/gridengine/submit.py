@@ -3,7 +3,7 @@
 import math
 import re
 
-from glideway.client.schedulers.gridengine.format import Complexes
+from glideway.client.schedulers.gridengine.parse import Complexes
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 from glideway.common.runner import CommandError

@@ -1,21 +1,84 @@
-"""Turns the rows of `squeue` into jobs. Bad text raises ValueError."""
+"""Slurm's notations for tables, task lists and resources. Bad text raises ValueError."""
 
 import functools
+import re
+import secrets
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Struct
 
 from glideway.client.schedulers.parsing import apply_throttle
-from glideway.client.schedulers.slurm.format import (
-    count_gpus,
-    parse_tasks,
-    parse_time_limit,
-    tres_gpus,
-    tres_memory_mb,
-)
-from glideway.client.snapshot import Job, State
+from glideway.client.snapshot import Job, Node, State
+from glideway.common.config.units import parse_size
 from glideway.common.messages.report import Resources
+
+
+class ColumnFormat:
+    """Output in chosen columns, between marks that nobody can guess and put in a job's text."""
+
+    def __init__(self, columns: Iterable[str]) -> None:
+        *leading, last = columns
+        token = secrets.token_urlsafe(6)
+        self._width = len(leading) + 1
+        # The second bar parts the token from the next value, so a bug report can keep the value.
+        self._separator, self._end = f"|{token}|", f";{token}"
+        marked = [f"{column}:{self._separator}" for column in leading]
+        self.option = "--Format=" + ",".join([*marked, f"{last}:{self._end}"])
+
+    def rows(self, output: str) -> Iterator[list[str]]:
+        """The rows below the header, which is what tells an empty table from no answer."""
+        *lines, rest = output.split(self._end + "\n")
+        if not lines or rest:
+            raise ValueError("the output is cut off")
+        for line in lines[1:]:
+            row = line.split(self._separator)
+            if len(row) != self._width:
+                raise ValueError("a row has the wrong number of columns")
+            yield row
+
+
+def parse_tasks(text: str) -> tuple[int, int | None]:
+    """The number of tasks in a list such as "1-40:3,50%5", and how many may run at once."""
+    ranges, _, throttle = text.partition("%")
+    count = 0
+    for part in ranges.split(","):
+        match = re.fullmatch(r"(\d+)(?:-(\d+)(?::([1-9]\d*))?)?", part)
+        if not match or int(match[2] or match[1]) < int(match[1]):
+            raise ValueError("not a task list")
+        count += (int(match[2] or match[1]) - int(match[1])) // int(match[3] or 1) + 1
+    return count, int(throttle or 0) or None
+
+
+@functools.lru_cache(maxsize=1024)
+def parse_time_limit(text: str) -> int:
+    """The seconds in "[days-][hours:]minutes:seconds". 0 for a word such as UNLIMITED."""
+    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
+    days, hours, minutes, seconds = map(int, match.groups("0")) if match else (0, 0, 0, 0)
+    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+
+
+def count_gpus(gres: str) -> int:
+    """From a list such as "gpu:t4:1(S:0),gpu:l4:2". Releases differ in prefix and separator."""
+    count = 0
+    for entry in re.sub(r"\([^()]*\)", "", gres).split(","):
+        name, *details = re.split("[:=]", re.sub("^gres[:/]", "", entry))
+        if name == "gpu":
+            count += int(details[-1]) if details and details[-1].isdecimal() else 1
+    return count
+
+
+def tres_gpus(tres: str) -> int:
+    """In "gres/gpu=2,gres/gpu:a100=2" the entry without a model already holds the others."""
+    overall = re.search(r"(?:^|,)gres/gpu=(\d+)", tres)
+    return int(overall[1]) if overall else count_gpus(tres)
+
+
+def tres_memory_mb(tres: str) -> int:
+    """The whole job's memory: Slurm has resolved per-CPU, per-GPU and whole-node requests."""
+    match = re.search(r"(?:^|,)mem=([^,]*)", tres)
+    return parse_size(match[1]) if match else 0
+
 
 _STATE_NAMES = {
     State.RUNNING: "RUNNING CONFIGURING COMPLETING RESIZING SIGNALING STOPPED",
@@ -44,7 +107,7 @@ JOB_COLUMNS = (
 )
 
 
-class Row(Struct, gc=False):
+class SqueueRow(Struct, gc=False):
     """A job, a task, or the waiting tasks of an array."""
 
     id: str
@@ -65,13 +128,13 @@ class Row(Struct, gc=False):
     request: Resources
 
 
-def parse_row(fields: list[str]) -> Row:
+def parse_row(fields: list[str]) -> SqueueRow:
     job, array, tasks, uid, state, reason, priority, partitions, submitted, eligible = fields[:10]
     started, ended, limit, host = fields[10:14]
     if not job.isdecimal():
         raise ValueError("not a job id")
     count, throttle = (1, None) if tasks == _NONE else parse_tasks(tasks)
-    return Row(
+    return SqueueRow(
         id=job,
         array_id="" if tasks == _NONE else array,
         count=count,
@@ -117,7 +180,7 @@ def _at_least_one(text: str) -> int:
     return max(1, int(least)) if least.isdecimal() else 1
 
 
-def mixed_arrays(rows: Iterable[Row]) -> list[str]:
+def mixed_arrays(rows: Iterable[SqueueRow]) -> list[str]:
     """Arrays for which squeue folded idle and held tasks into one row, joining their reasons."""
     return [
         row.array_id
@@ -126,7 +189,7 @@ def mixed_arrays(rows: Iterable[Row]) -> list[str]:
     ]
 
 
-def unfold(rows: list[Row], waiting_tasks: Iterable[Row]) -> list[Row]:
+def unfold(rows: list[SqueueRow], waiting_tasks: Iterable[SqueueRow]) -> list[SqueueRow]:
     """Takes the tasks that have a job id of their own out of their array's row."""
     listed = {row.id for row in rows}
     apart = [task for task in waiting_tasks if task.id not in listed]
@@ -137,7 +200,7 @@ def unfold(rows: list[Row], waiting_tasks: Iterable[Row]) -> list[Row]:
     return [row for row in rows if row.count > 0] + apart
 
 
-def to_jobs(rows: list[Row], now: float, uid: int) -> list[Job]:
+def to_jobs(rows: list[SqueueRow], now: float, uid: int) -> list[Job]:
     jobs = [_to_job(row, now, uid) for row in rows]
     active = Counter(  # the tasks that take up room under their array's throttle
         job.array_id
@@ -151,7 +214,7 @@ def to_jobs(rows: list[Row], now: float, uid: int) -> list[Job]:
     return jobs + blocked
 
 
-def _to_job(row: Row, now: float, uid: int) -> Job:
+def _to_job(row: SqueueRow, now: float, uid: int) -> Job:
     state = _STATES.get(row.state, State.UNKNOWN)
     ran = state is State.ENDED and row.has_node
     started = ran or state is State.RUNNING or row.state == "SUSPENDED"
@@ -175,7 +238,7 @@ def _to_job(row: Row, now: float, uid: int) -> Job:
     )
 
 
-def _is_held(row: Row, now: float) -> bool:
+def _is_held(row: SqueueRow, now: float) -> bool:
     """Slurm updates a job's reason late, so its priority and eligible time come first."""
     reason = row.reason.partition(",")[0]  # the rest belong to tasks that were folded in
     if row.on_hold or (row.eligible_at or 0) > now:
@@ -183,3 +246,47 @@ def _is_held(row: Row, now: float) -> bool:
     if (reason == "BeginTime" and row.eligible_at) or (reason == _THROTTLED and row.throttle):
         return False
     return reason in _HELD_REASONS
+
+
+# Any other state or flag, such as drain, maint, reserved or * (not responding), bars new jobs.
+_USABLE = {
+    *("idle", "mixed", "allocated", "completing", "planned", "-"),
+    *("cloud", "dynamic_norm", "dynamic_future"),
+    *("powered_down", "~", "powering_up", "#"),  # Slurm wakes a sleeping node for a job
+}
+
+
+def node_columns(release: tuple[int, ...]) -> list[str]:
+    # StateLong shows one flag at most, but old releases have nothing better.
+    state = "StateComplete" if release >= (22, 5) else "StateLong"
+    sizes = ["AllocMem", "Memory", "CPUsState"]
+    return ["NodeList", *sizes, state, "Partition", "Gres", "GresUsed", "Available"]
+
+
+def is_usable(state: str) -> bool:
+    """Reads both "idle+drain" and "drained*"."""
+    flags = re.findall(r"\w+|[^\w+]", state.lower())
+    return bool(flags) and _USABLE.issuperset(flags)
+
+
+def parse_nodes(rows: Iterable[Sequence[str]]) -> tuple[list[Node], dict[str, bool]]:
+    """The nodes, and whether each partition is up. There is a row for each node and partition."""
+    nodes: dict[str, Node] = {}
+    partitions: dict[str, bool] = {}
+    for name, used_memory, memory, cpus, state, partition, gres, used_gres, available in rows:
+        if name not in nodes:
+            # A draining node's spare CPUs are "other", not "idle".
+            used_cpus, _idle, _other, all_cpus = map(int, cpus.split("/"))
+            total = Resources(all_cpus, int(memory), count_gpus(gres))
+            unused = Resources(
+                max(0, total.cpus - used_cpus),
+                max(0, total.memory_mb - int(used_memory)),
+                max(0, total.gpus - count_gpus(used_gres)),
+            )
+            nodes[name] = Node(
+                name=name, partitions=(), total=total, unused=unused, usable=is_usable(state)
+            )
+        partition = partition.removesuffix("*")  # marks the default
+        nodes[name].partitions += (partition,)
+        partitions[partition] = available == "up"
+    return list(nodes.values()), partitions

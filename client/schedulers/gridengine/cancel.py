@@ -4,14 +4,13 @@ from collections.abc import Iterable
 from itertools import chain
 
 from glideway.client.schedulers.command import QueuedTask
-from glideway.client.schedulers.gridengine.format import parse_tasks
-from glideway.client.schedulers.gridengine.listing import Row
+from glideway.client.schedulers.gridengine.parse import QstatRow, parse_tasks
 from glideway.client.snapshot import Job
 
 TaskKey = tuple[str, str]  # a task's id as qdel takes it, and its job's name
 
 
-def by_task(rows: Iterable[Row]) -> dict[TaskKey, Row]:
+def by_task(rows: Iterable[QstatRow]) -> dict[TaskKey, QstatRow]:
     """Returns the row of each single task. The waiting tasks of an array share one."""
     return {(each, row.name): row for row in rows for each in _task_ids(row.id)}
 

@@ -14,10 +14,17 @@ from glideway.client.schedulers.command import (
 )
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
-from glideway.client.schedulers.pbs.jobs import JOB_ID, Records, name_for, to_jobs
-from glideway.client.schedulers.pbs.nodes import Queues
-from glideway.client.schedulers.pbs.qsub import DOUBT, REFUSAL, Qsub
-from glideway.client.schedulers.pbs.values import Attributes, is_true, text_at
+from glideway.client.schedulers.pbs.parse import (
+    JOB_ID,
+    Attributes,
+    QueueAttributes,
+    Records,
+    is_true,
+    name_for,
+    text_at,
+    to_jobs,
+)
+from glideway.client.schedulers.pbs.submit import DOUBT, REFUSAL, Qsub
 from glideway.client.snapshot import Job, Node, Snapshot
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Resources
@@ -29,6 +36,18 @@ _GARBLED = (ValueError, KeyError, TypeError, AttributeError, msgspec.DecodeError
 class PbsFamily(CommandScheduler):
     # PBS's tasks must be rerunnable and cannot be held; Torque's get a number after ".log".
     has_arrays = False
+    vocabulary = """
+        t f x a v json tm ge B C E F H M Q R S T U W X u n
+        Jobs Job Job_Id Job_Name Job_Owner job_state Hold_Types queue project array max_run_subjobs
+        job_array_id Variable_List ctime qtime etime mtime stime obittime start_time comp_time
+        exit_status Resource_List select ncpus ngpus mem pmem vmem pvmem procs nodes nodect ppn gpus
+        walltime kw mw gw
+        Data timestamp pbs_version pbs_server Server server_state Active total_jobs query_other_jobs
+        job_history_enable keep_completed queue_type Execution Route enabled started hasnodes
+        default_chunk Qlist partition resources_default neednodes
+        Node name state ntype np properties status physmem power_state resources_available
+        resources_assigned free job-busy job-exclusive job-sharing offline down state-unknown
+    """
     environment: ClassVar = {"TZ": "UTC0"}
     unset_variables = submit_unset_variables = ("PBS_QSTAT_", "PBS_DPREFIX")
     submit_inherits = ("PBS_DEFAULT", "PBS_SERVER", "PBS_CONF_FILE")
@@ -57,10 +76,10 @@ class PbsFamily(CommandScheduler):
         """A snapshot without nodes, and the server's attributes."""
 
     @abstractmethod
-    def _read_queues(self) -> Queues: ...
+    def _read_queues(self) -> QueueAttributes: ...
 
     @abstractmethod
-    def _read_nodes(self, queues: Queues, jobs: list[Job]) -> list[Node]: ...
+    def _read_nodes(self, queues: QueueAttributes, jobs: list[Job]) -> list[Node]: ...
 
     def read(self, ended_since: float | None) -> Snapshot:
         with self._parsing("qstat"):

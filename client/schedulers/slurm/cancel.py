@@ -11,7 +11,7 @@ TASK_COLUMNS = ("JobID", "ArrayJobID", "ArrayTaskID", "State", "PriorityLong", "
 MAX_NAMED_CALLS = 10
 
 
-class Task(NamedTuple):
+class SqueueTask(NamedTuple):
     id: str  # the array's, until Slurm gives the task a record of its own
     origin: str
     number: int | None  # in its array
@@ -28,13 +28,15 @@ class Task(NamedTuple):
         return QueuedTask(self.address, self.name, waiting=self.pending, held=self.on_hold)
 
 
-def parse_task(fields: list[str]) -> Task:
+def parse_task(fields: list[str]) -> SqueueTask:
     job, array, number, state, priority, name = fields
     origin, index = (job, None) if number == "N/A" else (array, int(number))
-    return Task(job, origin, index, state == "PENDING", priority == "0", name)
+    return SqueueTask(job, origin, index, state == "PENDING", priority == "0", name)
 
 
-def choose(jobs: Sequence[Job], tasks: Iterable[Task], listed: set[str] | None) -> list[Task]:
+def choose(
+    jobs: Sequence[Job], tasks: Iterable[SqueueTask], listed: set[str] | None
+) -> list[SqueueTask]:
     """At most `count` tasks for each job, the highest numbers first, and only under its label.
 
     `listed` holds the ids of the reading. Any other task of an array was in its waiting row.
@@ -43,7 +45,7 @@ def choose(jobs: Sequence[Job], tasks: Iterable[Task], listed: set[str] | None) 
     for task in sorted(tasks, key=lambda task: task.number or 0, reverse=True):
         families[task.origin, task.name].append(task)
         by_id[task.origin, task.name, task.id].append(task)
-    chosen: dict[Task, None] = {}
+    chosen: dict[SqueueTask, None] = {}
     for job in jobs:
         members = by_id[job.origin, job.label, job.id]
         if job.state in (State.IDLE, State.HELD) and job.id.removesuffix("%") == job.array_id:
@@ -52,7 +54,7 @@ def choose(jobs: Sequence[Job], tasks: Iterable[Task], listed: set[str] | None) 
     return list(chosen)
 
 
-def _was_in_row(task: Task, listed: set[str] | None) -> bool:
+def _was_in_row(task: SqueueTask, listed: set[str] | None) -> bool:
     return task.id == task.origin or (task.pending if listed is None else task.id not in listed)
 
 
