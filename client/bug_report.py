@@ -1,12 +1,8 @@
-"""What `glideway doctor` ran and understood, and a copy of that without names for a bug report."""
+"""What `glideway doctor` ran and understood, and a copy without names for a bug report."""
 
-import ast
-import inspect
 import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
 
 from msgspec import Struct
 
@@ -21,11 +17,20 @@ _HEX = "[0-9a-fA-F]{1,4}"
 _IPV4 = r"\d{1,3}(?:\.\d{1,3}){3}"
 _IPV6 = rf"(?:{_HEX}:){{7}}{_HEX}|(?:{_HEX}:){{1,7}}:(?:{_HEX}(?::{_HEX}){{0,5}})?"
 _WORD = re.compile(rf"(?:{_IPV6})(?!\w|\.\d)|[^\W\d_]\w*(?:-\w+)*|{_IPV4}")
-_CALENDAR = "mon tue wed thu fri sat sun jan feb mar apr may jun jul aug sep oct nov dec"
+_CALENDAR = "Mon Tue Wed Thu Fri Sat Sun Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec"
+# How a command is run over ssh, and what the runner says when one fails.
+_GENERIC_WORDS = """
+    ssh sh env exec unset LC_ALL exited with code was ended by signal gave no answer within s
+    command_timeout could not be started such file or directory permission denied is it on the PATH
+"""
+_SUMMARY_WORDS = "in node nodes usable with CPU CPUs and GPU GPUs starts no jobs"
+# Units, the letters in a date, and the literals of JSON and XML.
 _HARMLESS = re.compile(r"[kmgtp]i?b?|t\d\d|z|utc0?|true|false|null|xml|version|encoding|utf-8")
 
 
 class Step(Struct):
+    """One command that the adapter ran, and how it went."""
+
     command: str
     seconds: float
     lines: int
@@ -33,6 +38,7 @@ class Step(Struct):
 
 
 def steps(transcript: list[Exchange]) -> list[Step]:
+    """Returns a summary of each command of a transcript."""
     return [
         Step(shlex.join(e.command), round(e.seconds, 2), len(e.output.splitlines()), e.problem)
         for e in transcript
@@ -40,6 +46,7 @@ def steps(transcript: list[Exchange]) -> list[Step]:
 
 
 def understood(snapshot: Snapshot) -> list[str]:
+    """Returns the snapshot's jobs, nodes and closed partitions as lines for an admin to check."""
     tasks: Counter[tuple[str, str]] = Counter()
     for job in snapshot.jobs:
         tasks[",".join(job.partitions), job.state] += job.count
@@ -53,17 +60,13 @@ def understood(snapshot: Snapshot) -> list[str]:
 
 
 def bug_report(reader: Reader, snapshot: Snapshot | None) -> str:
-    """Keeps numbers, punctuation and the words of the adapter's own source. Any other word may be
-    a name, and becomes `name1`, `name2` and so on, the same each time."""
-    known = _vocabulary(type(reader.scheduler)) | {*_CALENDAR.split(), *State}
-    aliases: dict[str, str] = {}
+    """Returns the commands that ran and their output, with every possible name replaced.
 
-    def alias(match: re.Match[str]) -> str:
-        word = match[0]
-        if word.lower() in known or _HARMLESS.fullmatch(word.lower()):
-            return word
-        return aliases.setdefault(word, f"name{len(aliases) + 1}")
-
+    Numbers, punctuation and the words of the adapter's `vocabulary` stay. Any other word may be a
+    name, and becomes `name1`, `name2` and so on, the same each time.
+    """
+    adapter = reader.scheduler
+    redactor = _Redactor(" ".join([adapter.vocabulary, *adapter.commands, *State, _GENERIC_WORDS]))
     lines = [f"# Glideway {VERSION} on {reader.scheduler_name}; names are replaced"]
     for each in reader.runner.transcript or []:
         parts = [
@@ -71,31 +74,35 @@ def bug_report(reader: Reader, snapshot: Snapshot | None) -> str:
             each.output[:MAX_SAVED_CHARACTERS],
             each.problem,
         ]
-        lines += [_WORD.sub(alias, part) for part in parts if part]
+        lines += [redactor.redact(part) for part in parts if part]
     if snapshot:
-        known |= {"in", "nodes", "usable", "with", "cpus", "and", "gpus", "starts", "no", "jobs"}
-        lines += ["\n# Understood", *(_WORD.sub(alias, line) for line in understood(snapshot))]
+        redactor.keep(_SUMMARY_WORDS)
+        lines += ["\n# Understood", *map(redactor.redact, understood(snapshot))]
     return "\n".join(lines) + "\n"
 
 
-def _vocabulary(adapter: type) -> set[str]:
-    """What it looks for in a scheduler's output."""
-    words: set[str] = set()
-    for cls in adapter.__mro__[:-2]:  # without ABC and object
-        file = Path(inspect.getfile(cls))
-        in_own_package = file.parent.name != "schedulers" and cls.__module__.startswith("glideway")
-        for source in file.parent.glob("*.py") if in_own_package else [file]:
-            text = " ".join(_constants_and_fields(ast.parse(source.read_bytes())))
-            words.update(_WORD.findall(text.lower()))
-    return words
+class _Redactor:
+    """Replaces addresses, and the words that it was not told to keep, with numbered aliases."""
 
+    def __init__(self, words: str) -> None:
+        self._exact = set(_CALENDAR.split())
+        self._any_case: set[str] = set()
+        self._aliases: dict[str, str] = {}
+        self.keep(words)
 
-def _constants_and_fields(module: ast.Module) -> Iterator[str]:
-    """Not docstrings or variables, whose words may well be someone's name."""
-    docstrings = {node.value for node in ast.walk(module) if isinstance(node, ast.Expr)}
-    for node in ast.walk(module):
-        match node:
-            case ast.Constant(value=str(text)) if node not in docstrings:
-                yield text
-            case ast.AnnAssign(target=ast.Name(id=field)):
-                yield from (field, field.replace("_", ""))  # the second for camelCase
+    def keep(self, words: str) -> None:
+        """A word in capitals is kept only in capitals: MAX is a column, but max may be a user."""
+        for word in _WORD.findall(words):
+            if word.isupper():
+                self._exact.add(word)
+            else:
+                self._any_case.add(word.lower())
+
+    def redact(self, text: str) -> str:
+        return _WORD.sub(self._replace, text)
+
+    def _replace(self, match: re.Match[str]) -> str:
+        word, lower = match[0], match[0].lower()
+        if word in self._exact or lower in self._any_case or _HARMLESS.fullmatch(lower):
+            return word
+        return self._aliases.setdefault(word, f"name{len(self._aliases) + 1}")
