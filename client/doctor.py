@@ -1,4 +1,4 @@
-"""Checks a site's set-up, and changes nothing."""
+"""The checks of `glideway doctor` for a site. They change nothing."""
 
 import asyncio
 import math
@@ -30,6 +30,7 @@ from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 
 
 def findings(settings: ClientSettings, save: Path | None = None) -> Iterator[Finding]:
+    """Runs each check that applies to the site. With `save`, it also writes a bug report there."""
     yield examine("site", lambda: _site(settings))
     yield examine("state folder", lambda: check_folder(settings.state_dir))
     if problem := schedulers.glidein_problem(settings):
@@ -55,6 +56,7 @@ def _site(settings: ClientSettings) -> str:
 
 
 def _reading(settings: ClientSettings, save: Path | None) -> Iterator[Finding]:
+    """Reads the queue once, and tells which commands ran and what the adapter made of them."""
     reader = Reader(settings)
     reader.runner.transcript = []
     report, snapshot = reader.read(time.time() - OVERLAP)
@@ -76,7 +78,9 @@ def _save(text: str, file: Path) -> str:
     try:
         file.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise ConfigError(f"cannot write {file}: {error.strerror}") from None
+        raise ConfigError(
+            f"cannot write {file}: {error.strerror}; give --save another path"
+        ) from None
     return f"saved in {file}; read it before you share it"
 
 
@@ -113,12 +117,12 @@ def _server_finding(settings: ClientSettings, url: str) -> Finding:
 
 
 async def _server(settings: ClientSettings, url: str) -> str:
-    uplink = RpcClient(replace(settings, server=url))
-    await uplink.connect()
-    summary = f"{url} answers by {uplink.link_name}" + (" as a standby" if uplink.standby else "")
-    uplink.close()
+    rpc = RpcClient(replace(settings, server=url))
+    await rpc.connect()
+    summary = f"{url} answers by {rpc.link_name}" + (" as a standby" if rpc.standby else "")
+    rpc.close()
     if Endpoint.read(settings, url).exposes_token:
         raise Advice(f"{summary}, but the token travels unencrypted; use a wss:// URL")
-    if (offset := abs(uplink.clock_offset)) >= CLOCK_TOLERANCE:
+    if (offset := abs(rpc.clock_offset)) >= CLOCK_TOLERANCE:
         raise Advice(f"{summary}, but the clocks differ by {format_duration(offset)}; check NTP")
     return summary

@@ -1,4 +1,7 @@
-"""What an adapter reads from a batch system. All times are seconds since 1970."""
+"""`Snapshot` and its parts: what an adapter reads from a batch system.
+
+All times are seconds since 1970, and 0 stands for a time that is unknown or has not come.
+"""
 
 from enum import StrEnum
 
@@ -9,43 +12,51 @@ from glideway.common.messages.report import Resources
 
 
 class State(StrEnum):
-    RUNNING = "running"  # holds resources now
-    IDLE = "idle"  # waits for the cluster
-    HELD = "held"  # waits for a reason of its own
+    """A job's state, in terms that fit every batch system."""
+
+    RUNNING = "running"  # it holds resources
+    IDLE = "idle"  # it would start if the cluster had room
+    HELD = "held"  # it waits for something else, such as a hold or a dependency, or is suspended
     ENDED = "ended"
-    UNKNOWN = "unknown"  # in the queue, in a state that we cannot place
+    UNKNOWN = "unknown"  # it is in the queue, in a state that the adapter does not know
 
 
 class Job(Struct, kw_only=True, gc=False):
-    """One job, or `count` equal tasks of an array. The resources are those of one task."""
+    """One job, or `count` equal tasks of an array. The resources are those of one task.
+
+    Only `id`, `state` and `partitions` are required. To run glideins, an adapter must also set
+    `own`, `label` and `started_at`.
+    """
 
     id: str  # differs from that of every other Job in the snapshot
     state: State
-    partitions: tuple[str, ...]
+    partitions: tuple[str, ...]  # where it runs, or all of those in which it may start
     count: int = 1
-    array_id: str = ""  # where tasks change their `id` as they start: what they share for life
+    array_id: str = ""  # the id that an array's tasks share, even if their `id` changes
     cpus: int = 1
     memory_mb: int = 0
     gpus: int = 0
     submitted_at: float = 0
-    eligible_at: float = 0  # when an idle job last began to wait for the cluster
-    started_at: float = 0  # of a job that is on a node now, even suspended, or that ran and ended
+    eligible_at: float = 0  # when an idle job last became free to start, such as after a hold
+    started_at: float = 0  # only if it is on a node, even suspended, or if it ran and ended
     ended_at: float = 0
     succeeded: bool = False  # ended by itself, with exit code 0
     walltime: int = 0  # the seconds that it asked for; 0 if unknown or unlimited
-    tool_text: str = ""  # of an ended job: the value of the site's `tool_attribute`, if it has one
+    tool_text: str = ""  # for an ended job, the value of the attribute that `tool_attribute` names
     own: bool = False  # belongs to the account that runs this client
-    uid: int | None = None  # of its user, where job monitoring needs it; never reported
-    label: str = ""  # of own jobs only: the name or attribute that carries a glidein's tag
+    uid: int | None = None  # its user's, for job monitoring; it never leaves the site
+    label: str = ""  # for an own job, the name or attribute in which `submit` puts `Launch.tag`
 
     @property
     def origin(self) -> str:
-        """Stays the same from submission to end."""
+        """The id that stays the same from the job's submission to its end."""
         return self.array_id or self.id
 
 
 class NodeUsage(Struct, kw_only=True, gc=False):
-    claimed: bool
+    """What a node has, what its jobs reserved and what they use, for machine reports."""
+
+    claimed: bool  # some job holds a part of it
     total: Amounts
     reserved: Amounts
     used: Amounts  # as measured
@@ -57,19 +68,22 @@ class Node(Struct, kw_only=True, gc=False):
     name: str
     partitions: tuple[str, ...]
     total: Resources
-    unused: Resources
+    unused: Resources  # what no job holds, even if the node is not usable
     usable: bool  # up, and neither draining nor reserved
     usage: NodeUsage | None = None  # only from `read_in_detail`
 
 
 class Snapshot(Struct, kw_only=True):
-    time: float  # by the scheduler's clock where it gives one
-    jobs: list[Job]  # with those that ended lately
+    """The queue and the nodes at one moment, as `Scheduler.read` returns them."""
+
+    time: float  # when it was read, by the scheduler's clock if that can be had
+    jobs: list[Job]  # all that are in the queue, and those that ended recently
     nodes: list[Node] | None  # None if they could not be read
-    partitions: dict[str, bool] = {}  # whether each starts jobs; unlisted ones do
+    partitions: dict[str, bool] = {}  # whether each starts jobs; one that is not listed does
     all_users: bool = True  # False where the scheduler hides other users' jobs
     notes: list[str] = []  # what is missing from this reading, and why
 
     def partition_names(self) -> set[str]:
+        """Returns every partition that is listed, or that a job or a node names."""
         groups = {job.partitions for job in self.jobs} | {n.partitions for n in self.nodes or []}
         return set(self.partitions).union(*groups)

@@ -1,4 +1,9 @@
-"""The adapters for batch systems. A built-in one is a package here and a line in plugins.py."""
+"""The adapters for batch systems, and the choice of a site's adapter.
+
+`base.Scheduler` is the interface, and `command.CommandScheduler` implements most of it for batch
+systems that are driven by commands. A built-in adapter is a package here and a line in
+client/plugins.py.
+"""
 
 from glideway.client.plugins import SCHEDULERS
 from glideway.client.schedulers.base import Scheduler
@@ -11,7 +16,7 @@ _GLIDEIN_METHODS = ("render", "submit", "cancel_pending", "remove")
 
 
 def resolve(name: str) -> str:
-    """Returns the scheduler that the setting `scheduler` stands for on this machine."""
+    """Returns the scheduler's name, or for "auto" that of the first one that is installed."""
     if name != "auto":
         return name
     return next(name for name in SCHEDULERS.built_in if SCHEDULERS.load(name).installed())

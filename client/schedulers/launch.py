@@ -1,4 +1,4 @@
-"""One submission of equal glideins, as an adapter gets it."""
+"""`Launch`, what an adapter is asked to submit."""
 
 import math
 import string
@@ -12,28 +12,37 @@ from glideway.common.messages.glideins import Shape
 
 @dataclass(frozen=True)
 class Launch:
-    tag: str  # letters, digits and dots; it must come back as each job's `label`
-    kind: Kind
+    """One submission of `count` equal glideins."""
+
+    tag: str  # letters, digits and dots; `read` must return it as each job's `label`
+    kind: Kind  # the site's settings for these glideins, such as `submit_arguments`
     queue: str  # empty for the scheduler's default
-    shape: Shape
-    count: int
-    body: str  # bash, without a `#!` line or directives
-    log_dir: Path  # each glidein's output goes to <log_dir>/<tag>.<any unique text>.log
-    inputs: tuple[Path, ...] = ()  # where nodes share no files: to put in the working folder
+    shape: Shape  # the CPUs, memory, disk, GPUs and walltime of one glidein
+    count: int  # always 1 for an adapter without `has_arrays`
+    body: str  # the script, in bash, without a `#!` line or directives
+    log_dir: Path  # each glidein's output must go to <log_dir>/<tag>.<any unique text>.log
+    inputs: tuple[Path, ...] = ()  # without `shares_files`: files to copy to the job's folder
 
     @property
     def memory_mb(self) -> int:
-        """To ask of the scheduler: the jobs' memory and, where limits allow, the worker's own."""
+        """The memory to ask of the scheduler, for one glidein.
+
+        It is the shape's memory plus a margin for the worker itself, as far as the kind's limits
+        allow.
+        """
         sizing = self.kind.sizing
         most = min(sizing.largest.memory_mb, self.shape.cpus * sizing.memory_per_core or math.inf)
         padded = math.ceil(self.shape.memory_mb * self.kind.memory_margin)
         return max(self.shape.memory_mb, int(min(padded, most)))
 
     def directives(self, for_size: Sequence[str]) -> list[str]:
-        """The adapter's templates for the size, or the site's instead; then the site's lines.
+        """Returns the script's directives: those for the size, and then the site's own.
 
-        A template that names {gpus} is left out for a glidein without any, one with
-        {if_no_gpus} for a glidein with some, and one with {if_multicore} for a single CPU.
+        `for_size` holds the adapter's templates, such as "#SBATCH --mem={memory_mb}M". A site's
+        `size_directives` replace them. `_placeholders` lists what a template may name.
+
+        A template with {gpus} is left out for a glidein without GPUs, one with {if_no_gpus} for a
+        glidein with GPUs, and one with {if_multicore} for a glidein with a single CPU.
         """
         templates = for_size if self.kind.size_directives is None else self.kind.size_directives
         values = self._placeholders()

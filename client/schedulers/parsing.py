@@ -1,4 +1,4 @@
-"""What the adapters share when they read a queue."""
+"""Helpers for an adapter's `read`: bad output, optional parts, and throttled arrays."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,10 +13,13 @@ from glideway.common.errors import SchedulerError
 def parsing(
     product: str, program: str, garbled: tuple[type[Exception], ...] = (ValueError,)
 ) -> Iterator[None]:
-    """Turns trouble with a command's output into an error that quotes none of it."""
+    """Turns the `garbled` exceptions of a parser into a SchedulerError that names `program`.
+
+    The error quotes none of the output, which may hold users' text and must not leave the site.
+    """
     try:
         yield
-    except garbled:  # the exception may quote what a user wrote
+    except garbled:
         raise SchedulerError(
             f"{program} printed output that is cut off or not in the form asked for; "
             f"check that it is from {product} and that no wrapper changes its output"
@@ -25,7 +28,10 @@ def parsing(
 
 @contextlib.contextmanager
 def noting(notes: list[str], consequence: str) -> Iterator[None]:
-    """Around a part that a reading can do without: its failure becomes a note."""
+    """Turns a SchedulerError into a note, for a part that a snapshot can do without.
+
+    `consequence` says what the site loses, such as "capacity is unknown".
+    """
     try:
         yield
     except SchedulerError as error:
@@ -33,9 +39,10 @@ def noting(notes: list[str], consequence: str) -> Iterator[None]:
 
 
 def apply_throttle(job: Job, room: int) -> list[Job]:
-    """Leaves `room` of an array's waiting tasks idle, and holds the others.
+    """Leaves `room` of an array's waiting tasks idle, and marks the others as held.
 
-    Where that splits the job, returns the held part, whose id is the job's and a "%".
+    It changes `job`. If the job has to be split, it returns the held part as a new Job, whose id is
+    the job's with "%" added.
     """
     if room <= 0:
         job.state = State.HELD

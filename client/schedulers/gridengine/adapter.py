@@ -1,4 +1,4 @@
-"""Grid Engine and its forks, through their commands."""
+"""The adapter for Grid Engine and its forks: its settings, which commands it runs, and when."""
 
 import contextlib
 import os
@@ -62,6 +62,8 @@ def _gridengine_name(value: object) -> str:
 
 @dataclass(frozen=True)
 class GridEngineSettings:
+    """The table [gridengine] of a site's settings."""
+
     parallel_environment: Annotated[str, _gridengine_name] = "smp"
     memory_resource: Annotated[str, _gridengine_name] = "h_vmem"
     gpu_resource: Annotated[str, _gridengine_name] = "gpu"
@@ -73,6 +75,8 @@ class GridEngineSettings:
 
 
 class GridEngine(CommandScheduler):
+    """Reads with qstat, qconf, qhost and qacct. Runs glideins with qsub, qhold, qrls and qdel."""
+
     settings_class = GridEngineSettings
     options: GridEngineSettings
     commands = ("qstat", "qconf", "qhost", "qacct", "qsub", "qhold", "qrls", "qdel")
@@ -103,7 +107,7 @@ class GridEngine(CommandScheduler):
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         super().__init__(settings, runner)
-        self._complexes = self.options.complexes()  # until a reading tells
+        self._complexes = self.options.complexes()  # until `read` has run qconf
         self._eligible: dict[str, float] = {}
         self._qacct_selects_by_end = True
         self._qacct_rests_until = 0.0
@@ -201,7 +205,7 @@ class GridEngine(CommandScheduler):
         return True  # "h" also stands for a dependency, which may be met at any moment
 
     def delete(self, tasks: Sequence[QueuedTask], *, only_waiting: bool) -> None:
-        """If qdel fails, the queue shows whether that was only about tasks that are gone."""
+        """Runs qdel. If that fails, a new listing shows whether any of the tasks is left."""
         ids = [task.id for task in tasks]
         if failure := try_each(self.run, self.with_ids(self.delete_command, ids)):
             left = self._own_tasks({each.partition(".")[0] for each in ids})
@@ -215,7 +219,7 @@ class GridEngine(CommandScheduler):
             return by_task(row for row in rows if row.owner == user and row.number in numbers)
 
     def _hold_until_begin_time(self, jobs: list[Job]) -> None:
-        """Such a job shows as plain `qw`."""
+        """Marks jobs with a future start time (`qsub -a`) as held. qstat shows them as `qw`."""
         if idle := [job for job in jobs if job.state is State.IDLE]:
             early = {row.number for row in self._list("*", "ha").rows}
             for job in idle:
@@ -224,13 +228,15 @@ class GridEngine(CommandScheduler):
     def _read_details(
         self, jobs: list[Job], since: float | None, notes: list[str]
     ) -> dict[str, JobDetails]:
-        """The list lacks the throttles of arrays, and when the jobs that run were submitted."""
+        """Reads what the listing lacks: arrays' throttles, and running jobs' submission times."""
         arrays = [job for job in jobs if job.array_id and job.state is State.IDLE]
         arrays.sort(key=lambda job: -job.count)
         started = [job for job in jobs if since is not None and job.started_at > max(since, 0)]
         numbers = list(dict.fromkeys(job.origin for job in arrays + started))
         if len(numbers) > MAX_DETAILED_JOBS:
-            notes.append(f"throttles and waits are read for {MAX_DETAILED_JOBS} jobs, not for all")
+            notes.append(
+                f"array throttles and waiting times are known for only {MAX_DETAILED_JOBS} jobs"
+            )
         if not numbers:
             return {}
         output = self.run("qstat", "-xml", "-j", ",".join(numbers[:MAX_DETAILED_JOBS]))
@@ -239,7 +245,10 @@ class GridEngine(CommandScheduler):
 
     def _read_finished(self, since: float, present: set[str], notes: list[str]) -> list[Job]:
         if time.monotonic() < self._qacct_rests_until:
-            notes.append("finished jobs are unknown: qacct was too slow; rotate its file")
+            notes.append(
+                "finished jobs are unknown: qacct was too slow; "
+                "ask the cluster's admin to rotate the accounting file"
+            )
             return []
         try:
             with _parsing("qacct"):
@@ -253,7 +262,10 @@ class GridEngine(CommandScheduler):
         return [job for job in jobs if job.ended_at >= since and job.id not in present]
 
     def _qacct(self, since: float) -> str:
-        """Not every fork has -E, with which -b means the end."""
+        """Returns the accounting records of jobs that may have ended since then.
+
+        With -E, the option -b selects by end time. Forks that lack -E select by start time.
+        """
         if self._qacct_selects_by_end:
             try:
                 return self.run("qacct", "-j", "-b", _stamp(since), "-E", "-m")
@@ -275,7 +287,10 @@ def _stamp(moment: float) -> str:
 
 
 def _refuse_default_filters(user: str) -> None:
-    """No option undoes these, and a glidein that they hid would be submitted again."""
+    """Raises SchedulerError if a defaults file makes qstat hide some jobs.
+
+    No option undoes such a filter, and a glidein that it hid would be submitted again.
+    """
     cell = Path(os.environ.get("SGE_ROOT", "/"), os.environ.get("SGE_CELL", "default"))
     for file in (cell / "common/sge_qstat", Path(f"~{user}/.sge_qstat")):
         with contextlib.suppress(OSError, RuntimeError):  # no such file, or no home

@@ -1,4 +1,4 @@
-"""Finds our glideins task by task, to hold or delete them."""
+"""Finds the single tasks behind a snapshot's jobs, so that they can be held and deleted."""
 
 from collections.abc import Iterable
 from itertools import chain

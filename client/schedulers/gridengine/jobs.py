@@ -18,7 +18,7 @@ from glideway.client.snapshot import Job, State
 
 
 def to_jobs(listing: QstatListing, complexes: Complexes, user: str) -> list[Job]:
-    """A parallel job has a row in each queue instance, or even for each slot."""
+    """Returns the listing's jobs. The rows of a parallel job, one per queue or slot, become one."""
     queues = tuple(dict.fromkeys(instance.queue for instance in listing.instances))
     by_id = defaultdict(list)
     for row in listing.rows:
@@ -42,9 +42,10 @@ def with_details(jobs: list[Job], details: Mapping[str, JobDetails]) -> Iterator
 def date_eligibility(
     jobs: Iterable[Job], known: Mapping[str, float], now: float
 ) -> dict[str, float]:
-    """Grid Engine keeps no time of release, so the last reading that saw a job held stands in.
+    """Sets each job's `eligible_at`, and returns the times to pass as `known` next time.
 
-    Sets `eligible_at`, and returns what the next reading needs to know.
+    Grid Engine does not record when a hold was released, so we use the time of the last snapshot in
+    which the job was held.
     """
     since: dict[State, dict[str, float]] = defaultdict(dict)
     for job in jobs:
@@ -87,6 +88,6 @@ def _state(row: QstatRow) -> State:
 
 @functools.lru_cache(maxsize=1024)
 def _matching(wanted: tuple[str, ...], queues: tuple[str, ...]) -> tuple[str, ...]:
-    """A job that names no queue waits for all of them."""
+    """Returns the queues that match a job's `-q` patterns. Without any, all queues match."""
     patterns = [part for each in wanted or ["*"] for part in each.partition("@")[0].split("|")]
     return tuple(queue for queue in queues if any(fnmatchcase(queue, p or "*") for p in patterns))

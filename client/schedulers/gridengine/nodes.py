@@ -14,10 +14,11 @@ from glideway.client.snapshot import Node
 from glideway.common.messages.report import Resources
 
 HOST_VALUES = ("slots", "num_proc", "mem_total")
-_BUSY = set("aAS")  # load alarms, and giving way to another queue: these pass by themselves
+_BUSY = set("aAS")  # load alarms and suspension for another queue, which end by themselves
 
 
 def open_queues(instances: Iterable[QueueInstance]) -> dict[str, bool]:
+    """Returns whether each queue starts jobs: it does if any instance is up or only busy."""
     is_open: dict[str, bool] = defaultdict(bool)
     for instance in instances:
         is_open[instance.queue] |= _BUSY.issuperset(instance.state)
@@ -25,7 +26,10 @@ def open_queues(instances: Iterable[QueueInstance]) -> dict[str, bool]:
 
 
 def may_hide_slot_limits(instances: Iterable[QueueInstance]) -> bool:
-    """qstat shows only the tightest limit, which can be a queue's on a host that has several."""
+    """Returns whether some host has several queues, so that qhost must be asked for its slots.
+
+    qstat shows only the tightest limit, which may then be a queue's and not the host's.
+    """
     queues_on = Counter(instance.host for instance in instances)
     return any(count > 1 for count in queues_on.values())
 
@@ -33,6 +37,7 @@ def may_hide_slot_limits(instances: Iterable[QueueInstance]) -> bool:
 def to_nodes(
     listing: QstatListing, complexes: Complexes, slot_limits: Mapping[str, float] = {}
 ) -> list[Node]:
+    """Returns a node for each host. `slot_limits` come from qhost, by host."""
     by_host = defaultdict(list)
     for instance in listing.instances:
         by_host[instance.host].append(instance)
@@ -44,7 +49,7 @@ def to_nodes(
 
 
 def _taken(listing: QstatListing, resource: Complex) -> dict[str, float]:
-    """By host. What is counted once a job is put on the first of its hosts."""
+    """Returns what jobs hold of a resource, by host. A per-job amount counts on the first host."""
     taken: dict[str, float] = defaultdict(float)
     met: Counter[tuple[str, str]] = Counter()
     for row in listing.rows:
@@ -79,7 +84,7 @@ def _to_node(
 
 
 def _slots(instances: list[QueueInstance], limit: float | None) -> tuple[int, int]:
-    """The total, and the unused ones. Queues on one host mostly share the same processors."""
+    """Returns a host's total and unused slots. Its queues usually share the same processors."""
     used, sizes = sum(each.used for each in instances), [each.slots for each in instances]
     if limit is None:
         left = _left(instances, "slots", ("hc",))
@@ -94,7 +99,7 @@ def _slots(instances: list[QueueInstance], limit: float | None) -> tuple[int, in
 def _left(
     instances: list[QueueInstance], name: str, sources: tuple[str, ...] = ("hc", "qc")
 ) -> float | None:
-    """What remains of a consumable of the host, or else of one of its queues."""
+    """Returns what is left of a consumable resource on the host, or in one of its queues."""
     values = [each.values[name] for each in instances if name in each.values]
     return max((amount for source, amount in values if source in sources), default=None)
 

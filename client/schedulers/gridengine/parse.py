@@ -1,4 +1,4 @@
-"""Grid Engine's notations for tasks, times and resources. Bad text raises ValueError."""
+"""Parses the output of qconf, qstat, qhost and qacct. Bad text raises ValueError."""
 
 import functools
 import io
@@ -26,7 +26,7 @@ MEGABYTE = 1024**2
 
 
 def parse_tasks(text: str) -> list[range]:
-    """From a list such as "1-40:3,50"."""
+    """Returns the task numbers in a list such as "1-40:3,50"."""
     ranges = []
     for part in text.split(","):
         match = re.fullmatch(r"(\d{1,10})(?:-(\d{1,10})(?::([1-9]\d*))?)?", part)
@@ -38,7 +38,7 @@ def parse_tasks(text: str) -> list[range]:
 
 @functools.lru_cache(maxsize=1024)
 def parse_time(text: str) -> float:
-    """Every command runs with TZ set to UTC. Of the forks, each has its own form for qacct."""
+    """Returns the seconds since 1970 of a date in UTC, in the form of qstat or any fork's qacct."""
     if text[:4].isdecimal():
         return datetime.fromisoformat(text).replace(tzinfo=UTC).timestamp()
     for form in _TIME_FORMS:
@@ -50,12 +50,13 @@ def parse_time(text: str) -> float:
 
 
 def parse_amount(text: str) -> float:
-    """Users write these, so what is no number, such as "INFINITY", is 0 and no error."""
+    """Returns the value of "2G" or "1.5". Users write these, so other text is 0, not an error."""
     match = _AMOUNT.match(text)
     return float(match[1]) * _FACTORS[match[2]] if match else 0
 
 
 def parse_seconds(text: str) -> int:
+    """Returns the seconds in "[[hours:]minutes:]seconds"."""
     parts = reversed(text.split(":")[-3:])
     return int(sum(parse_amount(part) * 60**place for place, part in enumerate(parts)))
 
@@ -69,27 +70,31 @@ def parse_complexes(table: str) -> dict[str, list[str]]:
 
 
 class Complex(NamedTuple):
-    """A resource, as the site defined it."""
+    """A resource as the site has defined it. Grid Engine calls that a complex."""
 
     name: str
     per: str  # what a request is multiplied by: "slot", "host" or "job"
     default: float = 0
 
     def amount(self, requests: Mapping[str, str], slots: int, hosts: int) -> float:
+        """Returns how much of the resource a job holds, over all its slots and hosts."""
         each = parse_amount(requests[self.name]) if self.name in requests else self.default
         return each * {"slot": slots, "host": hosts, "job": 1}[self.per]
 
 
 class Complexes(NamedTuple):
+    """The two resources that stand for memory and GPUs at this site."""
+
     memory: Complex
     gpus: Complex
 
     @classmethod
     def assumed(cls, memory: str, gpus: str) -> "Complexes":
+        """Returns the usual definitions: memory is counted per slot, and GPUs per job."""
         return cls(Complex(memory, "slot"), Complex(gpus, "job"))
 
     def as_defined(self, table: str) -> "Complexes":
-        """With what `qconf -sc` says of those that are consumable."""
+        """Returns the definitions in the output of `qconf -sc`, for those that are consumable."""
         rows = parse_complexes(table)
 
         def defined(assumed: Complex) -> Complex:
@@ -100,6 +105,7 @@ class Complexes(NamedTuple):
         return Complexes(defined(self.memory), defined(self.gpus))
 
     def size(self, requests: Mapping[str, str], slots: int, hosts: int = 1) -> Resources:
+        """Returns the size of a job with these `-l` requests."""
         memory, gpus = (each.amount(requests, slots, hosts) for each in self)
         return Resources(slots, round(memory / MEGABYTE), round(gpus))
 
@@ -109,7 +115,7 @@ _DETAIL = re.compile(r"<JB_(job_number|submission_time|ja_task_concurrency)>(\d+
 
 
 class QstatRow(Struct, gc=False):
-    """Some waiting tasks of a job, or the slots that one task holds in one queue instance."""
+    """One row of qstat: a job's waiting tasks, or one task's slots in one queue instance."""
 
     number: str
     tasks: str  # empty outside arrays
@@ -118,7 +124,7 @@ class QstatRow(Struct, gc=False):
     state: str
     instance: str  # queue@host; empty while it waits
     slots: int
-    parallel_slots: int  # over all hosts: those granted, or the fewest that it would take; or 0
+    parallel_slots: int  # granted on all hosts, or else the fewest asked for; 0 if not parallel
     submitted_at: float
     started_at: float
     requests: dict[str, str]
@@ -146,16 +152,21 @@ class QueueInstance(NamedTuple):
 
 
 class QstatListing(NamedTuple):
+    """The jobs and queue instances in the output of `qstat -xml`."""
+
     rows: list[QstatRow]
     instances: list[QueueInstance]
 
 
 class JobDetails(NamedTuple):
+    """What only `qstat -j` tells of a job."""
+
     submitted_at: float = 0
     throttle: int = 0
 
 
 def parse_listing(output: str) -> QstatListing:
+    """Reads the output of `qstat -xml`."""
     listing, instance = QstatListing([], []), ""
     seen: Counter[str] = Counter()
     for element in _elements(output):
@@ -176,7 +187,11 @@ def parse_listing(output: str) -> QstatListing:
 
 
 def parse_details(output: str) -> dict[str, JobDetails]:
-    """From `qstat -xml -j`, which is not always well-formed. Users' text holds no "<" there."""
+    """Returns the details by job number, from `qstat -xml -j`.
+
+    That output is not always well-formed XML, so it is searched as text. This is safe because
+    users' text in it holds no "<".
+    """
     if not output.rstrip().endswith(("</detailed_job_info>", "</unknown_jobs>")):
         raise ValueError("the output is cut off")
     details: dict[str, JobDetails] = {}
@@ -193,7 +208,7 @@ def parse_details(output: str) -> dict[str, JobDetails]:
 
 
 def parse_slot_limits(output: str) -> dict[str, float]:
-    """The hosts' `slots` consumables, from `qhost -xml -q -F slots`: what is left, and in use."""
+    """Returns each host's limit on slots, from `qhost -xml -q -F slots`."""
     limits = {}
     for host in (element for element in _elements(output) if element.tag == "host"):
         if left := host.findtext("resourcevalue[@name='slots'][@dominance='hc']"):
@@ -253,7 +268,7 @@ _NEEDED |= {"taskid", "slots", "failed", "exit_status"}
 
 
 def parse_finished(output: str, complexes: Complexes, user: str, tool: str | None) -> list[Job]:
-    """Of a job that ran several times, the last run."""
+    """Returns the jobs in the output of `qacct -j`. Of several runs, the last one counts."""
     if not output.endswith("\n"):
         raise ValueError("the output is cut off")
     ran = (record for record in _records(output) if _is_a_run(record))
@@ -273,7 +288,7 @@ def _records(output: str) -> Iterator[dict[str, str]]:
 
 
 def _is_a_run(record: dict[str, str]) -> bool:
-    """Not the closing summary, a failed start or a part of a parallel job."""
+    """Whether it is a job's run, and not the summary, a failed start or part of a parallel job."""
     if "qname" not in record:
         return False
     if not record.keys() >= _NEEDED:

@@ -1,4 +1,4 @@
-"""What qsub is given, and what its answers mean."""
+"""Builds the qsub command and the job script, and reads qsub's answers."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 from glideway.common.runner import CommandError
 
-_HEAD = ("#!/bin/bash", "#$ -wd /tmp", "#$ -notify")  # a signal that can be caught, before SIGKILL
+_HEAD = ("#!/bin/bash", "#$ -wd /tmp", "#$ -notify")  # -notify sends a warning before SIGKILL
 # No later option undoes these: they add jobs, hide options from us, or queue nothing.
 _FORBIDDEN = re.compile(r"(?<!\S)(-t|-@|-C|-verify|-help|--|-w\s+[vp])(?!\S)")
 _VALUES_TAKEN = {  # every other option takes one
@@ -20,7 +20,7 @@ _VALUES_TAKEN = {  # every other option takes one
     "-mods": 3,
 }
 JOB_ID = re.compile(r"^(?:Your job(?:-array)? )?(\d+)(?:\.[\d:-]+)?(?: \(.*)?$", re.MULTILINE)
-# "Unable to run job" alone is not enough: a lost reply begins the same.
+# "Unable to run job" alone is not enough: qsub also says that when it loses the reply.
 _REFUSAL = re.compile(
     r"job (was )?rejected|unknown resource|no suitable queues|denied:|invalid option"
     r"|unknown option|only \d+ jobs are allowed|unable to read script file",
@@ -29,15 +29,16 @@ _REFUSAL = re.compile(
 
 
 def script(launch: Launch, parallel_environment: str, complexes: Complexes) -> str:
+    """Returns the job script. Raises RejectedError for a directive that would lose glideins."""
     directives = launch.directives(_size_directives(launch, parallel_environment, complexes))
-    text = "\n".join([*_HEAD, *directives, "unset LC_ALL", launch.body])  # LC_ALL was for qsub
+    text = "\n".join([*_HEAD, *directives, "unset LC_ALL", launch.body])  # set for qsub only
     for line in re.findall(r"^#\$(.*)", text, re.MULTILINE):  # qsub heeds them anywhere
         _check(re.sub("[\"']", "", line), "directives")
     return text
 
 
 def command(launch: Launch) -> list[str]:
-    """Options beat directives, and later options beat earlier ones."""
+    """Returns the qsub command. Our options come last, so they override the site's."""
     arguments = launch.kind.submit_arguments
     _check(" ".join(arguments), "submit_arguments")
     _check_for_a_script(arguments)
@@ -52,6 +53,7 @@ def command(launch: Launch) -> list[str]:
 
 
 def is_refusal(error: CommandError) -> bool:
+    """Returns whether qsub exited with a known refusal and printed no job id."""
     failed = error.code is not None and not JOB_ID.search(error.stdout)
     return failed and bool(_REFUSAL.search(error.stderr))
 
@@ -70,16 +72,23 @@ def _size_directives(launch: Launch, parallel_environment: str, complexes: Compl
 
 def _check(options: str, setting: str) -> None:
     if found := _FORBIDDEN.search(options):
-        raise RejectedError(f"with {found[0]!r}, glideins cannot be counted; mend `{setting}`")
+        raise RejectedError(
+            f"Glideway cannot keep track of glideins that are submitted with {found[0]!r}; "
+            f"remove it from `{setting}`"
+        )
 
 
 def _check_for_a_script(arguments: list[str]) -> None:
+    """Refuses a word that is no option's value, since qsub would take it for the script."""
     expected = 0
     for word in arguments:
         if re.match("-[A-Za-z]", word):
             expected = _VALUES_TAKEN.get(word, 1)
         elif (expected := expected - 1) < 0:
-            raise RejectedError(f"qsub would run {word!r} of `submit_arguments`; remove it")
+            raise RejectedError(
+                f"qsub would run {word!r} in place of the glidein's script; "
+                "remove it from `submit_arguments`"
+            )
 
 
 def _log_pattern(launch: Launch) -> str:

@@ -1,4 +1,4 @@
-"""IBM Spectrum LSF 10.1, through its commands."""
+"""The adapter for IBM Spectrum LSF 10.1: which commands it runs, and when."""
 
 import re
 import time
@@ -38,7 +38,7 @@ from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError
 
-_NO_JOBS = re.compile(r"\s*No (unfinished )?job found\s*")  # beside an error, it proves nothing
+_NO_JOBS = re.compile(r"\s*No (unfinished )?job found\s*")  # must be all that bjobs said
 _NO_GROUPS = re.compile(r"no (user/)?host group", re.IGNORECASE)
 
 
@@ -46,6 +46,8 @@ _parsing = partial(parsing, "LSF 10.1")
 
 
 class Lsf(CommandScheduler):
+    """Reads with bjobs, bhosts and others. Runs glideins with bsub, bstop, bresume and bkill."""
+
     commands = (
         *("bjobs", "bparams", "badmin", "bhosts", "bqueues", "bmgroup", "lshosts", "lsload"),
         *("bsub", "bstop", "bresume", "bkill"),
@@ -100,7 +102,10 @@ class Lsf(CommandScheduler):
             notes.append(f"LSF hides {what} (SECURE_JOB_INFO_LEVEL={level})")
         kept = parameters.get("CLEAN_PERIOD", "")
         if ended_since is not None and kept.isdecimal() and float(kept) < now - ended_since:
-            notes.append("`submitted` may miss short jobs: LSF forgot them (CLEAN_PERIOD)")
+            notes.append(
+                "`submitted` may miss short jobs: LSF forgets ended jobs after "
+                "CLEAN_PERIOD, and the previous reading is older"
+            )
         all_users = users == "all" and not hidden
         snapshot = Snapshot(time=now, jobs=jobs, nodes=None, all_users=all_users, notes=notes)
         with noting(notes, "capacity is unknown"):
@@ -117,7 +122,7 @@ class Lsf(CommandScheduler):
         return submit.is_refusal(error)
 
     def list_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
-        """Only a job in PSUSP cannot start."""
+        """Lists our jobs. Only one in the state PSUSP counts as held, since it cannot start."""
         rows = self._list(("jobid", "jobindex", "stat", "user", "job_name"), self.account.name)
         with _parsing("bjobs"):
             return [
@@ -131,7 +136,7 @@ class Lsf(CommandScheduler):
         return try_each(self.run, self.with_ids(self.hold_command, ids), self.gone_pattern)
 
     def tidy_up(self, snapshot: Snapshot, log_dir: Path) -> None:
-        """Resumes again, since a slow bstop may land after its bresume."""
+        """Resumes glideins that we left suspended: a slow bstop may act after its bresume."""
         touched = [job for job in ours(snapshot.jobs) if job.id in self._stopped]
         suspended = [job.id for job in touched if job.state is State.HELD and job.started_at]
         self.release(suspended)

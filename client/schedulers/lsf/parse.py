@@ -1,4 +1,4 @@
-"""LSF's notations for records, dates and amounts. Bad text raises ValueError."""
+"""Turns the output of LSF's commands into jobs and nodes. Bad text raises ValueError."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ class _JsonReply(msgspec.Struct, Generic[Record], rename=str.upper):
 
 
 def parse_records(output: str, record: type[Record]) -> list[Record]:
-    """The output of `-json`. Lines such as "LSF is down. Please wait ..." may come first."""
+    """Returns the records of `-json` output. Lines like "LSF is down" may come before it."""
     document = output[output.index("{") :]
     try:
         listing = msgspec.json.decode(document, type=_JsonReply[record])  # type: ignore[valid-type]
@@ -45,7 +45,7 @@ def parse_records(output: str, record: type[Record]) -> list[Record]:
 
 
 def parse_settings(output: str) -> dict[str, str]:
-    """The NAME = VALUE lines of `bparams -a` and `badmin showconf`."""
+    """Returns the NAME = VALUE lines of `bparams -a` or `badmin showconf`."""
     settings = dict(re.findall(r"^[ \t]*(\w+) *= *(.*?) *$", output, re.MULTILINE))
     if not settings or not output.endswith("\n"):
         raise ValueError("the output is cut off")
@@ -53,7 +53,10 @@ def parse_settings(output: str) -> dict[str, str]:
 
 
 def parse_date(text: str, now: float) -> float:
-    """A date in UTC, or 0 for none. Without a year it is the latest that is not in the future."""
+    """Returns the seconds since 1970 of a date in UTC, or 0 for an empty one.
+
+    A date without a year is taken to be the latest such date that is not in the future.
+    """
     if text in ("", "-"):
         return 0
     if not (date := _DATE.fullmatch(text.strip())):
@@ -77,11 +80,12 @@ def parse_date(text: str, now: float) -> float:
 
 
 def parse_count(text: str) -> int:
+    """Returns a number, or 0 where LSF prints "-" or nothing."""
     return 0 if text in ("", "-") else int(text)
 
 
 def parse_seconds(text: str, unit: int = 1) -> int:
-    """From "01:30:00", or from a number of `unit` seconds such as "90.0/host". Else 0."""
+    """Returns the seconds in "01:30:00", or in "90.0/host" times `unit`. Other text is 0."""
     if clock := re.match(r"(\d{1,9}):(\d\d):(\d\d)", text):
         return int(clock[1]) * 3600 + int(clock[2]) * 60 + int(clock[3])
     number = re.match(NUMBER, text)
@@ -89,13 +93,13 @@ def parse_seconds(text: str, unit: int = 1) -> int:
 
 
 def parse_megabytes(text: str, unit: str = "M") -> float:
-    """From "1.5G", "4 Gbytes" or a number of `unit`. Else 0."""
+    """Returns the megabytes in "1.5G", "4 Gbytes" or a bare number of `unit`. Other text is 0."""
     size = re.match(rf"({NUMBER}) ?([KMGTPE])?", text.upper())
     return float(size[1]) * MEGABYTES[size[2] or unit] if size else 0
 
 
 def parse_slots_by_host(text: str) -> Counter[str]:
-    """From "4*n1:2*n2" or "n1:n1"."""
+    """Returns the slots on each host, from "4*n1:2*n2" or "n1:n1"."""
     slots: Counter[str] = Counter()
     for part in text.split(":") if text not in ("", "-") else []:
         count, _, host = part.rpartition("*")
@@ -148,7 +152,7 @@ class BjobsRecord(Struct, rename=str.upper, gc=False):
 
     @property
     def index(self) -> int:
-        """0 outside arrays. Where LSF hides the field, the name still ends in it."""
+        """The task's index, or 0 outside arrays. If LSF hides the field, the name has it."""
         if self.jobindex not in ("", "-"):
             return int(self.jobindex)
         suffix = re.search(r"\[(\d{1,10})\]\Z", self.job_name)
@@ -156,13 +160,14 @@ class BjobsRecord(Struct, rename=str.upper, gc=False):
 
     @property
     def address(self) -> str:
-        """Never 0 or an array's bare id: to bkill, those stand for many jobs."""
+        """The id to give to bkill. It is never 0 or an array's bare id, which mean many jobs."""
         if (number := int(self.jobid)) <= 0:
             raise ValueError("not a job id")
         return f"{number}[{index}]" if (index := self.index) else str(number)
 
     @property
     def name(self) -> str:
+        """The job's name without the array index."""
         return self.job_name.removesuffix(f"[{self.index}]")
 
 
@@ -170,7 +175,7 @@ JOB_FIELDS = [f for f in BjobsRecord.__struct_fields__ if f == "job_name" or f n
 
 
 class Reservations(NamedTuple):
-    """How a cluster reads `rusage[mem=N]`."""
+    """What `rusage[mem=N]` means on this cluster: its unit, and whether it is for each task."""
 
     unit: str = "M"
     per_task: bool = False
@@ -179,6 +184,7 @@ class Reservations(NamedTuple):
 def to_jobs(
     rows: Iterable[BjobsRecord], now: float, user: str, rules: Reservations, tool_field: str = ""
 ) -> list[Job]:
+    """Returns one job for each record, in the same order."""
     date = functools.lru_cache(maxsize=4096)(lambda text: parse_date(text, now))
     jobs = []
     for row in rows:
@@ -211,7 +217,7 @@ def to_jobs(
 
 
 def reserved_memory(rows: Iterable[BjobsRecord], jobs: Iterable[Job]) -> Counter[str]:
-    """Megabytes on each host. A job's memory is spread as its slots are."""
+    """Returns the megabytes that jobs hold on each host. Memory is spread like the slots."""
     reserved: Counter[str] = Counter()
     for row, job in zip(rows, jobs, strict=True):
         if job.state is not State.ENDED and row.stat not in NOT_STARTED:
@@ -231,7 +237,7 @@ def _state(row: BjobsRecord) -> State:
 def _request(
     requirement: str, limit: str, cpus: int, hosts: int, rules: Reservations
 ) -> tuple[int, int]:
-    """The whole job's memory and GPUs. Users write the requirement, so none of it is an error."""
+    """Returns the whole job's memory and GPUs. Users write the requirement, so it never raises."""
     tile = re.search(r"ptile=([1-9]\d{0,8})", requirement)
     hosts = hosts or (math.ceil(cpus / int(tile[1])) if tile else 1)
     usage = requirement.partition("rusage[")[2].partition("]")[0]
@@ -252,6 +258,8 @@ WordsByName = Mapping[str, Sequence[str]]
 
 
 class BhostsRecord(Struct, rename=str.upper, gc=False):
+    """One host in the output of `bhosts -json`."""
+
     host_name: str
     status: str
     max: str
@@ -261,13 +269,15 @@ class BhostsRecord(Struct, rename=str.upper, gc=False):
 
 
 class LsfQueue(NamedTuple):
+    """One queue in the output of `bqueues -l`."""
+
     name: str
     open: bool
     hosts: list[str]  # as configured: hosts, groups and keywords
 
 
 def parse_queues(output: str) -> list[LsfQueue]:
-    """From `bqueues -l`."""
+    """Reads the output of `bqueues -l`."""
     queues = []
     for block in re.split(r"^QUEUE: *", output, flags=re.MULTILINE)[1:]:
         status = re.search(r"^ *\d+ +-?\d+ +((?:Open|Closed):\w+)", block, re.MULTILINE)
@@ -282,7 +292,7 @@ def parse_queues(output: str) -> list[LsfQueue]:
 
 
 def parse_table(output: str, heading: str) -> WordsByName:
-    """The words of each line below the heading, by the first of them."""
+    """Returns the words of each line below the heading, keyed by the line's first word."""
     lines = output[output.index(heading) :].splitlines()[1:]
     if not output.endswith("\n"):
         raise ValueError("the output is cut off")
@@ -290,7 +300,7 @@ def parse_table(output: str, heading: str) -> WordsByName:
 
 
 def served_hosts(words: Iterable[str], groups: WordsByName, everyone: set[str]) -> set[str]:
-    """From a list such as "big/+2 n7 others ~n3". `groups` are expanded already."""
+    """Returns the hosts in a list like "big/+2 n7 others ~n3". `groups` hold no other groups."""
     included: set[str] = set()
     excluded: set[str] = set()
     for word in words:
@@ -311,7 +321,7 @@ def to_nodes(
     load: WordsByName,
     reserved: Counter[str],
 ) -> list[Node]:
-    """`hardware` is from `lshosts -w`, and `load` from `lsload -w -I mem`."""
+    """Returns the hosts that have slots. `hardware` is from lshosts, and `load` from lsload."""
     everyone = {host.host_name for host in hosts}
     served = {queue.name: served_hosts(queue.hosts, groups, everyone) for queue in queues}
     nodes = []

@@ -1,4 +1,4 @@
-"""What bsub is given, and what its answers mean."""
+"""Builds the bsub command and the job script, and reads bsub's answers."""
 
 import re
 from itertools import pairwise
@@ -17,7 +17,7 @@ _SIZE = {
     "#BSUB -W {walltime_minutes}": r" -W ",
 }
 _OURS_WITH_VALUE = ("-J", "-o", "-oo", "-e", "-eo")
-# These block, run a glidein again, or queue something else than our script.
+# These block, run a glidein again, or queue something other than our script.
 _FORBIDDEN = re.compile(r"-(I[SXps]*|K|Q|h|V|pack|json|yaml|jsdl\w*)")
 # "Job not submitted" alone proves nothing: bsub also says so when it loses the reply.
 _REFUSAL = re.compile(
@@ -31,6 +31,7 @@ _DOUBT = re.compile(r"time.?d? ?out|connect|please wait|still trying|is submitte
 
 
 def script(launch: Launch) -> str:
+    """Returns the job script. Raises RejectedError for a directive that would lose glideins."""
     own = " ".join(["", *_options(launch.kind.directives), *launch.kind.submit_arguments, ""])
     directives = launch.directives([line for line in _SIZE if not re.search(_SIZE[line], own)])
     _check(_options(directives), "directives")
@@ -40,7 +41,7 @@ def script(launch: Launch) -> str:
 
 
 def command(launch: Launch) -> list[str]:
-    """Options beat directives."""
+    """Returns the bsub command. Its options override the script's directives."""
     arguments = _site_arguments(launch.kind.submit_arguments)
     queue = ["-q", launch.queue] if launch.queue and "-q" not in arguments else []
     name = launch.tag + (f"[1-{launch.count}]" if launch.count > 1 else "")
@@ -49,7 +50,7 @@ def command(launch: Launch) -> list[str]:
 
 
 def is_refusal(error: CommandError) -> bool:
-    """By its words alone: LSF's exit code, 255, is also that of a broken ssh connection."""
+    """Returns whether bsub's words prove a refusal. Its exit code, 255, is also ssh's own."""
     return bool(_REFUSAL.search(error.stderr)) and not _DOUBT.search(error.stderr + error.stdout)
 
 
@@ -59,12 +60,15 @@ def _options(directives: list[str]) -> list[str]:
 
 
 def _site_arguments(arguments: list[str]) -> list[str]:
-    """Without the options that we set."""
+    """Returns the site's `submit_arguments` without the options that we set ourselves."""
     _check(arguments, "submit_arguments")
     kept = []
     for previous, word in pairwise(["", *arguments]):
         if not word.startswith("-") and not previous.startswith("-"):
-            raise RejectedError(f"bsub would run {word!r} of `submit_arguments`; remove it")
+            raise RejectedError(
+                f"bsub would run {word!r} in place of the glidein's script; "
+                "remove it from `submit_arguments`"
+            )
         if previous not in _OURS_WITH_VALUE and word not in (*_OURS_WITH_VALUE, "-r", "-rn"):
             kept.append(word)
     return kept
@@ -72,7 +76,10 @@ def _site_arguments(arguments: list[str]) -> list[str]:
 
 def _check(words: list[str], setting: str) -> None:
     for word in filter(_FORBIDDEN.fullmatch, words):
-        raise RejectedError(f"with {word!r}, glideins cannot be counted; mend `{setting}`")
+        raise RejectedError(
+            f"Glideway cannot keep track of glideins that are submitted with {word!r}; "
+            f"remove it from `{setting}`"
+        )
 
 
 def _log_pattern(launch: Launch) -> str:

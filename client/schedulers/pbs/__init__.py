@@ -1,1 +1,1 @@
-"""The PBS family: PBS Pro and OpenPBS in `pro`, Torque in `torque`, and what they share."""
+"""The adapters for PBS Pro and OpenPBS (`pro`) and Torque (`torque`), and what they share."""

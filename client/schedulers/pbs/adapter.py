@@ -1,4 +1,4 @@
-"""What PBS and Torque do alike: the course of a reading, submitting and cancelling."""
+"""`PbsFamily`, the base class of the adapters for PBS and Torque."""
 
 import contextlib
 import re
@@ -34,7 +34,10 @@ _GARBLED = (ValueError, KeyError, TypeError, AttributeError, msgspec.DecodeError
 
 
 class PbsFamily(CommandScheduler):
-    # PBS's tasks must be rerunnable and cannot be held; Torque's get a number after ".log".
+    """What PBS and Torque have in common. A subclass runs and parses its own listings."""
+
+    # Glideins are single jobs. In PBS an array's tasks must be rerunnable and cannot be held, and
+    # Torque appends a task's number to the name of its log.
     has_arrays = False
     vocabulary = """
         t f x a v json tm ge B C E F H M Q R S T U W X u n
@@ -60,26 +63,29 @@ class PbsFamily(CommandScheduler):
         r"(unknown|nonexistent) job id|job has finished|invalid for state", re.IGNORECASE
     )
 
-    product: str
+    product: str  # its name, for errors
     qsub: Qsub
 
     @staticmethod
     @abstractmethod
     def _request(wanted: Attributes) -> Resources:
-        """The size of a job, from its Resource_List."""
+        """Returns the size of a job, from its Resource_List."""
 
     @abstractmethod
-    def _list_jobs(self) -> Records: ...
+    def _list_jobs(self) -> Records:
+        """Returns the id and attributes of every job in the queue."""
 
     @abstractmethod
     def _read_jobs(self, ended_since: float | None) -> tuple[Snapshot, Attributes]:
-        """A snapshot without nodes, and the server's attributes."""
+        """Returns a snapshot without nodes, and the server's attributes."""
 
     @abstractmethod
-    def _read_queues(self) -> QueueAttributes: ...
+    def _read_queues(self) -> QueueAttributes:
+        """Returns the attributes of each queue, by name."""
 
     @abstractmethod
-    def _read_nodes(self, queues: QueueAttributes, jobs: list[Job]) -> list[Node]: ...
+    def _read_nodes(self, queues: QueueAttributes, jobs: list[Job]) -> list[Node]:
+        """Returns the nodes, each with the queues that it serves."""
 
     def read(self, ended_since: float | None) -> Snapshot:
         with self._parsing("qstat"):
@@ -116,7 +122,7 @@ class PbsFamily(CommandScheduler):
             ]
 
     def find_waiting_tasks(self, jobs: Sequence[Job]) -> list[QueuedTask]:
-        """Goes by the snapshot, which spares a listing of the whole queue before the hold."""
+        """Returns the jobs that had not started in the snapshot, to spare a full listing."""
         waiting = (job for job in jobs if not job.started_at)
         return [QueuedTask(job.id, job.label, waiting=True, held=False) for job in waiting]
 

@@ -1,4 +1,8 @@
-"""The values of attributes. Users write some, so one that is no amount counts as none."""
+"""Turns the output of PBS and Torque into attributes, and those into jobs and nodes.
+
+Bad output raises ValueError or KeyError. Users write some of the amounts, so an amount that makes
+no sense counts as zero and is no error.
+"""
 
 import calendar
 import io
@@ -25,12 +29,13 @@ _WORD_BYTES = 8
 
 
 def number(value: object, default: int = 0) -> int:
+    """Returns a whole number, or `default` for any other value."""
     text = str(value)
     return int(text) if text.isdecimal() and len(text) < 16 else default
 
 
 def megabytes(value: object) -> int:
-    """From a size such as "4gb" or "512mw". A bare number is bytes."""
+    """Returns the megabytes in a size such as "4gb" or "512mw". A bare number is bytes."""
     if not (match := _SIZE.fullmatch(str(value).lower())):
         return 0
     scale = 1 << 10 * " kmgtp".index(match[2] or " ")
@@ -38,13 +43,13 @@ def megabytes(value: object) -> int:
 
 
 def seconds(value: object) -> int:
-    """From [[hours:]minutes:]seconds[.fraction]."""
+    """Returns the seconds in "[[hours:]minutes:]seconds[.fraction]"."""
     parts = str(value).partition(".")[0].split(":")[-3:]
     return sum(number(part) * 60**place for place, part in enumerate(reversed(parts)))
 
 
 def moment(value: object) -> int:
-    """From seconds since 1970, or a date in UTC such as "Tue Apr  9 15:01:47 2013"."""
+    """Returns seconds since 1970, from those or from a UTC date like "Tue Apr 9 15:01:47 2013"."""
     if (text := str(value or 0)).isdecimal():
         return int(text)
     if not (date := parsedate(text)):
@@ -57,7 +62,7 @@ def is_true(value: object) -> bool:
 
 
 def text_at(attributes: Attributes, path: str) -> str:
-    """The value of an attribute such as "project" or "Resource_List.software"."""
+    """Returns the value of an attribute such as "project" or "Resource_List.software"."""
     name, _, resource = path.partition(".")
     value = attributes.get(name, "")
     if resource:
@@ -85,18 +90,21 @@ class PbsDocument(msgspec.Struct):
     nodes: dict[str, dict[str, Any]] = {}
 
     def each_job(self) -> Iterator[tuple[str, Attributes]]:
+        """Yields each job's id and attributes, decoding one at a time to save memory."""
         decoder = msgspec.json.Decoder(dict[str, Any])
         return ((job_id, decoder.decode(raw)) for job_id, raw in self.jobs.items())
 
 
 def from_json(output: str) -> PbsDocument:
+    """Reads the output of a command with `-F json`."""
     return msgspec.json.decode(_repaired(output), type=PbsDocument)
 
 
 def queue_from_json(output: str) -> PbsDocument:
-    """Line breaks in a user's variables can imitate records, but cannot take a real heading away.
+    """Reads a listing of jobs, and raises SchedulerError if a user has forged records in it.
 
-    So each job must have been printed once, and be decoded from the text under that heading.
+    Line breaks in a job's variables can imitate records, but cannot remove a real job's heading. So
+    each job must be printed once, and be decoded from the text under its heading.
     """
     text = _repaired(output)
     listing = msgspec.json.decode(text, type=PbsDocument)
@@ -116,7 +124,7 @@ def queue_from_json(output: str) -> PbsDocument:
 
 
 def _headings(text: str) -> Iterator[tuple[str, int]]:
-    """Each job's id, and where its record starts. They are all indented like the first."""
+    """Yields each job's id and where its record starts. All are indented like the first."""
     indent = None
     for heading in _JOB_HEADING.finditer(text):
         indent = indent or heading[1]
@@ -125,10 +133,10 @@ def _headings(text: str) -> Iterator[tuple[str, int]]:
 
 
 def _repaired(output: str) -> str:
-    """PBS leaves quotes and backslashes unescaped, and prints 007 or nan bare.
+    """Returns valid JSON. PBS does not escape quotes or backslashes, and prints 007 or nan bare.
 
-    It does put each value on a line of its own. Lines are mended even if the whole would decode,
-    since a quote in a user's text can also make valid JSON that says something else.
+    Each value is on a line of its own, so it is repaired line by line. That is done even if the
+    whole would decode, since a quote in a user's text can make valid JSON with another meaning.
     """
     output = _JSON_VARIABLES.sub(r'\1"Variable_List":{}', output.replace("\r\n", "\n"))
     return _UNSOUND_LINE.sub(_as_string, output)
@@ -141,7 +149,7 @@ def _as_string(line: re.Match[str]) -> str:
 
 
 def from_xml(output: str, tag: str) -> Iterator[Attributes]:
-    """Torque's <Job> or <Node> elements, one at a time."""
+    """Yields the attributes of Torque's <Job> or <Node> elements, one at a time."""
     source = io.BytesIO(_NOT_FOR_XML.sub("", output).encode())
     try:
         events = iterparse(source, ("start", "end"), forbid_dtd=True)
@@ -161,7 +169,7 @@ def _children(element: Element) -> Attributes:
 
 
 def from_text(output: str, heading: str) -> dict[str, dict[str, str]]:
-    """The records of `qstat -f`, by name. Long values go on in lines that begin with a tab."""
+    """Returns the records of `qstat -f` by name. Continuation lines begin with a tab."""
     output = output.replace("\r\n", "\n")
     _, *records = re.split(rf"(?m)^{heading}: ", output.replace("\n\t", ""))
     if not records or not output.endswith("\n\n"):
@@ -181,12 +189,12 @@ _TAG_AS_NAME = re.compile(r"glideway(_[a-z0-9]+){3}")
 
 
 def name_for(tag: str) -> str:
-    """Older releases of PBS take no dot in a name."""
+    """Returns the job name for a tag. Older releases of PBS allow no dot in a name."""
     return tag.replace(".", "_")
 
 
 def select_request(wanted: Attributes) -> Resources:
-    """PBS's totals for the job or, for one that it has not summed, those of `select`."""
+    """Returns a PBS job's size: the server's totals, or else the sum of its `select` chunks."""
     cpus = memory = gpus = 0
     for chunk in str(wanted.get("select", 1)).split("+"):
         count, each = _chunk(chunk)
@@ -198,7 +206,7 @@ def select_request(wanted: Attributes) -> Resources:
 
 
 def nodes_request(wanted: Attributes) -> Resources:
-    """Torque sums nothing: "1:ppn=2+2:ppn=3" is 8 CPUs, and `pmem` is for each."""
+    """Returns a Torque job's size. "1:ppn=2+2:ppn=3" is 8 CPUs, and `pmem` is for each CPU."""
     cpus, gpus = number(wanted.get("procs")), 0
     for chunk in filter(None, wanted.get("nodes", "").partition("#")[0].split("+")):
         count, each = _chunk(chunk)
@@ -218,7 +226,7 @@ def _chunk(text: str) -> tuple[int, dict[str, str]]:
 def to_jobs(
     records: Records, request: Callable[[Attributes], Resources], user: str, tool: str | None
 ) -> list[Job]:
-    """An array counts by its tasks. Its own record only says how many of them may run."""
+    """Returns a job for each record. An array's own record only limits how many tasks may run."""
     jobs, limits = [], {}
     for job_id, attributes in records:
         if not (parts := JOB_ID.fullmatch(job_id)):
@@ -268,7 +276,7 @@ def _job(job_id: str, attributes: Attributes, request: Callable[[Attributes], Re
 
 
 def _hold_blocked_tasks(jobs: list[Job], limits: Mapping[str, int]) -> None:
-    """PBS shows the tasks of a held or throttled array as queued."""
+    """Marks the tasks of a held or throttled array as held. PBS shows them as queued."""
     taken = Counter(job.array_id for job in jobs if job.state is State.RUNNING)
     for job in jobs:
         if job.state is State.IDLE and job.array_id in limits:
@@ -284,6 +292,7 @@ _SLOTS = re.compile(r"([\d,-]+)/([^,\s]+),?")
 
 
 def pbs_nodes(vnodes: Mapping[str, Attributes], queues: QueueAttributes) -> Iterator[Node]:
+    """Yields a node for each of PBS's vnodes."""
     executing = {name: q for name, q in _executing(queues) if not _RESERVATION.fullmatch(name)}
     for name, vnode in vnodes.items():
         served = [queue for queue, rules in executing.items() if _serves(vnode, queue, rules)]
@@ -304,7 +313,7 @@ def _serves(vnode: Attributes, name: str, queue: Attributes) -> bool:
 
 
 def _qlist(attributes: Attributes, key: str) -> set[str]:
-    """The custom resource with which sites commonly tie nodes to several queues."""
+    """Returns the values of Qlist, a custom resource that many sites use to tie nodes to queues."""
     lists = (value for name, value in attributes.get(key, {}).items() if name.lower() == "qlist")
     return {entry for value in lists for entry in str(value).split(",")}
 
@@ -312,6 +321,7 @@ def _qlist(attributes: Attributes, key: str) -> set[str]:
 def torque_nodes(
     nodes: Iterable[Attributes], queues: QueueAttributes, jobs: list[Job]
 ) -> Iterator[Node]:
+    """Yields Torque's nodes. What is in use on each is worked out from `jobs`."""
     by_number = {job.id.partition(".")[0]: job for job in jobs}
     needs = {name: q.get("resources_default.neednodes", "") for name, q in _executing(queues)}
     for node in nodes:
@@ -327,7 +337,7 @@ def torque_nodes(
 
 
 def _slots(listed: str) -> Counter[str]:
-    """How many cores each job has in a list such as "1/136.host,0,2-3/138.host"."""
+    """Returns how many cores each job has, from a list such as "1/136.host,0,2-3/138.host"."""
     slots: Counter[str] = Counter()
     for cores, job_id in _SLOTS.findall(listed):
         for first, last in re.findall(r"(\d+)(?:-(\d+))?", cores):
@@ -336,7 +346,11 @@ def _slots(listed: str) -> Counter[str]:
 
 
 def _share(job: Job | None, cores: int, node: Resources) -> Resources:
-    """Torque tells only cores, so the rest goes by them. A hidden job takes the node's mix."""
+    """Returns what a job holds on a node where it has this many cores.
+
+    Torque reports only the cores, so memory and GPUs are shared out in proportion. A job that we
+    cannot see is assumed to have the node's own proportions.
+    """
     whole = job or node
     memory, gpus = (math.ceil(n * cores / (whole.cpus or 1)) for n in (whole.memory_mb, whole.gpus))
     return Resources(cores, memory, gpus)

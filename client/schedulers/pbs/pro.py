@@ -1,4 +1,4 @@
-"""PBS Pro 18 and later, and OpenPBS, through their commands."""
+"""The adapter for PBS Pro 18 and later, and for OpenPBS."""
 
 import shutil
 import time
@@ -27,6 +27,8 @@ _SELECT = "#PBS -l select=1:ncpus={cpus}:mem={memory_mb}mb"
 
 
 class Pbs(PbsFamily):
+    """Reads the JSON output of qstat and pbsnodes, and finds ended jobs with qselect."""
+
     commands = ("qstat", "qselect", "pbsnodes", "qsub", "qhold", "qrls", "qdel")
     product = "PBS Pro 18 or later, or OpenPBS"
     qsub = Qsub(
@@ -37,7 +39,7 @@ class Pbs(PbsFamily):
         ),
         options="a:A:c:C:e:fhIj:J:k:l:m:M:N:o:p:P:q:r:R:S:u:v:VW:Xz",
         forbidden="CIJRuz",
-        flags=("-f",),  # else it leaves a process behind, which later calls go through
+        flags=("-f",),  # or else qsub leaves a background process, which handles later calls
     )
     _request = staticmethod(select_request)
 
@@ -60,9 +62,9 @@ class Pbs(PbsFamily):
         return snapshot, server
 
     def _add_history(self, snapshot: Snapshot, server: Attributes, since: float) -> None:
-        """The whole history may hold millions of jobs, so the server picks the recent ones."""
+        """Adds the jobs that ended since then. qselect picks them, as there may be millions."""
         if not is_true(server.get("job_history_enable")):
-            raise SchedulerError("the server keeps none (job_history_enable)")
+            raise SchedulerError("the server keeps no job history (job_history_enable)")
         changed = time.strftime("-tm.ge.%Y%m%d%H%M.%S", time.gmtime(since))
         ids = self.run("qselect", "-H", changed).split()
         if not all(map(JOB_ID.fullmatch, ids)):
@@ -70,11 +72,11 @@ class Pbs(PbsFamily):
         for batch in batches(ids[-MAX_HISTORY:]):
             with self._parsing("qstat"):
                 ended = self._to_jobs(self._qstat("-x", "-t", "-E", ids=tuple(batch)).each_job())
-            asked = set(batch)  # any other record is an imitation, and could replace a live job
+            asked = set(batch)  # any other record is forged, and could replace a live job
             ended = [job for job in ended if job.id in asked or job.array_id in asked]
             snapshot.jobs = list({job.id: job for job in snapshot.jobs + ended}.values())
         if len(ids) > MAX_HISTORY:
-            raise SchedulerError(f"{len(ids)} ended, and a reading takes {MAX_HISTORY}")
+            raise SchedulerError(f"{len(ids)} ended, and only the last {MAX_HISTORY} are read")
 
     def _read_queues(self) -> QueueAttributes:
         return self._qstat("-Q").queues

@@ -1,4 +1,4 @@
-"""What qsub is given, and what its answers mean."""
+"""Builds the qsub command and the job script, and lists what qsub may answer."""
 
 import getopt
 import re
@@ -10,7 +10,7 @@ from glideway.client.schedulers.pbs.parse import name_for
 from glideway.common.errors import RejectedError
 
 _PLAIN_PATH = re.compile(r"[\w./+=%~-]+", re.ASCII)
-# Only what the server or qsub itself says before a job exists. The rest may be a lost reply.
+# Errors that PBS gives only before a job exists. After any other, the job may have been queued.
 REFUSAL = re.compile(
     r"unknown (queue|resource)|queue is not enabled|no default queue|access to queue is denied"
     r"|job (violates|exceeds) queue|would exceed|maximum number of jobs|bad [ug]id|invalid account"
@@ -24,26 +24,32 @@ DOUBT = re.compile(r"time(d )?out|connect|socket|end of file|premature end", re.
 
 @dataclass(frozen=True)
 class Qsub:
+    """The qsub of one product: the options that it takes, and how to ask it for a size."""
+
     size: tuple[str, ...]  # templates of directives
-    options: str  # all that it takes, as for getopt
-    forbidden: str  # these add jobs, or hide them, their id, their log or our directives
+    options: str  # every option that it takes, in getopt's notation
+    forbidden: str  # options that add jobs, or hide a job, its id, its log or our directives
     flags: tuple[str, ...] = ()
 
     def script(self, launch: Launch) -> str:
+        """Returns the job script. Raises RejectedError for a directive that would lose glideins."""
         directives = launch.directives(self.size)
         for line in "\n".join(directives).splitlines():
             if line.lstrip().startswith("#PBS"):
                 self._parse(_words(line.lstrip().removeprefix("#PBS")), "directives")
-        # LC_ALL was for qsub. Being a command, that line also ends the directives.
+        # LC_ALL was set for qsub only. As the first command, `unset` also ends the directives.
         return "\n".join(["#!/bin/bash", *directives, "unset LC_ALL", launch.body])
 
     def command(self, launch: Launch) -> list[str]:
-        """Options beat directives. Those of the site's that we set too are left out."""
+        """Returns the qsub command. The site's options are left out where we set the same."""
         if launch.count != 1:
             raise RejectedError("qsub queues one glidein a call")
         options, operands = self._parse(launch.kind.submit_arguments, "submit_arguments")
         if operands:
-            raise RejectedError(f"qsub would run {operands[0]!r} of `submit_arguments`; remove it")
+            raise RejectedError(
+                f"qsub would run {operands[0]!r} in place of the glidein's script; "
+                "remove it from `submit_arguments`"
+            )
         if launch.queue and "-q" not in dict(options):
             options += self._parse(["-q", launch.queue], "queue")[0]
         log = _log_path(launch)
@@ -60,13 +66,18 @@ class Qsub:
         try:
             options, operands = getopt.gnu_getopt(words, self.options)
         except getopt.GetoptError as error:
-            raise RejectedError(f"qsub's {error}; mend `{setting}`") from None
+            raise RejectedError(
+                f"qsub would not accept `{setting}` ({error}); fix that setting"
+            ) from None
         for option, value in options:
             elsewhere = option == "-q" and "@" in value
             waits = option == "-W" and re.search(r"(?i)\b(block|interactive)=[ty1]", value)
             if option[1] in self.forbidden or elsewhere or waits:
                 given = f"{option} {value}".strip()
-                raise RejectedError(f"with {given!r}, glideins cannot be tracked; mend `{setting}`")
+                raise RejectedError(
+                    f"Glideway cannot keep track of glideins that are submitted with {given!r}; "
+                    f"remove it from `{setting}`"
+                )
         return options, operands
 
 
@@ -80,5 +91,7 @@ def _words(directive: str) -> list[str]:
 def _log_path(launch: Launch) -> str:
     path = f"{launch.log_dir.absolute()}/{launch.tag}.job.log"
     if not _PLAIN_PATH.fullmatch(path):  # a colon names a host, and scp copies the file
-        raise RejectedError("PBS needs a path of letters, digits and ./_-+=%~; change `log_dir`")
+        raise RejectedError(
+            "PBS can log only to a path of letters, digits and ./_-+=%~; change `log_dir`"
+        )
     return path

@@ -1,4 +1,4 @@
-"""Torque 4 and later, through its commands."""
+"""The adapter for Torque 4 and later."""
 
 import shutil
 import time
@@ -20,6 +20,8 @@ from glideway.client.snapshot import Job, Node, Snapshot, State
 
 
 class Torque(PbsFamily):
+    """Reads the XML and text output of qstat and pbsnodes."""
+
     commands = ("qstat", "pbsnodes", "qsub", "qhold", "qrls", "qdel")
     product = "Torque 4 or later"
     qsub = Qsub(
@@ -36,7 +38,7 @@ class Torque(PbsFamily):
 
     @classmethod
     def installed(cls) -> bool:
-        """PBS has these two as well, and Slurm may bring wrappers of their names."""
+        """Looks for qstat and pbsnodes, but rules out PBS and Slurm, which may have both too."""
         has = shutil.which
         return all(map(has, ("qstat", "pbsnodes"))) and not any(map(has, ("pbs_rstat", "squeue")))
 

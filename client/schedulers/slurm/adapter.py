@@ -1,4 +1,4 @@
-"""Slurm 20.11 and later, through its commands."""
+"""The adapter for Slurm 20.11 and later: which commands it runs, and when."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -44,13 +44,17 @@ _FINISHED = "--states=BF,CA,CD,DL,F,NF,OOM,PR,TO"
 
 
 class Controller(NamedTuple):
+    """What `scontrol show config` tells of the Slurm controller."""
+
     time: int
     release: tuple[int, ...]
-    hides_jobs: bool  # other users', from us
+    hides_jobs: bool  # it hides other users' jobs from our account
     keeps_ended_for: int  # seconds; 0 is for ever
 
 
 def parse_controller(config: str, uid: int) -> Controller:
+    """Reads the output of `scontrol show config`, as it applies to the user `uid`."""
+
     def find(pattern: str) -> str:
         if not (match := re.search(f"^{pattern}", config, re.MULTILINE)):
             raise ValueError("a setting is missing")
@@ -69,6 +73,8 @@ _parsing = partial(parsing, "Slurm 20.11 or later")
 
 
 class Slurm(CommandScheduler):
+    """Reads with squeue, sinfo and scontrol. Runs glideins with sbatch, scontrol and scancel."""
+
     commands = ("squeue", "sinfo", "scontrol", "sbatch", "scancel")
     vocabulary = """
         all local noconvert Format states user array jobs Node show config BF CA CD DL F NF OOM PR
@@ -151,7 +157,11 @@ class Slurm(CommandScheduler):
         return [[*command, ",".join(batch)] for batch in batches(ids)]  # as scontrol takes them
 
     def delete(self, tasks: Sequence[QueuedTask], *, only_waiting: bool) -> None:
-        """`--state` cannot replace the hold: scancel tests it on a listing of its own."""
+        """Runs scancel, limited to our account and, where asked, to pending jobs.
+
+        `--state` cannot replace the hold: scancel checks it on a listing of its own, and a job may
+        start after that.
+        """
         command = [*self.delete_command, f"--user={self.account.uid}"]
         command += ["--state=PENDING"] if only_waiting else []
         commands = ([*command, *words] for words in scancel_arguments(tasks))
@@ -164,6 +174,7 @@ class Slurm(CommandScheduler):
 
     @property
     def _scope(self) -> list[str]:
+        """The squeue options that limit a listing to our account, if the site wants that."""
         return [f"--user={self.account.uid}"] if self.settings.own_jobs_only else []
 
     def _read_queue(self) -> list[SqueueRow]:
@@ -177,7 +188,7 @@ class Slurm(CommandScheduler):
             return rows
 
     def _label(self, own_jobs: list[Job], uid: int) -> None:
-        """Runs after the queue was read, so it knows every job that the queue held."""
+        """Sets our jobs' labels. It runs after the queue was read, so it must find each of them."""
         if not own_jobs:
             return
         with _parsing("squeue"):
@@ -190,7 +201,7 @@ class Slurm(CommandScheduler):
             job.label = name or ""
 
     def _name_tools(self, finished: list[Job]) -> None:
-        """A call of its own, so that nothing in users' text can spoil the queue's listing."""
+        """Sets `tool_text`, with a call of its own so that users' text cannot spoil the queue's."""
         if not (self._tool_column and finished):
             return
         with _parsing("squeue"):

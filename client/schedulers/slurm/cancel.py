@@ -1,4 +1,4 @@
-"""Chooses the single jobs and tasks that a reading's rows stand for, and names them to Slurm."""
+"""Finds the single tasks behind a snapshot's jobs, so that they can be held and cancelled."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,23 +12,31 @@ MAX_NAMED_CALLS = 10
 
 
 class SqueueTask(NamedTuple):
+    """One row of `squeue --array`: a job, or a single task of an array."""
+
     id: str  # the array's, until Slurm gives the task a record of its own
-    origin: str
-    number: int | None  # in its array
+    origin: str  # as in `Job.origin`
+    number: int | None  # its index in the array
     pending: bool
     on_hold: bool
     name: str
 
     @property
     def address(self) -> str:
-        """Never a bare id in an array: one task has the array's own, which stands for them all."""
+        """The id to give to scontrol and scancel.
+
+        For a task it is always ARRAY_INDEX. One task has the array's own job id, and to those
+        commands that id means the whole array.
+        """
         return self.id if self.number is None else f"{self.origin}_{self.number}"
 
     def as_queued(self) -> QueuedTask:
+        """Returns the task as CommandScheduler needs it."""
         return QueuedTask(self.address, self.name, waiting=self.pending, held=self.on_hold)
 
 
 def parse_task(fields: list[str]) -> SqueueTask:
+    """Reads the values of TASK_COLUMNS."""
     job, array, number, state, priority, name = fields
     origin, index = (job, None) if number == "N/A" else (array, int(number))
     return SqueueTask(job, origin, index, state == "PENDING", priority == "0", name)
@@ -37,9 +45,10 @@ def parse_task(fields: list[str]) -> SqueueTask:
 def choose(
     jobs: Sequence[Job], tasks: Iterable[SqueueTask], listed: set[str] | None
 ) -> list[SqueueTask]:
-    """At most `count` tasks for each job, the highest numbers first, and only under its label.
+    """Returns up to `count` tasks of each job that still have its label, highest numbers first.
 
-    `listed` holds the ids of the reading. Any other task of an array was in its waiting row.
+    `listed` holds our job ids in the latest snapshot. An array's task with any other id was then
+    still part of the array's row of waiting tasks.
     """
     families, by_id = defaultdict(list), defaultdict(list)
     for task in sorted(tasks, key=lambda task: task.number or 0, reverse=True):
@@ -59,7 +68,10 @@ def _was_in_row(task: SqueueTask, listed: set[str] | None) -> bool:
 
 
 def scancel_arguments(tasks: Sequence[QueuedTask]) -> Iterator[Sequence[str]]:
-    """`--name` guards against a reused id, but costs a call for each name, so many go without."""
+    """Yields the ids for each scancel call, with `--name` as a guard against reused ids.
+
+    That takes a call for each name, so the guard is left out if there are many names.
+    """
     by_name = defaultdict(list)
     for task in tasks:
         by_name[task.label].append(task.id)

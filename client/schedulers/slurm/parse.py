@@ -1,4 +1,4 @@
-"""Slurm's notations for tables, task lists and resources. Bad text raises ValueError."""
+"""Turns the output of squeue and sinfo into jobs and nodes. Bad text raises ValueError."""
 
 import functools
 import re
@@ -15,7 +15,10 @@ from glideway.common.messages.report import Resources
 
 
 class ColumnFormat:
-    """Output in chosen columns, between marks that nobody can guess and put in a job's text."""
+    """A `--Format` option for chosen columns, and the parser of the output that it gives.
+
+    Columns and rows end in a random token, which no user can guess and put in a job's text.
+    """
 
     def __init__(self, columns: Iterable[str]) -> None:
         *leading, last = columns
@@ -27,7 +30,7 @@ class ColumnFormat:
         self.option = "--Format=" + ",".join([*marked, f"{last}:{self._end}"])
 
     def rows(self, output: str) -> Iterator[list[str]]:
-        """The rows below the header, which is what tells an empty table from no answer."""
+        """Yields the rows below the header. Without a header, the output counts as cut off."""
         *lines, rest = output.split(self._end + "\n")
         if not lines or rest:
             raise ValueError("the output is cut off")
@@ -39,7 +42,7 @@ class ColumnFormat:
 
 
 def parse_tasks(text: str) -> tuple[int, int | None]:
-    """The number of tasks in a list such as "1-40:3,50%5", and how many may run at once."""
+    """Returns the number of tasks in a list such as "1-40:3,50%5", and how many may run at once."""
     ranges, _, throttle = text.partition("%")
     count = 0
     for part in ranges.split(","):
@@ -52,14 +55,14 @@ def parse_tasks(text: str) -> tuple[int, int | None]:
 
 @functools.lru_cache(maxsize=1024)
 def parse_time_limit(text: str) -> int:
-    """The seconds in "[days-][hours:]minutes:seconds". 0 for a word such as UNLIMITED."""
+    """Returns the seconds in "[days-][hours:]minutes:seconds", or 0 for a word like UNLIMITED."""
     match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
     days, hours, minutes, seconds = map(int, match.groups("0")) if match else (0, 0, 0, 0)
     return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
 
 
 def count_gpus(gres: str) -> int:
-    """From a list such as "gpu:t4:1(S:0),gpu:l4:2". Releases differ in prefix and separator."""
+    """Counts the GPUs in a list like "gpu:t4:1(S:0),gpu:l4:2", as any release spells it."""
     count = 0
     for entry in re.sub(r"\([^()]*\)", "", gres).split(","):
         name, *details = re.split("[:=]", re.sub("^gres[:/]", "", entry))
@@ -69,13 +72,13 @@ def count_gpus(gres: str) -> int:
 
 
 def tres_gpus(tres: str) -> int:
-    """In "gres/gpu=2,gres/gpu:a100=2" the entry without a model already holds the others."""
+    """Counts the GPUs in a TRES list. In "gres/gpu=2,gres/gpu:a100=2", the first is the total."""
     overall = re.search(r"(?:^|,)gres/gpu=(\d+)", tres)
     return int(overall[1]) if overall else count_gpus(tres)
 
 
 def tres_memory_mb(tres: str) -> int:
-    """The whole job's memory: Slurm has resolved per-CPU, per-GPU and whole-node requests."""
+    """Returns the whole job's memory. Slurm has already summed per-CPU and per-GPU requests."""
     match = re.search(r"(?:^|,)mem=([^,]*)", tres)
     return parse_size(match[1]) if match else 0
 
@@ -98,7 +101,7 @@ _HELD_REASONS = {
 _NONE = "N/A"
 _NO_HOST = (_NONE, "n/a", "(null)", "")
 
-# Row's fields, then the arguments of parse_request.
+# The fields of SqueueRow, then the arguments of parse_request.
 JOB_COLUMNS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "UserID", "State", "Reason", "PriorityLong"),
     *("Partition", "SubmitTime", "EligibleTime", "StartTime", "EndTime", "TimeLimit", "BatchHost"),
@@ -108,7 +111,7 @@ JOB_COLUMNS = (
 
 
 class SqueueRow(Struct, gc=False):
-    """A job, a task, or the waiting tasks of an array."""
+    """One row of squeue: a job, a task, or all the waiting tasks of an array."""
 
     id: str
     array_id: str  # empty outside arrays
@@ -121,14 +124,15 @@ class SqueueRow(Struct, gc=False):
     partitions: tuple[str, ...]
     submitted_at: int
     eligible_at: int | None
-    started_at: int  # of a waiting job, a forecast
-    ended_at: int  # of a job that has not ended, a forecast
+    started_at: int  # only a forecast while the job waits
+    ended_at: int  # only a forecast until the job ends
     walltime: int
-    has_node: bool  # or had one: Slurm gives a start time also to a job that ended unstarted
+    has_node: bool  # now or earlier; a start time proves nothing, as cancelled jobs get one too
     request: Resources
 
 
 def parse_row(fields: list[str]) -> SqueueRow:
+    """Reads the values of JOB_COLUMNS."""
     job, array, tasks, uid, state, reason, priority, partitions, submitted, eligible = fields[:10]
     started, ended, limit, host = fields[10:14]
     if not job.isdecimal():
@@ -163,7 +167,11 @@ def _parse_partitions(text: str) -> tuple[str, ...]:
 def parse_request(
     cpus: str, nodes: str, tasks: str, sockets: str, tres: str, *gres: str
 ) -> Resources:
-    """TRES holds GPUs only where the site accounts for them; else the job's options tell."""
+    """Returns a job's size.
+
+    TRES includes GPUs only if the site accounts for them. Otherwise they come from the job's
+    `tres-per-*` options.
+    """
     node_count, task_count, sockets_per_node = map(_at_least_one, (nodes, tasks, sockets))
     per_job, per_node, per_task, per_socket = map(count_gpus, gres)
     gpus = tres_gpus(tres) or max(
@@ -181,7 +189,7 @@ def _at_least_one(text: str) -> int:
 
 
 def mixed_arrays(rows: Iterable[SqueueRow]) -> list[str]:
-    """Arrays for which squeue folded idle and held tasks into one row, joining their reasons."""
+    """Returns the arrays whose idle and held tasks squeue has folded into one row."""
     return [
         row.array_id
         for row in rows
@@ -190,7 +198,7 @@ def mixed_arrays(rows: Iterable[SqueueRow]) -> list[str]:
 
 
 def unfold(rows: list[SqueueRow], waiting_tasks: Iterable[SqueueRow]) -> list[SqueueRow]:
-    """Takes the tasks that have a job id of their own out of their array's row."""
+    """Returns the rows with a separate one for each waiting task that has its own job id."""
     listed = {row.id for row in rows}
     apart = [task for task in waiting_tasks if task.id not in listed]
     taken = Counter(task.array_id for task in apart)
@@ -201,6 +209,7 @@ def unfold(rows: list[SqueueRow], waiting_tasks: Iterable[SqueueRow]) -> list[Sq
 
 
 def to_jobs(rows: list[SqueueRow], now: float, uid: int) -> list[Job]:
+    """Returns the rows as jobs. Tasks beyond their array's throttle count as held."""
     jobs = [_to_job(row, now, uid) for row in rows]
     active = Counter(  # the tasks that take up room under their array's throttle
         job.array_id
@@ -239,7 +248,7 @@ def _to_job(row: SqueueRow, now: float, uid: int) -> Job:
 
 
 def _is_held(row: SqueueRow, now: float) -> bool:
-    """Slurm updates a job's reason late, so its priority and eligible time come first."""
+    """Whether a pending job is held. Its reason counts last, since Slurm updates that late."""
     reason = row.reason.partition(",")[0]  # the rest belong to tasks that were folded in
     if row.on_hold or (row.eligible_at or 0) > now:
         return True
@@ -257,6 +266,7 @@ _USABLE = {
 
 
 def node_columns(release: tuple[int, ...]) -> list[str]:
+    """Returns the columns to ask of sinfo in this release of Slurm."""
     # StateLong shows one flag at most, but old releases have nothing better.
     state = "StateComplete" if release >= (22, 5) else "StateLong"
     sizes = ["AllocMem", "Memory", "CPUsState"]
@@ -264,13 +274,13 @@ def node_columns(release: tuple[int, ...]) -> list[str]:
 
 
 def is_usable(state: str) -> bool:
-    """Reads both "idle+drain" and "drained*"."""
+    """Returns whether a node takes new jobs, from a state such as "idle+drain" or "drained*"."""
     flags = re.findall(r"\w+|[^\w+]", state.lower())
     return bool(flags) and _USABLE.issuperset(flags)
 
 
 def parse_nodes(rows: Iterable[Sequence[str]]) -> tuple[list[Node], dict[str, bool]]:
-    """The nodes, and whether each partition is up. There is a row for each node and partition."""
+    """Returns the nodes, and whether each partition is up, from a row per node and partition."""
     nodes: dict[str, Node] = {}
     partitions: dict[str, bool] = {}
     for name, used_memory, memory, cpus, state, partition, gres, used_gres, available in rows:

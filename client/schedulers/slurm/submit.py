@@ -1,4 +1,4 @@
-"""What sbatch is given, and what its answers mean."""
+"""Builds the sbatch command and the job script, and lists what sbatch may answer."""
 
 import re
 from itertools import pairwise
@@ -18,7 +18,7 @@ _SIZE = (
 _FORBIDDEN = ("array", "clusters", "uid", "wrap", "wait", "test-only")
 _FORBIDDEN_WORD = re.compile(r"-[HOQsv]*[aMW].*|--|:|hetjob|packjob")
 JOB_ID = re.compile(r"^(?:Submitted batch job )?(\d+)(?:;\S+| on cluster \S+| [\w.-]+)? *$", re.M)
-# Only what the controller or sbatch itself says before a job exists. The rest may be a lost reply.
+# Errors that Slurm gives only before a job exists. After any other, the job may have been queued.
 REFUSAL = re.compile(
     r"invalid (partition|account|qos|generic resource|feature|license|wckey|directive|numeric|--)"
     r"|unrecognized option|invalid option|requires an argument|is ambiguous|mutually exclusive"
@@ -34,22 +34,26 @@ DOUBT = re.compile(r"timed out|zero bytes|connect|socket|retrying", re.IGNORECAS
 
 
 def script(launch: Launch) -> str:
+    """Returns the job script. Raises RejectedError for a directive that would lose glideins."""
     directives = launch.directives(_SIZE)
     for line in directives:
         if line.lstrip().startswith(("#SBATCH", "#SLURM")):
             _check(re.sub(r"[\"'\\]", "", line).split()[1:], "directives")
-    # LC_ALL was for sbatch. Being a command, that line also ends the directives.
+    # LC_ALL was set for sbatch only. As the first command, `unset` also ends the directives.
     lines = ["#!/bin/bash", "#SBATCH --chdir=/tmp", *directives, "unset LC_ALL", launch.body]
     return "\n".join(lines)
 
 
 def command(launch: Launch) -> list[str]:
-    """Options beat directives, and later options beat earlier ones."""
+    """Returns the sbatch command. Our options come last, so they override the site's."""
     arguments = launch.kind.submit_arguments
     _check(arguments, "submit_arguments")
     for previous, word in pairwise(["", *arguments]):
         if not word.startswith("-") and (not previous.startswith("-") or "=" in previous):
-            raise RejectedError(f"sbatch would run {word!r} of `submit_arguments`; remove it")
+            raise RejectedError(
+                f"sbatch would run {word!r} in place of the glidein's script; "
+                "remove it from `submit_arguments`"
+            )
     log = _log_pattern(launch)
     return [
         "sbatch",
@@ -66,7 +70,10 @@ def _check(words: list[str], setting: str) -> None:
         name = word[2:].partition("=")[0] if word.startswith("--") else ""
         abbreviates = name and any(option.startswith(name) for option in _FORBIDDEN)
         if abbreviates or _FORBIDDEN_WORD.fullmatch(word):
-            raise RejectedError(f"with {word!r}, glideins cannot be counted; mend `{setting}`")
+            raise RejectedError(
+                f"Glideway cannot keep track of glideins that are submitted with {word!r}; "
+                f"remove it from `{setting}`"
+            )
 
 
 def _log_pattern(launch: Launch) -> str:
