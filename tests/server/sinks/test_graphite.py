@@ -1,5 +1,6 @@
 """The delivery rule, against listeners that fail on cue. tests/system has the real services."""
 
+import contextlib
 import itertools
 import re
 import socket
@@ -16,6 +17,7 @@ from glideway.common.messages.report import Report
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import sockets
 from glideway.server.sinks.graphite import sink as graphite
+from glideway.server.sinks.graphite import statsd as statsd_client
 from glideway.server.storage.store import LoggedReport
 from tests.server.sinks.support import Listener, report
 from tests.support import eventually
@@ -155,6 +157,28 @@ def test_tcp_is_preferred_where_statsd_offers_both(make_sink, running):
     send(make_sink(statsd=tcp), report())
     eventually(lambda: len(tcp.lines) == 2)
     assert udp.lines == []
+
+
+def test_a_connection_to_statsd_that_was_dropped_while_idle_loses_nothing(
+    make_sink, running, clock, monkeypatch
+):
+    monkeypatch.setattr(statsd_client, "time", clock)
+    statsd = running(Listener().start())
+    sink = make_sink(statsd=statsd)
+    send(sink, report(idle=1))
+    eventually(lambda: statsd.having("idle"))
+    statsd.drop_connection(2)  # the first only watches
+    clock.now += 60
+    send(sink, report(age=-60, idle=2))
+    eventually(lambda: statsd.having("idle") == [f"{JOBS}.idle:1|g", f"{JOBS}.idle:2|g"])
+
+
+def test_a_udp_statsd_that_stops_fails_the_send_itself(running):
+    listener = running(Listener(socket.SOCK_DGRAM).start())
+    with contextlib.closing(statsd_client.Statsd(listener.address)) as client:
+        listener.stop()
+        with pytest.raises(SinkError, match="Connection refused"):
+            client.send([(f"gauge{number}", 1) for number in range(1000)])
 
 
 def test_a_closed_statsd_port_is_an_error_without_carbon(make_sink):
