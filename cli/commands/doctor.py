@@ -1,4 +1,4 @@
-"""`glideway doctor`."""
+"""`glideway doctor`: checks a site's or a server's set-up."""
 
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import field_name, load, read_toml, setting_names
 from glideway.server import doctor as server_doctor
 from glideway.server.settings import ServerSettings
+from glideway.server.sinks import machine_reports
 
 _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 
@@ -38,9 +39,10 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 def doctor(
     role: str | None, config: Path | None, save: Path | None, as_json: bool, **flags: object
 ) -> None:
-    """Check a site's or a server's set-up, and say how to mend it.
+    """Check a site's or a server's set-up, and say how to fix it.
 
-    Without `site` or `server`, the settings show which is meant. Exits with 1 if a check fails.
+    If you give neither `site` nor `server`, it tells from the settings which one you mean. It exits
+    with 1 if a check fails.
     """
     if (role or _role(config, flags)) == "server":
         found = list(server_doctor.findings(load(ServerSettings, config, flags)))
@@ -48,7 +50,7 @@ def doctor(
         site = load(ClientSettings, config, flags)
         found = list(site_doctor.findings(site, save))
         if site.machine_reports:
-            found += server_doctor.machine_report_findings(site.machine_reports)
+            found += machine_reports.site_findings(site.machine_reports)
     if as_json:
         output.print_json(found)
     else:
@@ -59,6 +61,7 @@ def doctor(
 
 
 def _role(config: Path | None, flags: dict[str, object]) -> str:
+    """Returns "server" if more of the given settings belong to a server than to a site."""
     given = {name for name, value in flags.items() if value is not None}
     given |= {field_name(key) for key in (read_toml(config) if config else ())}
     for_server, for_site = (

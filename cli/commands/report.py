@@ -1,4 +1,4 @@
-"""`glideway report`."""
+"""`glideway report`: sends one machine report straight from a site."""
 
 import socket
 import time
@@ -15,9 +15,8 @@ from glideway.common.config.loader import load
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import ConfigError, GlidewayError, SinkError
 from glideway.common.text import printable
-from glideway.server.sinks import SENDERS
-from glideway.server.sinks.machine_reports import kbase
-from glideway.server.sinks.machine_reports.sink import Sender
+from glideway.server.sinks.machine_reports import configured_services, kbase
+from glideway.server.sinks.machine_reports.sink import LogService
 
 
 @click.command()
@@ -36,18 +35,18 @@ def report(
 ) -> None:
     """Send one machine and job report to Logstash or OpenSearch.
 
-    Needs no server. Made for cron: it prints only what went wrong.
+    It needs no server. It prints only what went wrong, so it suits a cron job.
     """
     settings = load(ClientSettings, config, flags)
     table = _with_flags(settings.machine_reports, logstash=logstash, opensearch=opensearch)
-    senders = [] if dry_run else [kind(table) for kind in SENDERS if kind.is_configured(table)]
-    if not senders and not dry_run:
+    services = [] if dry_run else [service(table) for service in configured_services(table)]
+    if not services and not dry_run:
         raise ConfigError("nowhere to send; give --logstash, --opensearch or --dry-run")
     usage, notes = Reader(settings).read_usage(time.time())
     lines = kbase.lines(settings.site or socket.gethostname(), usage, usage.time, table)
     if dry_run:
         click.echo(b"".join(map(kbase.encode, lines)), nl=False)
-    problems = [problem for sender in senders for problem in _send(sender, lines)]
+    problems = [problem for service in services for problem in _send(service, lines)]
     if any(group.claimed is None for group in usage.groups.values()):
         problems.append("the machines could not be read, so their numbers are null")
     for note in notes:
@@ -57,17 +56,18 @@ def report(
 
 
 def _with_flags(table: MachineReportSettings | None, **flags: str | None) -> MachineReportSettings:
+    """Returns the table [machine_reports], with the given flags applied."""
     given = load(MachineReportSettings, None, flags)
     changes = {name: getattr(given, name) for name, flag in flags.items() if flag}
     return replace(table or given, **changes)
 
 
-def _send(sender: Sender, lines: list[kbase.Line]) -> Iterator[str]:
-    """Yields the problems, so that one service's fault does not keep the lines from another."""
+def _send(service: LogService, lines: list[kbase.Line]) -> Iterator[str]:
+    """Sends lines, and yields a problem instead of raising it, so other services are tried."""
     try:
-        if refusals := sender.send(lines):
+        if refusals := service.send(lines):
             queues = ", ".join(repr(refusal.line["queue"]) for refusal in refusals)
             count = f"{len(refusals)} of {len(lines)} lines are not stored ({queues})"
-            yield f"{refusals[0].cause}; {count}; mend the mapping, or choose another `index`"
+            yield f"{refusals[0].cause}; {count}; fix the mapping, or choose another `index`"
     except SinkError as error:
         yield str(error)

@@ -1,20 +1,63 @@
-"""The services that stored reports are forwarded to. A new one needs a line in plugins.py."""
+"""Sinks: the services to which stored reports are forwarded.
 
+base.py is the interface of a sink, and forwarder.py feeds one. This file finds the sinks that the
+settings ask for. A new built-in sink needs a line in server/plugins.py.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from glideway.common.checks import Finding
+from glideway.common.errors import ConfigError, GlidewayError
 from glideway.server.plugins import SINKS
 from glideway.server.settings import ServerSettings
+from glideway.server.sinks.base import Sink
 from glideway.server.sinks.forwarder import Forwarder
-from glideway.server.sinks.machine_reports.logstash import Logstash
-from glideway.server.sinks.machine_reports.opensearch import OpenSearch
 from glideway.server.storage.store import Store
 
-__all__ = ["SENDERS", "Forwarder", "start_forwarders"]
+__all__ = ["Forwarder", "findings", "names", "start_forwarders"]
 
-SENDERS = (Logstash, OpenSearch)  # of machine reports
+
+def names(settings: ServerSettings) -> list[str]:
+    """Returns the built-in sinks, and those of other packages that have a table in the settings.
+
+    Any other installed sink is never imported, so it can neither break nor slow the server.
+    """
+    return list(dict.fromkeys([*SINKS.built_in, *settings.tables]))
 
 
 def start_forwarders(settings: ServerSettings) -> list[Forwarder]:
+    """Starts a forwarder for each configured sink, or starts none and raises."""
+    sinks = {name: sink for name in names(settings) if (sink := _create(name, settings))}
     return [
-        Forwarder(name, sink(settings), Store(settings.state_dir)).start()
-        for name in SINKS
-        if (sink := SINKS.load(name)).is_configured(settings)
+        Forwarder(name, sink, Store(settings.state_dir)).start() for name, sink in sinks.items()
     ]
+
+
+def findings(name: str, settings: ServerSettings) -> Iterator[Finding]:
+    """Yields what `glideway doctor` shows for one sink. A bug in the sink is a failed check."""
+    try:
+        yield from SINKS.load(name).findings(name, _settings_for(name, settings))
+    except Exception as error:
+        yield Finding(name, "failed", f"internal error: {error!r}")
+
+
+def _create(name: str, settings: ServerSettings) -> Sink | None:
+    """Returns the sink, or None if it is not configured."""
+    sink_class, own = SINKS.load(name), _settings_for(name, settings)
+    try:
+        return sink_class(own) if sink_class.is_configured(own) else None
+    except GlidewayError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"cannot start the sink {name} ({error!r}); "
+            f"fix or reinstall its package, or remove [{name}] from the settings"
+        ) from None
+
+
+def _settings_for(name: str, settings: ServerSettings) -> ServerSettings:
+    """Returns the settings without other sinks' tables, which may be of the same class."""
+    return replace(
+        settings, tables={key: each for key, each in settings.tables.items() if key == name}
+    )

@@ -1,4 +1,7 @@
-"""Feeds one sink from the report log. The log is the backlog, and a saved cursor is the state."""
+"""Feeds one sink from the server's log of reports.
+
+The log is the sink's backlog. A cursor in the database records how far the sink has confirmed it.
+"""
 
 import contextlib
 import logging
@@ -8,21 +11,22 @@ from typing import Self
 
 from glideway.common.errors import GlidewayError
 from glideway.common.messages.status import SinkStatus
+from glideway.common.retry import Backoff
 from glideway.server.sinks.base import Sink
 from glideway.server.storage.store import Store
 
 log = logging.getLogger(__name__)
 
 BATCH_REPORTS = 100
-FIRST_RETRY_SECONDS = 0.5
-LAST_RETRY_SECONDS = 15.0
+FIRST_RETRY_SECONDS = 1.0  # at most; Backoff shortens each pause by up to half
+LONGEST_RETRY_SECONDS = 15.0
 _GATHER_SECONDS = 0.1  # so that a busy server sends batches, not single reports
 _IDLE_SECONDS = 1.0
 _STOP_SECONDS = 2.0
 
 
 class Forwarder:
-    """A thread that owns its sink and its store."""
+    """A thread that sends the stored reports to one sink. It closes the sink and the store."""
 
     def __init__(self, name: str, sink: Sink, store: Store) -> None:
         self.name = name
@@ -31,7 +35,8 @@ class Forwarder:
         self._sent = self._confirmed = store.cursor(name)
         self._last = store.last_position()
         self._error: str | None = None
-        self._retry_delay = self._retry_at = 0.0
+        self._backoff = Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
+        self._retry_at = 0.0
         self._woken = threading.Event()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"sink-{name}", daemon=True)
@@ -41,6 +46,7 @@ class Forwarder:
         return self
 
     def wake(self) -> None:
+        """Tells the thread that new reports are stored."""
         self._woken.set()
 
     def set_standby(self, standby: bool) -> None:
@@ -51,22 +57,23 @@ class Forwarder:
         return SinkStatus(self.name, self._error or self._sink.warning, backlog)
 
     def stop(self) -> None:
-        """A sink that hangs is left behind: the next start sends what it had not confirmed."""
+        """Waits briefly for the thread. If the sink hangs, the next start sends the rest."""
         self._stopping.set()
         self._woken.set()
         self._thread.join(_STOP_SECONDS)
 
     def _run(self) -> None:
-        with contextlib.closing(self._store), contextlib.closing(self._sink):
+        with contextlib.closing(self._store):
             while not self._stopping.is_set():
                 self._woken.clear()
                 if not self._attempt():
                     self._stopping.wait(_GATHER_SECONDS)
                     self._woken.wait(0 if self._stopping.is_set() else _IDLE_SECONDS)
-            self._attempt()  # what came last should not wait for the next start
+            self._attempt()  # so that the latest reports need not wait for the next start
+            self._close_sink()
 
     def _attempt(self) -> bool:
-        """Says whether there is more to send at once."""
+        """Sends a batch, unless it is too early to retry. Returns whether more reports wait."""
         try:
             self._last = self._store.last_position()
             if time.monotonic() < self._retry_at:
@@ -78,7 +85,8 @@ class Forwarder:
             return False
         if self._error:
             log.info("%s takes reports again", self.name)
-        self._error, self._retry_delay = None, 0
+        self._error = None
+        self._backoff.reset()
         return more
 
     def _send_batch(self) -> bool:
@@ -106,8 +114,18 @@ class Forwarder:
         expected = isinstance(error, GlidewayError)
         cause = str(error) if expected else f"internal error: {error!r}"
         if cause != self._error:
-            log.warning("%s: %s; reports wait for it", self.name, cause, exc_info=not expected)
-        self._sink.close()
+            log.warning(
+                "%s: %s; reports are kept, and will be sent again",
+                self.name,
+                cause,
+                exc_info=not expected,
+            )
+        self._close_sink()
         self._sent, self._error = self._confirmed, cause
-        self._retry_delay = min(2 * self._retry_delay or FIRST_RETRY_SECONDS, LAST_RETRY_SECONDS)
-        self._retry_at = time.monotonic() + self._retry_delay
+        self._retry_at = time.monotonic() + self._backoff.pause()
+
+    def _close_sink(self) -> None:
+        try:
+            self._sink.close()
+        except Exception as error:  # closing a broken connection may fail too
+            log.warning("%s could not be closed: %r", self.name, error)

@@ -1,15 +1,13 @@
-"""Requests to a service that speaks HTTP. No redirect is followed, so no secret can stray."""
+"""HTTP requests to a sink's service, with errors that name the service and the setting to check."""
 
 import base64
-import http.client
-import ssl
 from collections.abc import Mapping
-from contextlib import closing
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError, SinkError
+from glideway.common.http import HttpClient, HttpError, tls_context
 from glideway.common.text import printable
 
 TIMEOUT_SECONDS = 20.0
@@ -17,7 +15,7 @@ MAX_REPLY_BYTES = 16 * 1024 * 1024
 
 
 def basic_auth(user: str, password_file: Path | None) -> dict[str, str]:
-    """A password is its file's one line, and may hold spaces."""
+    """Returns the header for a login. The password is the file's one line, and may hold spaces."""
     password = read_text(password_file).strip("\n") if password_file else ""
     if password_file and (not password or "\n" in password):
         raise ConfigError(f"{password_file} must hold one password and nothing else")
@@ -25,48 +23,37 @@ def basic_auth(user: str, password_file: Path | None) -> dict[str, str]:
 
 
 def excerpt(reply: bytes) -> str:
-    """The start of a reply, fit for a log and for `status`."""
+    """Returns the start of a reply as one printable line, for the log and for `status`."""
     return printable(reply[:300].decode(errors="replace").strip())
 
 
 class HttpTarget:
-    """Makes a connection for each request, so there is nothing to close."""
+    """A service's URL, with the headers and the CA for every request to it. It uses no proxy."""
 
     def __init__(
         self, url: str, headers: Mapping[str, str], ca_file: Path | None, service_name: str
     ) -> None:
-        self._url, self._headers = urlsplit(url), headers
-        self._tls = _tls_context(ca_file) if self._url.scheme == "https" else None
-        self.name = f"{service_name} at {self._url.netloc.rpartition('@')[2]}"
+        parts = urlsplit(url)
+        self._root = f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/')}"
+        self._headers = headers
+        tls = tls_context(ca_file) if parts.scheme == "https" else None
+        self._client = HttpClient(timeout=TIMEOUT_SECONDS, max_reply_bytes=MAX_REPLY_BYTES, tls=tls)
+        self.name = f"{service_name} at {parts.netloc.rpartition('@')[2]}"
 
     def request(
         self, method: str, path: str, body: bytes | None = None, content_type: str | None = None
     ) -> tuple[int, bytes]:
-        """Returns any status, with the reply. `path` is below the URL's own, and quoted."""
+        """Returns the reply's status and body, or raises SinkError if there is no reply.
+
+        `path` is appended to the service's URL, and must be quoted already.
+        """
         headers = {**self._headers, **({"Content-Type": content_type} if content_type else {})}
         try:
-            with closing(self._connect()) as connection:
-                connection.request(method, self._url.path.rstrip("/") + path, body, headers)
-                with connection.getresponse() as reply:
-                    return reply.status, reply.read(MAX_REPLY_BYTES)
-        except (OSError, UnicodeError, http.client.HTTPException) as error:
-            cause = printable(str(getattr(error, "strerror", None) or error))[:200]
-            mend = "`ca_file`" if isinstance(error, ssl.SSLCertVerificationError) else "`url`"
+            reply = self._client.request(method, self._root + path, body, headers)
+        except HttpError as error:
+            setting = "`ca_file`" if error.untrusted else "its URL"
             raise SinkError(
-                f"cannot reach {self.name} ({cause}); check that it runs, and the {mend} setting"
+                f"cannot reach {self.name} ({error}); "
+                f"check that it is running, and that {setting} in the settings is right"
             ) from None
-
-    def _connect(self) -> http.client.HTTPConnection:
-        host = self._url.netloc.rpartition("@")[2]
-        if self._tls:
-            return http.client.HTTPSConnection(host, timeout=TIMEOUT_SECONDS, context=self._tls)
-        return http.client.HTTPConnection(host, timeout=TIMEOUT_SECONDS)
-
-
-def _tls_context(ca_file: Path | None) -> ssl.SSLContext:
-    try:
-        return ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise ConfigError(
-            f"cannot use `ca_file` {ca_file} ({error.strerror}); it must be a readable PEM file"
-        ) from None
+        return reply.status, reply.body

@@ -140,7 +140,7 @@ def test_a_point_of_the_wrong_type_is_counted_and_holds_up_no_other(database, se
     assert server.status()["sinks"][0]["backlog"] == 0
 
 
-def test_a_wrong_password_keeps_reports_waiting_until_it_is_mended(tmp_path, serve):
+def test_a_wrong_password_keeps_reports_waiting_until_it_is_fixed(tmp_path, serve):
     def finding():
         found = glideway_json("doctor", "--config", tmp_path / "server.toml", check=False)
         return next(each for each in found if each["check"] == "InfluxDB")

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 
 from glideway.common.messages.names import PYGLIDEIN_SITE, escape
 from glideway.common.messages.report import Report, numbers
-from glideway.server.sinks.graphite.carbon import Point
 from glideway.server.storage.store import LoggedReport
+
+Point = tuple[str, float, float]  # path, value, time
 
 
 def job_points(prefix: str, logged: LoggedReport) -> Iterator[Point]:
-    """No queue metric has one of these names, and deploy/graphite's rules rely on that."""
+    """Yields the samples of a report's watched jobs.
+
+    The rules in deploy/graphite match these metrics by name, so no queue metric may share one.
+    """
     for trace in logged.report.watched:
         job = f"{prefix}.{escape(logged.site)}.jobs.{escape(trace.cluster)}.{trace.id}"
         for sample in trace.samples:
@@ -31,7 +35,7 @@ def job_points(prefix: str, logged: LoggedReport) -> Iterator[Point]:
 
 
 def gauges(prefix: str, site: str, report: Report) -> Iterator[tuple[str, float]]:
-    """Every known number of a report, with its path below statsd's `stats.gauges.`."""
+    """Yields every known number of a report, with its path below statsd's `stats.gauges.`."""
     root = f"{prefix}.{escape(site)}"
     if report.total:
         yield from numbers(f"{root}.total", report.total)
@@ -40,7 +44,7 @@ def gauges(prefix: str, site: str, report: Report) -> Iterator[tuple[str, float]
 
 
 def pyglidein_gauges(namespace: str, site: str, report: Report) -> Iterator[tuple[str, float]]:
-    """The numbers of a pyglidein client, with the paths that pyglidein's server gave them."""
+    """Yields a pyglidein client's numbers, with the paths that pyglidein's server gave them."""
     root = f"{namespace}.{site.removeprefix(PYGLIDEIN_SITE)}"
     for name, section in report.partitions.items():
         levels = name if re.fullmatch(r"[\w-]+(\.[\w-]+)+", name, re.ASCII) else escape(name)

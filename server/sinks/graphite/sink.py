@@ -1,51 +1,65 @@
-"""Fresh reports go through statsd, and the rest to Carbon.
+"""The Graphite sink and its `doctor` checks.
 
-docs/integrations/graphite.md gives the rule.
+docs/integrations/graphite.md explains which reports go which way, and what can be lost.
 """
 
 import logging
 import math
+import socket
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterator, Sequence
 
+from glideway.common.checks import Advice, Finding, examine
 from glideway.common.errors import SinkError
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.report import Report
 from glideway.server.settings import ServerSettings
+from glideway.server.sinks import sockets
 from glideway.server.sinks.base import Sink
-from glideway.server.sinks.graphite.carbon import Carbon, Point
-from glideway.server.sinks.graphite.series import gauges, job_points, pyglidein_gauges
+from glideway.server.sinks.graphite.carbon import Carbon
+from glideway.server.sinks.graphite.series import Point, gauges, job_points, pyglidein_gauges
 from glideway.server.sinks.graphite.statsd import Statsd
 from glideway.server.storage.store import LoggedReport
 
 log = logging.getLogger(__name__)
 
-FRESH_SECONDS = 3.0  # with deploy/'s flush of 5 s, a point stays within one step of 10 s
-SETTLE_SECONDS = 20.0  # statsd's default flush, and then the storage step that it lands in
+FRESH_SECONDS = 3.0  # if statsd flushes every 5 s, a point is then at most one 10 s step late
+SETTLE_SECONDS = 20.0  # statsd's default time between flushes, plus one storage step
 STATSD_RETRY_SECONDS = 5.0
-_CURRENT_SECONDS = 60.0
-_COMPLAINT_SECONDS = 600.0
+_CURRENT_SECONDS = 60.0  # without Carbon, a report stays fresh for up to this much longer
+_LOSS_LOG_SECONDS = 600.0
 
 
 class GraphiteSink(Sink):
+    """Sends fresh reports through statsd, and all others straight to Carbon with their own time."""
+
+    settings_class = None  # `statsd`, `carbon` and `prefix` are settings of the server itself
+
     def __init__(self, settings: ServerSettings) -> None:
         super().__init__(settings)
         self._carbon: Carbon | None = None
         self._statsd: Statsd | None = None
         self._statsd_had_tcp = False
         self._statsd_retry_at = 0.0
-        self._unsettled = OrderedDict[str, tuple[float, LoggedReport]]()  # by site; deadlines rise
+        # Each site's latest report to statsd, and when it will be in Graphite. Oldest first.
+        self._unsettled = OrderedDict[str, tuple[float, LoggedReport]]()
         self._unconfirmed: deque[tuple[float, int]] = deque()  # deadlines and positions
         self._confirmed = 0
         self._quiet_until: dict[str, float] = {}
 
-    @staticmethod
-    def is_configured(settings: ServerSettings) -> bool:
+    @classmethod
+    def is_configured(cls, settings: ServerSettings) -> bool:
         return bool(settings.statsd or settings.carbon)
 
+    @classmethod
+    def findings(cls, name: str, settings: ServerSettings) -> Iterator[Finding]:
+        """Checks both services even if neither is set, to warn that nothing reaches Graphite."""
+        yield examine("statsd", lambda: _check_statsd(settings))
+        yield examine("Carbon", lambda: _check_carbon(settings))
+
     def send(self, reports: Sequence[LoggedReport]) -> None:
-        self._check_links()
+        self._check_clients()
         self._send_watched([each for each in reports if each.report.watched])
         readable = [each for each in reports if each.report.total or each.report.partitions]
         live, dated = self._route(self._send_pyglidein(readable))
@@ -53,23 +67,26 @@ class GraphiteSink(Sink):
             self._send_with_carbon(self._carbon, live, dated)
         else:
             self._send_without_carbon(live, dated)
-        deadline = math.ceil(time.monotonic() + SETTLE_SECONDS)  # one cursor write a second
+        deadline = math.ceil(time.monotonic() + SETTLE_SECONDS)  # so one cursor write a second
         self._unconfirmed.append((deadline if self._carbon else 0, reports[-1].position))
 
     def confirm(self, sent: int) -> int:
-        """Neither service says what it has stored, so we trust what both have long outlived."""
+        """Confirms a report once both services have stayed up for SETTLE_SECONDS after it.
+
+        Neither of them says what it has stored.
+        """
         now, position = time.monotonic(), self._confirmed
         while self._unconfirmed and self._unconfirmed[0][0] <= now:
             _, position = self._unconfirmed.popleft()
         if self._carbon and position > self._confirmed:
             self._carbon.send([])
-        self._check_links()
+        self._check_clients()
         self._confirmed = position
         return position
 
     def close(self) -> None:
-        for link in self._links():
-            link.close()
+        for client in self._clients():
+            client.close()
         self._carbon = self._statsd = None
         self._unsettled.clear()
         self._unconfirmed.clear()
@@ -80,15 +97,18 @@ class GraphiteSink(Sink):
             if self._carbon:
                 self._carbon.send(job_points(self.settings.prefix, logged))
             else:
-                self._complain("the samples of watched jobs are left out of Graphite")
+                self._log_loss("the samples of watched jobs are left out of Graphite")
 
     def _send_pyglidein(self, reports: list[LoggedReport]) -> list[LoggedReport]:
-        """Returns the rest. pyglidein wrote straight to Carbon, outside statsd's namespace."""
+        """Sends the reports of pyglidein's clients to Carbon, and returns those that are unsent.
+
+        pyglidein's own paths are outside statsd's namespace, so only Carbon can store them.
+        """
         theirs = [each for each in reports if each.site.startswith(PYGLIDEIN_SITE)]
         if not theirs:
             return reports
         if not self._carbon:
-            self._complain("pyglidein's series are under `stats.gauges`, not at their old paths")
+            self._log_loss("pyglidein's series are under `stats.gauges`, not at their old paths")
             return reports
         self._carbon.send(self._points(theirs), root="")
         return [each for each in reports if not each.site.startswith(PYGLIDEIN_SITE)]
@@ -96,13 +116,13 @@ class GraphiteSink(Sink):
     def _route(
         self, reports: Sequence[LoggedReport]
     ) -> tuple[list[LoggedReport], list[LoggedReport]]:
-        """Those for statsd, and those that only a point with its own time can place."""
+        """Returns the reports for statsd, and those that must be sent with their own time."""
         now = time.monotonic()
         while self._unsettled and next(iter(self._unsettled.values()))[0] <= now:
             self._unsettled.popitem(last=False)
         live, dated = [], []
         for logged in reports:
-            # A flush or a step keeps only its last value, so this may overwrite its forerunner.
+            # A flush or a step keeps only its last value, so this may overwrite the site's last.
             if overtaken := self._unsettled.pop(logged.site, None):
                 dated.append(overtaken[1])
             if self._statsd and self._is_fresh(logged.report):
@@ -116,13 +136,16 @@ class GraphiteSink(Sink):
         age = time.time() - report.time
         if self._carbon:
             return age <= FRESH_SECONDS
-        # It is statsd or nothing, so a report counts as current until the next one is due.
+        # Without Carbon a late report is lost, so one counts as fresh until the next is due.
         return age <= FRESH_SECONDS + min(report.interval + report.read_seconds, _CURRENT_SECONDS)
 
     def _send_with_carbon(
         self, carbon: Carbon, live: list[LoggedReport], dated: list[LoggedReport]
     ) -> None:
-        """`submitted` is summed, so it always keeps its own time: a repeat then overwrites it."""
+        """Sends `live` to statsd and `dated` to Carbon, but `submitted` always to Carbon.
+
+        Graphite sums that metric. With its own time, a point that is sent twice counts once.
+        """
         levels, points = [], list(self._points(dated))
         for path, value, at in self._points(live):
             if path.endswith(".submitted"):
@@ -138,9 +161,9 @@ class GraphiteSink(Sink):
         assert self._statsd
         self._statsd.send([(path, value) for path, value, _ in self._points(live)])
         if any(not self._is_fresh(each.report) for each in dated):
-            self._complain("late reports are left out of Graphite")
+            self._log_loss("late reports are left out of Graphite")
         elif dated:
-            self._complain("a site's reports come so fast that they may overwrite each other")
+            self._log_loss("a site's reports come so fast that they may overwrite each other")
 
     def _points(self, reports: Sequence[LoggedReport]) -> Iterator[Point]:
         for logged in reports:
@@ -151,24 +174,25 @@ class GraphiteSink(Sink):
             else:
                 numbers = gauges(self.settings.prefix, logged.site, logged.report)
             for path, value in numbers:
-                yield path, round(value, 3), logged.report.time  # so never in exponent form
+                yield path, round(value, 3), logged.report.time  # rounding avoids 1e-07
 
-    def _complain(self, loss: str) -> None:
+    def _log_loss(self, loss: str) -> None:
+        """Logs what is lost because `carbon` is not set, but not at every report."""
         if time.monotonic() >= self._quiet_until.get(loss, 0):
-            self._quiet_until[loss] = time.monotonic() + _COMPLAINT_SECONDS
-            log.warning("%s; set `carbon` to place each report at its own time", loss)
+            self._quiet_until[loss] = time.monotonic() + _LOSS_LOG_SECONDS
+            log.warning("%s; set `carbon`, so that each report is stored at its own time", loss)
 
-    def _links(self) -> list[Carbon | Statsd]:
-        return [link for link in (self._carbon, self._statsd) if link]
+    def _clients(self) -> list[Carbon | Statsd]:
+        return [client for client in (self._carbon, self._statsd) if client]
 
-    def _check_links(self) -> None:
+    def _check_clients(self) -> None:
         """Connects, and raises if a service has gone away since the last call."""
         if self.settings.carbon and not self._carbon:
             self._carbon = Carbon(self.settings.carbon)
         if not self._statsd:
             self._connect_statsd()
-        for link in self._links():
-            link.check()
+        for client in self._clients():
+            client.check()
 
     def _connect_statsd(self) -> None:
         if not self.settings.statsd or time.monotonic() < self._statsd_retry_at:
@@ -185,3 +209,35 @@ class GraphiteSink(Sink):
         else:
             self.end_warning()
             self._statsd_had_tcp = self._statsd.uses_tcp
+
+
+def _check_statsd(settings: ServerSettings) -> str:
+    if not (address := settings.statsd):
+        if settings.carbon:
+            return "not set; all points go straight to Carbon"
+        raise Advice("not set, so nothing reaches Graphite; set `statsd` and `carbon`")
+    if sockets.accepts_tcp(address):
+        return f"{address} accepts TCP"
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.settimeout(0.5)
+            probe.connect(target)
+            probe.send(b"")
+            probe.recv(1)
+    except TimeoutError:  # over UDP, a statsd that works gives no answer
+        pass
+    except OSError as error:
+        raise SinkError(f"{address}: {error.strerror}; start statsd, or fix `statsd`") from None
+    raise Advice(
+        f"{address} accepts no TCP, so gauges go over UDP and can be lost; "
+        "start statsd with deploy/graphite/statsd.js, which turns on TCP"
+    )
+
+
+def _check_carbon(settings: ServerSettings) -> str:
+    if not (address := settings.carbon):
+        raise Advice("not set, so late reports never reach Graphite; set `carbon`")
+    if not sockets.accepts_tcp(address):
+        raise SinkError(f"{address} accepts no connection; start Carbon, or fix `carbon`")
+    return f"{address} accepts TCP"

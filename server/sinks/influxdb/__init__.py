@@ -1,1 +1,1 @@
-"""The InfluxDB sink, and the line protocol that `--influx` prints too."""
+"""The InfluxDB sink, and the line protocol that it shares with `--format influx`."""

@@ -1,4 +1,4 @@
-"""InfluxDB's line protocol, and the statistics in it under gxadmin's names."""
+"""InfluxDB's line protocol, and the tool statistics as lines with gxadmin's field names."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _FIGURES = {
 def line(
     measurement: str, tags: Mapping[str, str], fields: Mapping[str, Value], time: float
 ) -> str | None:
-    """Leaves out empty tags and unknown fields, and is None where no field is left.
+    """Returns one line without empty tags and unknown fields, or None if no field is left.
 
     Every number is a float, since InfluxDB refuses a field that changes its type.
     """
@@ -36,6 +36,7 @@ def line(
 
 
 def statistics_lines(stats: Stats) -> Iterator[str]:
+    """Yields the lines for one page of statistics."""
     for row in stats.tools:
         tags = {"destination_id": row.destination, "tool_id": row.tool}
         if text := line("destination-queue-run-time", tags, row_fields(row), stats.time):
@@ -74,7 +75,11 @@ def _destination_lines(state: DestinationState, now: float) -> Iterator[str | No
 
 
 def _escape(text: str, special: str = ",= ") -> str:
-    """A name can hold no newline, nor a backslash before a separator. Those are spelt out."""
+    """Returns a name with its separators escaped.
+
+    The protocol cannot express a newline, or a backslash before a separator or at the end. Those
+    are written as escape codes, which InfluxDB stores as plain text.
+    """
     text = re.sub(r"\\(?=\\*(?:[,= ]|\Z))", r"\\x5c", printable(text))
     return re.sub(f"[{special}]", r"\\\g<0>", text)
 

@@ -18,7 +18,10 @@ _USAGE_NAMES = {  # total, busy and free, as the Pulsar sites' scripts call them
 
 
 def status_lines(status: Status) -> Iterator[str]:
-    """Numbers keep their report's time, so asking twice repeats no point."""
+    """Yields the lines of `glideway status --format influx`.
+
+    Numbers carry their report's time, so running the command twice adds no second point.
+    """
     for site in status.sites:
         yield from state_lines(site.site, site.state, site.age, status.time)
         current = site.state == "online" and site.time is not None
@@ -36,7 +39,10 @@ def status_lines(status: Status) -> Iterator[str]:
 def section_lines(
     site: str, total: Section | None, partitions: Mapping[str, Section], time: float
 ) -> Iterator[str]:
-    """A job in two partitions counts in both, so the total is a measurement of its own."""
+    """Yields a report's metrics.
+
+    The total is a measurement of its own, because a job in two partitions counts in both.
+    """
     if total:
         yield from _point("glideway_site", {"site": site}, _fields(total), time)
     for name, section in partitions.items():
@@ -50,7 +56,7 @@ def state_lines(site: str, state: SiteState, age: float | None, time: float) -> 
 
 
 def destination_lines(name: str, section: Section | None, time: float) -> Iterator[str]:
-    """What one report says of a destination. Without a section, it could not be read."""
+    """Yields what one report says of a destination. With no section, it is marked offline."""
     fields: dict[str, Value] = {"querytime": time}
     if section and section.capacity:
         for resource, (total, busy, free) in _USAGE_NAMES.items():
@@ -69,7 +75,8 @@ def online_lines(name: str, online: bool, time: float) -> Iterator[str]:
 
 
 def _usage(name: str, online: bool, fields: Mapping[str, Value], time: float) -> Iterator[str]:
-    # The old scripts wrote the id as a field. Beside their points, WHERE looks only at that.
+    # The Pulsar sites' scripts write the id as a field. In a database with their points, WHERE
+    # looks only at the field, so we write both a field and a tag.
     more = {"destination_id": name, "destination_status": "online" if online else "offline"}
     return _point("htcondor_cluster_usage", {"destination_id": name}, {**fields, **more}, time)
 

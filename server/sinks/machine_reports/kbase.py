@@ -1,4 +1,4 @@
-"""Machine and job reports in the keys of KBase's system metrics. Pure functions."""
+"""Machine and job reports as JSON objects with the keys of KBase's system metrics."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ TYPE = "schedulermetrics2"
 def lines(
     site: str, usage: MachineReport, time: float, settings: MachineReportSettings
 ) -> list[Line]:
-    """One for each group. Lines of the same group and period have the same `report_id`."""
+    """Returns a line for each group. The same site, group and period give the same `report_id`."""
     environment = settings.environment or site
     period = period_start(usage.time, settings.interval)
     timestamp = datetime.fromtimestamp(time, UTC).isoformat(timespec="milliseconds")
@@ -36,7 +36,7 @@ def lines(
 
 
 def encode(value: object) -> bytes:
-    """One line of JSON. It is ASCII, so no reader's character set can change a name."""
+    """Returns one line of JSON in ASCII, so the reader's character set cannot alter a name."""
     return json.dumps(value, allow_nan=False).encode() + b"\n"
 
 

@@ -1,13 +1,16 @@
-"""Machine reports as JSON lines, to Logstash's TCP input."""
+"""Sends machine reports as JSON lines to Logstash's TCP input."""
 
 from collections.abc import Sequence
 
 from glideway.server.sinks import sockets
 from glideway.server.sinks.machine_reports import kbase
-from glideway.server.sinks.machine_reports.sink import MachineReportSink, Refusal, Sender
+from glideway.server.sinks.machine_reports.sink import LogService, MachineReportSink, Refusal
 
 
-class Logstash(Sender):
+class Logstash(LogService):
+    """A client of Logstash's TCP input. It never hears of a line that Logstash refuses."""
+
+    title = "Logstash"
     setting = "logstash"
 
     def send(self, lines: Sequence[kbase.Line]) -> list[Refusal]:
@@ -23,4 +26,7 @@ class Logstash(Sender):
 
 
 class LogstashSink(MachineReportSink):
-    sender = Logstash
+    """Forwards machine reports to Logstash."""
+
+    service = Logstash
+    title = Logstash.title

@@ -1,4 +1,4 @@
-"""Machine reports as documents, through the bulk API of OpenSearch or Elasticsearch."""
+"""Sends machine reports as documents through the bulk API of OpenSearch or Elasticsearch."""
 
 from collections.abc import Sequence
 
@@ -9,9 +9,9 @@ from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import SinkError
 from glideway.server.sinks.http import HttpTarget, basic_auth, excerpt
 from glideway.server.sinks.machine_reports import kbase
-from glideway.server.sinks.machine_reports.sink import MachineReportSink, Refusal, Sender
+from glideway.server.sinks.machine_reports.sink import LogService, MachineReportSink, Refusal
 
-# Left to guess, an index would split names into words, and take some for dates.
+# Without these, the index would split names into words, and take some names for dates.
 MAPPINGS = {
     "date_detection": False,
     "dynamic_templates": [
@@ -21,12 +21,12 @@ MAPPINGS = {
     "properties": {"timestamp": {"type": "date"}, "@timestamp": {"type": "date"}},
 }
 _PRIORITY = 200  # above Elasticsearch's own templates
-# Faults of one document. Any other, such as a closed index or a full disk, can be mended.
+# Errors in one document. Any other, such as a closed index or a full disk, is worth a retry.
 _BAD_DOCUMENT = (
     *("mapper_parsing_exception", "document_parsing_exception"),
     "strict_dynamic_mapping_exception",
 )
-_MENDS = {401: "check `user` and `password_file`", 403: "give `user` the right to write the index"}
+_FIXES = {401: "check `user` and `password_file`", 403: "give `user` the right to write the index"}
 
 
 class _Failure(Struct):
@@ -47,7 +47,10 @@ class _BulkReply(Struct):
     items: list[_Item]
 
 
-class OpenSearch(Sender):
+class OpenSearch(LogService):
+    """A client of OpenSearch or Elasticsearch. It adds the index template if there is none."""
+
+    title = "OpenSearch"
     setting = "opensearch"
 
     def __init__(self, settings: MachineReportSettings) -> None:
@@ -58,7 +61,7 @@ class OpenSearch(Sender):
         self._template = f"/_index_template/{settings.index}"
 
     def send(self, lines: Sequence[kbase.Line]) -> list[Refusal]:
-        """A line that is sent again replaces itself, so a retry may repeat them all."""
+        """Stores lines under their `report_id`, so a retry can safely repeat all of them."""
         if not lines:
             return []
         self._ensure_template()
@@ -73,7 +76,7 @@ class OpenSearch(Sender):
     def check(self) -> str:
         state = {
             200: "has the index template",
-            403: "knows the user, who may not manage index templates",
+            403: "accepts the user, who may not manage index templates",
             404: "answers; the first report will add the index template",
         }
         return f"{self._target.name} {state[self._template_status()]}"
@@ -85,7 +88,10 @@ class OpenSearch(Sender):
         return status
 
     def _ensure_template(self) -> None:
-        """One that exists may be the operator's, and a user who may only write needs none."""
+        """Adds the index template, unless one exists or the user may not manage templates.
+
+        One that exists is never replaced, because the operator may have changed it.
+        """
         if self._template_status() != 404:
             return
         patterns, template = [self.settings.index], {"mappings": MAPPINGS}
@@ -97,7 +103,7 @@ class OpenSearch(Sender):
             raise self._error(status, reply)
 
     def _bulk(self, lines: Sequence[kbase.Line]) -> list[_Result]:
-        """The answer is 200 even if every line failed."""
+        """Returns each line's result. The request itself gets 200 even if every line failed."""
         body = b"".join(
             kbase.encode({"index": {"_id": line["report_id"]}}) + kbase.encode(line)
             for line in lines
@@ -117,9 +123,12 @@ class OpenSearch(Sender):
         return f"{self._target.name} refused a line ({detail})"
 
     def _error(self, status: int, reply: bytes) -> SinkError:
-        mend = _MENDS.get(status, "see its log" if status >= 429 else "check `opensearch`")
-        return SinkError(f"{self._target.name} answered {status} ({excerpt(reply)}); {mend}")
+        fix = _FIXES.get(status, "see its log" if status >= 429 else "check `opensearch`")
+        return SinkError(f"{self._target.name} answered {status} ({excerpt(reply)}); {fix}")
 
 
 class OpenSearchSink(MachineReportSink):
-    sender = OpenSearch
+    """Forwards machine reports to OpenSearch or Elasticsearch."""
+
+    service = OpenSearch
+    title = OpenSearch.title

@@ -22,10 +22,6 @@ class ListSink(Sink):
         self.entered, self.released = threading.Event(), threading.Event()
         self.released.set()
 
-    @staticmethod
-    def is_configured(settings):
-        return True
-
     def send(self, reports):
         self.attempts.append(time.monotonic())
         self.entered.set()
@@ -105,6 +101,15 @@ def test_a_bug_in_a_sink_shows_and_does_not_end_the_thread(store, sink, forward)
     add(store, 1)
     forwarder = forward(sink)
     eventually(lambda: forwarder.status().error == "internal error: KeyError('oops')")
+    sink.fault = None
+    eventually(lambda: sink.positions == [1])
+
+
+def test_a_sink_that_fails_to_close_is_still_retried(store, sink, forward):
+    sink.fault, sink.close = SinkError("it is down"), lambda: 1 / 0
+    add(store, 1)
+    forwarder = forward(sink)
+    eventually(lambda: forwarder.status().error == "it is down")
     sink.fault = None
     eventually(lambda: sink.positions == [1])
 

@@ -15,10 +15,8 @@ from glideway.common.messages.statistics import ImportedRow, QueueImport, QueueR
 from glideway.common.messages.status import SinkStatus, SiteStatus, Status
 from glideway.server.auth import tokens
 from glideway.server.settings import Destination, ServerSettings
-from glideway.server.sinks.influxdb import periodic
 from glideway.server.sinks.influxdb import sink as influxdb
-from glideway.server.sinks.influxdb.api import InfluxApi
-from glideway.server.sinks.influxdb.settings import InfluxSettings
+from glideway.server.sinks.influxdb.sink import InfluxApi, InfluxSettings
 from glideway.server.sinks.influxdb.site_lines import status_lines
 from glideway.server.statistics.store import StatisticsStore
 from glideway.server.storage.store import LoggedReport, Store
@@ -130,7 +128,7 @@ def test_a_state_is_written_when_it_changes_and_again_after_a_fault(
 
 def test_a_destinations_site_is_offline_before_its_first_report(store):
     destinations = {"pulsar_be": Destination(site="be"), "imported": Destination()}
-    found = {key: state for key, state, _ in periodic.states(store, destinations, 0)}
+    found = {key: state for key, state, _ in influxdb.current_states(store, destinations, 0)}
     assert {key: state for key, state in found.items() if key[0] == "site"} == {
         ("site", "be"): "offline"
     }
@@ -138,11 +136,11 @@ def test_a_destinations_site_is_offline_before_its_first_report(store):
 
 @pytest.mark.parametrize("page_rows", [1, 2, 3, 100])
 def test_statistics_go_once_each_in_pages(sink, stand_in, store, monkeypatch, page_rows):
-    monkeypatch.setattr(periodic, "PAGE_ROWS", page_rows)
-    spread, keeper = Spread(1, 1, 1, 1, 1, 1), StatisticsStore(sink.settings, store)
+    monkeypatch.setattr(influxdb, "PAGE_ROWS", page_rows)
+    spread, statistics = Spread(1, 1, 1, 1, 1, 1), StatisticsStore(sink.settings, store)
     rows = [ImportedRow(name, tool, 5, spread, spread) for name in "ab" for tool in "xy"]
-    keeper.import_times(store, rows, time.time())
-    keeper.import_queue(store, QueueImport([QueueRow("a", 7, 2)]), 1000)
+    statistics.import_times(store, rows, time.time())
+    statistics.import_queue(store, QueueImport([QueueRow("a", 7, 2)]), 1000)
     for _ in range(10):
         sink.confirm(0)
     assert sorted(line.split()[0] for line in stand_in.having("median_run=1")) == [
