@@ -173,6 +173,11 @@ class InfluxSink(Sink):
             return
         for name, partition in destinations_of(site, self.settings.destinations).items():
             section = report.total if partition is None else report.partitions.get(partition)
+            key = ("destination", name)
+            if self._states.get(key) != (section is not None):
+                # These lines change the status that InfluxDB shows, but only at the report's time.
+                # Without a known state, the next look writes the current one.
+                self._states.pop(key, None)
             yield from site_lines.destination_lines(name, section, report.time)
 
     def _write_changed_states(self, store: Store) -> None:

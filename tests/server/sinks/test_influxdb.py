@@ -1,6 +1,7 @@
 """Against a stand-in: the 2.x API, and faults. tests/system has the real InfluxDB."""
 
 import contextlib
+import re
 import ssl
 import threading
 import time
@@ -8,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import trustme
+from msgspec.structs import replace
 
 from glideway.common.config import loader
 from glideway.common.errors import ConfigError, SinkError
@@ -124,6 +126,39 @@ def test_a_state_is_written_when_it_changes_and_again_after_a_fault(
     assert (states(), states()) == (["online"], [])
     sink.close()
     assert states() == ["online"]
+
+
+def test_a_site_that_is_online_only_between_two_looks_is_offline_at_the_next(
+    sink, stand_in, store, monkeypatch
+):
+    def statuses():
+        lines = stand_in.having("destination_status")
+        return [re.search(r'destination_status="(\w+)"', line)[1] for line in lines]
+
+    monkeypatch.setattr(influxdb, "LOOK_SECONDS", 0)
+    monkeypatch.setattr(influxdb, "_LOOK_SHARE", 1e9)
+    tokens.add(store, "cedar", "site")
+    sink.confirm(0)
+    append(store, "cedar", replace(report(age=2), lifetime=1))
+    sink.send(store.reports_after(0, 10))
+    sink.confirm(1)
+    assert statuses() == ["offline", "online", "offline"]
+    sink.confirm(1)
+    assert len(statuses()) == 3
+
+
+def test_a_report_older_than_the_last_look_does_not_leave_its_site_offline(
+    sink, stand_in, store, monkeypatch
+):
+    monkeypatch.setattr(influxdb, "LOOK_SECONDS", 0)
+    monkeypatch.setattr(influxdb, "_LOOK_SHARE", 1e9)
+    tokens.add(store, "cedar", "site")
+    sink.confirm(0)
+    append(store, "cedar", report(age=10))
+    sink.send(store.reports_after(0, 10))
+    sink.confirm(1)
+    in_time_order = sorted(stand_in.having("destination_status"), key=lambda x: x.split()[-1])
+    assert 'destination_status="online"' in in_time_order[-1]
 
 
 def test_a_destinations_site_is_offline_before_its_first_report(store):
