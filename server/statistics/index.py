@@ -1,4 +1,4 @@
-"""What ranking reads, in memory."""
+"""The statistics that ranking reads, held in memory."""
 
 import re
 from collections.abc import Mapping
@@ -13,33 +13,39 @@ _SHED_ID = re.compile(r"(.+/repos/[^/]+/[^/]+/[^/]+)/[^/]+")
 
 
 def without_version(tool: str) -> str:
-    """Only a Tool Shed id, HOST/repos/OWNER/REPOSITORY/TOOL/VERSION, has a version."""
+    """Cuts the version off a Tool Shed id, HOST/repos/OWNER/REPOSITORY/TOOL/VERSION."""
     match = _SHED_ID.fullmatch(tool)
     return match[1] if match else tool
 
 
 class Statistics:
-    """The store's thread writes and the event loop reads, so what we hand out never changes.
+    """The summary of each tool at each destination, and the imported queues.
 
-    A version of a tool that never ran gets the answers of the version that ran most.
+    The store's thread writes while the event loop reads, so a mapping that was returned is never
+    changed. A version of a tool that never ran gets the figures of the version that ran most.
     """
 
     def __init__(self) -> None:
         self.queues: Mapping[str, ImportedQueue] = {}
         self._tools: dict[str, Mapping[str, Summary]] = {}  # by tool, then by destination
         self._everywhere: dict[str, Summary] = {}
-        self._overall: dict[str, Summary] = {}  # changed in place, and never handed out
+        self._overall: dict[
+            str, Summary
+        ] = {}  # by destination; changed in place, so never returned
         self._versions: dict[str, set[str]] = {}
         self._most_run: dict[str, str] = {}
 
     def summaries(self, tool: str) -> Mapping[str, Summary]:
-        return self._tools.get(tool) or self._tools.get(self._stand_in(tool), _NOTHING)
+        """Returns a tool's summary at each destination where it has run."""
+        return self._tools.get(tool) or self._tools.get(self._most_run_version(tool), _NOTHING)
 
     def overall(self, destination: str) -> Summary | None:
+        """Returns the summary of all tools at a destination."""
         return self._overall.get(destination)
 
     def typical_run(self, tool: str) -> tuple[float, float] | None:
-        found = self._everywhere.get(tool) or self._everywhere.get(self._stand_in(tool))
+        """Returns the median and 95th percentile of a tool's run time at all destinations."""
+        found = self._everywhere.get(tool) or self._everywhere.get(self._most_run_version(tool))
         return (found.run_p50, found.run_p95) if found else None
 
     def destinations(self) -> set[str]:
@@ -49,14 +55,14 @@ class Statistics:
         return self.queues.get(destination)
 
     def update(self, tool: str, changes: Mapping[str, Summary | None]) -> None:
-        """Takes a tool's new summaries by destination. None removes one."""
+        """Sets a tool's summaries at some destinations. None removes a summary."""
         if tool == ALL:
-            self._overall.update(_without_gaps(changes))
+            self._overall.update(_without_none(changes))
             for name in (name for name, summary in changes.items() if summary is None):
                 self._overall.pop(name, None)
             return
         before = {**self._tools.get(tool, _NOTHING), ALL: self._everywhere.get(tool)}
-        after = _without_gaps({**before, **changes})
+        after = _without_none({**before, **changes})
         if everywhere := after.pop(ALL, None):
             self._everywhere[tool] = everywhere
         else:
@@ -66,18 +72,18 @@ class Statistics:
         else:
             self._tools.pop(tool, None)
         if (family := without_version(tool)) != tool:
-            self._elect(family, tool)
+            self._update_most_run(family, tool)
 
     def replace(self, tools: Mapping[str, Mapping[str, Summary | None]]) -> None:
-        """Takes all summaries anew. Readers see a tool's old ones until its new ones are there."""
+        """Replaces all summaries, tool by tool, so that readers never find a tool missing."""
         for tool in {ALL, *self._tools, *self._everywhere, *tools}:
             before = self._overall if tool == ALL else self._tools.get(tool, _NOTHING)
             self.update(tool, {**dict.fromkeys([ALL, *before]), **tools.get(tool, _NOTHING)})
 
-    def _stand_in(self, tool: str) -> str:
+    def _most_run_version(self, tool: str) -> str:
         return self._most_run.get(tool.rpartition("/")[0]) or self._most_run.get(tool, ALL)
 
-    def _elect(self, family: str, changed: str) -> None:
+    def _update_most_run(self, family: str, changed: str) -> None:
         known = self._versions.pop(family, set()) | {changed}
         if versions := {tool for tool in known if tool in self._everywhere}:
             self._versions[family] = versions
@@ -86,5 +92,5 @@ class Statistics:
             self._most_run.pop(family, None)
 
 
-def _without_gaps(summaries: Mapping[str, Summary | None]) -> dict[str, Summary]:
+def _without_none(summaries: Mapping[str, Summary | None]) -> dict[str, Summary]:
     return {name: summary for name, summary in summaries.items() if summary is not None}

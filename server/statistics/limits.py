@@ -1,4 +1,4 @@
-"""How many destinations and tools have reported jobs, and how many may."""
+"""Limits on how many destinations and tools have statistics."""
 
 from collections import Counter
 from dataclasses import dataclass, field
@@ -13,6 +13,8 @@ MAX_PAIRS = 500_000  # of a tool and a destination
 
 @dataclass
 class Limits:
+    """Counts the destinations and tools that have reported jobs, to enforce the limits."""
+
     destinations: set[str] = field(default_factory=set)
     tools: Counter[str] = field(default_factory=Counter)  # by destination
     pairs: int = 0
@@ -21,6 +23,7 @@ class Limits:
         return Limits(self.destinations.copy(), self.tools.copy(), self.pairs)
 
     def count(self, key: Key, change: int) -> None:
+        """Counts a key as added (`change` is 1) or removed (-1)."""
         destination, tool = key
         if tool == ALL:
             (self.destinations.add if change > 0 else self.destinations.discard)(destination)
@@ -31,7 +34,7 @@ class Limits:
                 del self.tools[destination]
 
     def refusal(self, key: Key) -> tuple[str, str] | None:
-        """Why a new key has no room: the destination that it concerns, and a note."""
+        """Returns None if a new key fits, or else the destination concerned and a note for it."""
         destination, tool = key
         if destination not in self.destinations and len(self.destinations) >= MAX_DESTINATIONS:
             return ALL, f"jobs at new destinations are left out: the limit is {MAX_DESTINATIONS:,}"

@@ -1,4 +1,4 @@
-"""Which jobs count where, and which figures are shown. Pure functions."""
+"""Pure functions that decide where jobs count, and which figures are shown."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -21,23 +21,26 @@ from glideway.server.statistics.index import ALL
 from glideway.server.storage.store import SiteRecord
 
 Figures = TypeVar("Figures", StatsRow, Summary)
-ENOUGH_JOBS = 100
+ENOUGH_JOBS = 100  # with so many successful jobs reported, imported figures are not used
 
 
 def place_of(name: str, destinations: Mapping[str, Destination]) -> tuple[str, str | None]:
-    """The site and partition that a destination stands for."""
+    """Returns the site and partition that a destination stands for."""
     mapped = destinations.get(name)
     return (mapped.site or name, mapped.partition) if mapped else (name, None)
 
 
 def destinations_of(site: str, destinations: Mapping[str, Destination]) -> dict[str, str | None]:
-    """The names under which a site's jobs count, each with its partition."""
+    """Returns the destinations under which a site's jobs count, each with its partition."""
     places = {name: place_of(name, destinations) for name in (site, *destinations)}
     return {name: partition for name, (owner, partition) in places.items() if owner == site}
 
 
 def choose(reported: Figures | None, imported: Figures | None) -> Figures | None:
-    """Quantiles cannot be added, and both may tell of the same jobs. So one source is shown."""
+    """Returns the reported figures if they cover enough jobs, and otherwise the imported ones.
+
+    They are never combined, because quantiles cannot be added and both may cover the same jobs.
+    """
     if reported is None or imported is None:
         return reported or imported
     succeeded = reported.count - getattr(reported, "failed", 0)
@@ -47,6 +50,7 @@ def choose(reported: Figures | None, imported: Figures | None) -> Figures | None
 
 
 def summarize(row: StatsRow) -> Summary | None:
+    """Returns the figures that ranking needs, or None if no job succeeded."""
     wait, run = row.queue_time, row.run_time
     if run is None:
         return None
@@ -55,7 +59,7 @@ def summarize(row: StatsRow) -> Summary | None:
 
 
 def with_totals(imported: Iterable[ImportedRow]) -> list[StatsRow]:
-    """Adds estimates for all tools of each destination, and all destinations of each tool."""
+    """Returns the imported rows, with an estimated total for each destination and each tool."""
     groups: defaultdict[tuple[str, str], list[ImportedRow]] = defaultdict(list)
     for row in imported:
         groups[row.destination, ALL].append(row)
@@ -74,7 +78,11 @@ def _blend_rows(destination: str, tool: str, rows: Sequence[ImportedRow]) -> Sta
 
 
 def _blend(parts: Sequence[tuple[Spread, int]]) -> Spread:
-    """The mean and the extremes are exact. A quantile is that of the middle job's row."""
+    """Combines spreads, each given with its number of jobs.
+
+    The mean and the extremes are exact. A quantile is estimated as the median of the parts'
+    quantiles, weighted by their jobs.
+    """
     if len(parts) == 1:
         return parts[0][0]
 
@@ -95,7 +103,7 @@ def state_of(
     imported: ImportedQueue | None,
     now: float,
 ) -> DestinationState:
-    """The queue comes from the newer of the site's report and the import."""
+    """Returns a destination's capacity, and its queue from the report or import that is newer."""
     state = DestinationState(name)
     if record:
         report = record.latest

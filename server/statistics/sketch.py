@@ -1,4 +1,4 @@
-"""Sums of jobs that can be merged, and take the same room however many jobs they hold."""
+"""Summaries of job times that can be merged, and whose size does not grow with their jobs."""
 
 import math
 from bisect import bisect_right
@@ -10,12 +10,16 @@ from msgspec import Struct, field
 from glideway.common.messages.statistics import Spread, StatsRow
 
 _BINS = LogarithmicMapping(relative_accuracy=0.01)  # stored sketches depend on this
-_SHORTEST = 0.001  # seconds; less shares one bin with 0, which bounds the number of bins
+_SHORTEST = 0.001  # seconds; shorter times share one bin with 0, which limits the bins
 _ZERO = _BINS.key(_SHORTEST) - 1
 
 
 class Sketch(Struct, array_like=True):
-    """DDSketch's bins, kept sparse: most tools run a few times a day, and its stores are dense."""
+    """A histogram of durations in DDSketch's bins, which gives quantiles to within 1%.
+
+    It stores only the bins in use. The ddsketch package stores whole ranges of bins, which wastes
+    space because most tools run only a few times a day.
+    """
 
     count: int = 0
     sum: float = 0
@@ -35,7 +39,7 @@ class Sketch(Struct, array_like=True):
             self.bins[key] = self.bins.get(key, 0) + count
 
     def spread(self) -> Spread:
-        """Quantiles lie between neighbours, as those of PostgreSQL's percentile_cont do."""
+        """Returns the mean, extremes and quantiles, interpolated as by SQL's percentile_cont."""
         keys = sorted(self.bins)
         ends = list(accumulate(map(self.bins.__getitem__, keys)))
 
@@ -54,23 +58,25 @@ class Sketch(Struct, array_like=True):
         return Spread(*(round(seconds, 6) for seconds in figures))
 
 
-class Tally(Struct, array_like=True):
+class JobTimes(Struct, array_like=True):
+    """The queue times, run times and dataset sizes of a group of finished jobs."""
+
     waits: Sketch = field(default_factory=Sketch)
     runs: Sketch = field(default_factory=Sketch)
     dataset_bytes: float = 0
-    sized: int = 0  # the jobs that told their datasets' size
+    sized: int = 0  # how many of the jobs gave their datasets' size
 
     def add(
         self, wait: float, run: float, succeeded: bool, count: int = 1, size: int | None = None
     ) -> None:
         self.waits.add(wait, count)
-        if succeeded:  # or a site where a tool crashes at once would look fast
+        if succeeded:  # otherwise a site where a tool crashes at once would look fast
             self.runs.add(run, count)
         if size is not None:
             self.dataset_bytes += size * count
             self.sized += count
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: "JobTimes") -> None:
         self.waits.merge(other.waits)
         self.runs.merge(other.runs)
         self.dataset_bytes += other.dataset_bytes

@@ -1,4 +1,4 @@
-"""Keeps the statistics on disk and in memory in step. What takes a Store runs in its thread."""
+"""Keeps the statistics in the database and their copy in memory in step."""
 
 import asyncio
 import logging
@@ -32,48 +32,60 @@ _HOUR = 3600
 
 
 class StatisticsStore:
+    """Makes every change to the statistics. `statistics` is the copy that ranking reads.
+
+    A method that takes a Store must be called in that store's thread.
+    """
+
     def __init__(self, settings: ServerSettings, store: Store) -> None:
         self._settings = settings
-        self._room = Limits()
+        self._limits = Limits()
         self.statistics = Statistics()
         self._load(store)
 
     async def run(self, thread: StoreThread) -> None:
-        trouble = ErrorLatch(log, "old statistics are dropped again")
+        """Drops old statistics at the start, and then every hour."""
+        errors = ErrorLatch(log, "old statistics can be dropped again")
         while True:
             try:
                 await self.slide(thread, time.time())
-                trouble.update(None)
+                errors.update(None)
             except StateError as error:
-                trouble.update(str(error))
+                errors.update(str(error))
             await asyncio.sleep(_HOUR - time.time() % _HOUR)
 
     async def slide(self, thread: StoreThread, now: float) -> None:
-        """Drops what has left the window."""
+        """Drops what is older than `statistics_window`, in steps so that reports need not wait."""
         day = await thread.run(partial(self._begin_slide, now=now))
         while await thread.run(partial(self._drop_some, day=day, now=now)):
             await asyncio.sleep(0.01)
 
     @contextmanager
     def editing(self, store: Store, now: float) -> Iterator[Transaction]:
-        """A transaction. Ranking sees its changes once they are on disk."""
+        """Opens a transaction. Ranking sees its changes once they are on disk."""
         changes: _ByTool = defaultdict(dict)
         with store.transaction() as database:
-            edit = Transaction(Tables(database), self._settings, self._room, now)
-            yield edit
-            for destination, tool in edit.changed:
-                changes[tool][sys.intern(destination)] = edit.tables.summary((destination, tool))
-        self._room = edit.room
+            transaction = Transaction(Tables(database), self._settings, self._limits, now)
+            yield transaction
+            for destination, tool in transaction.changed:
+                changes[tool][sys.intern(destination)] = transaction.tables.summary(
+                    (destination, tool)
+                )
+        self._limits = transaction.limits
         for tool, summaries in changes.items():
             self.statistics.update(tool, summaries)
 
     def import_times(self, store: Store, rows: Iterable[ImportedRow], now: float) -> None:
+        """Replaces the queue and run times that were imported from gxadmin."""
         with store.transaction() as database:
             Tables(database).replace_imported(with_totals(rows), now)
         self._load(store)
 
     def import_queue(self, store: Store, call: QueueImport, now: float) -> None:
-        """gxadmin leaves out a destination without jobs, so those that we knew become empty."""
+        """Replaces the queues that were imported from gxadmin.
+
+        gxadmin leaves out a destination without jobs, so a known one that is missing gets zeros.
+        """
         at = max(0, now - call.age)
         queues = {row.destination: ImportedQueue(row.queued, row.running, at) for row in call.rows}
         for name in self.statistics.queues:
@@ -84,27 +96,27 @@ class StatisticsStore:
         self.statistics.queues = queues
 
     def _begin_slide(self, store: Store, now: float) -> int:
-        with self.editing(store, now) as edit:
-            expired = edit.tables.drop_imports_before(now - self._settings.statistics_window)
-            day = edit.first_day_to_keep()
+        with self.editing(store, now) as transaction:
+            expired = transaction.tables.drop_imports_before(now - self._settings.statistics_window)
+            day = transaction.first_day_to_keep()
         if expired:
             self._load(store)
         return day
 
     def _drop_some(self, store: Store, day: int, now: float) -> bool:
-        with self.editing(store, now) as edit:
-            return edit.drop_some_before(day)
+        with self.editing(store, now) as transaction:
+            return transaction.drop_some_before(day)
 
     def _load(self, store: Store) -> None:
-        room = Limits()
+        limits = Limits()
         tools: _ByTool = defaultdict(dict)
         with store.transaction() as database:
             tables = Tables(database)
             for destination, tool, summary in tables.summaries("reported"):
                 tools[tool][sys.intern(destination)] = summary
-                room.count((destination, tool), 1)
+                limits.count((destination, tool), 1)
             for destination, tool, summary in tables.summaries("gxadmin"):
                 tools[tool][sys.intern(destination)] = choose(tools[tool].get(destination), summary)
             self.statistics.queues = tables.queues()
-        self._room = room
+        self._limits = limits
         self.statistics.replace(tools)

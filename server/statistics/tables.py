@@ -1,7 +1,7 @@
-"""The statistics in the database, within one transaction.
+"""The SQL that reads and writes the statistics.
 
-`job_days` has a tally for each destination, tool and day. `statistics` has their sum over the
-window, and the imported rows, each with its summary so that a start need not compute any.
+`job_days` holds the JobTimes of each destination, tool and day. `statistics` holds their sum over
+the window, and the imported rows. Each row there has its summary too, which keeps the start quick.
 """
 
 import sqlite3
@@ -13,27 +13,30 @@ from msgspec import msgpack
 from glideway.common.messages.statistics import ImportedQueue, Source, StatsRow, Summary
 from glideway.server.statistics.index import ALL
 from glideway.server.statistics.rules import choose, summarize
-from glideway.server.statistics.sketch import Tally
+from glideway.server.statistics.sketch import JobTimes
 
 Key = tuple[str, str]  # destination and tool
 _KEY = "destination = ? AND tool = ?"
-_to_tally = msgpack.Decoder(Tally).decode
+_to_times = msgpack.Decoder(JobTimes).decode
 _to_row = msgpack.Decoder(StatsRow).decode
 _to_summary = msgpack.Decoder(Summary | None).decode
 
 
 class Tables:
+    """The statistics tables, within a transaction that the caller has opened."""
+
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database, self._run = database, database.execute
 
     def has(self, key: Key) -> bool:
+        """Whether jobs have been reported under this key. Imports do not count."""
         found = self._run(f"SELECT 1 FROM statistics WHERE {_KEY} AND source = 'reported'", key)
         return found.fetchone() is not None
 
-    def add(self, key: Key, day: int, jobs: Tally) -> None:
+    def add(self, key: Key, day: int, jobs: JobTimes) -> None:
         stored = self._run(f"SELECT tally FROM job_days WHERE {_KEY} AND day = ?", (*key, day))
-        tally = msgpack.encode(_merged(stored, jobs))
-        self._run("REPLACE INTO job_days VALUES (?, ?, ?, ?)", (*key, day, tally))
+        times = msgpack.encode(_merged(stored, jobs))
+        self._run("REPLACE INTO job_days VALUES (?, ?, ?, ?)", (*key, day, times))
         stored = self._run(
             f"SELECT detail FROM statistics WHERE {_KEY} AND source = 'reported'", key
         )
@@ -44,20 +47,21 @@ class Tables:
         return set(self._run(found, (day, limit)))
 
     def drop_before(self, key: Key, day: int) -> None:
-        """Sums the other days anew, since a minimum cannot be subtracted."""
+        """Deletes a key's earlier days, and sums the rest again: extremes cannot be subtracted."""
         self._run(f"DELETE FROM job_days WHERE {_KEY} AND day < ?", (*key, day))
-        total = _merged(self._run(f"SELECT tally FROM job_days WHERE {_KEY}", key), Tally())
+        total = _merged(self._run(f"SELECT tally FROM job_days WHERE {_KEY}", key), JobTimes())
         if total.waits.count:
             self._save_total(key, total)
         else:
             self._run(f"DELETE FROM statistics WHERE {_KEY} AND source = 'reported'", key)
 
-    def day_past(self, tallies: int) -> int | None:
-        """The newest day that does not fit, if only so many tallies are kept."""
-        found = self._run("SELECT day FROM job_days ORDER BY day DESC LIMIT ?, 1", (tallies,))
+    def day_past(self, rows: int) -> int | None:
+        """Returns the newest day that does not fit if `job_days` keeps only so many rows."""
+        found = self._run("SELECT day FROM job_days ORDER BY day DESC LIMIT ?, 1", (rows,))
         return next((day for (day,) in found), None)
 
     def is_new_job(self, digest: int) -> bool:
+        """Records a job's digest, and returns whether it was unknown."""
         return self._run("INSERT OR IGNORE INTO job_ids VALUES (NULL, ?)", (digest,)).rowcount > 0
 
     def keep_job_ids(self, latest: int) -> None:
@@ -83,7 +87,10 @@ class Tables:
         return next(self._rows(destination, "tool = ?", ALL), None)
 
     def tools(self, destination: str, after: str, only: str | None) -> Iterator[StatsRow]:
-        """`only` is a tool's id, with or without its version."""
+        """Yields the rows of a destination's tools that sort after `after`.
+
+        `only` limits them to one tool. Without a version, it matches all versions.
+        """
         if not only:
             return self._rows(destination, "tool > ?", after)
         versions = "tool >= ? AND tool < ? AND (tool = ? OR tool > ?) AND +tool > ?"
@@ -101,6 +108,7 @@ class Tables:
         self._run("REPLACE INTO imports VALUES ('times', ?, NULL)", (now,))
 
     def drop_imports_before(self, time: float) -> bool:
+        """Deletes imports that were made before `time`, and returns whether there were any."""
         old = list(self._run("SELECT query FROM imports WHERE time < ?", (time,)))
         if ("times",) in old:
             self._run("DELETE FROM statistics WHERE source = 'gxadmin'")
@@ -123,7 +131,7 @@ class Tables:
     def drop_notes_before(self, day: int) -> None:
         self._run("DELETE FROM statistics_notes WHERE day < ?", (day,))
 
-    def _save_total(self, key: Key, total: Tally) -> None:
+    def _save_total(self, key: Key, total: JobTimes) -> None:
         values = (*key, msgpack.encode(summarize(total.row(*key))), msgpack.encode(total))
         self._run("REPLACE INTO statistics VALUES (?, ?, 'reported', ?, ?)", values)
 
@@ -136,14 +144,14 @@ class Tables:
         for tool, group in groupby(found, lambda columns: columns[0]):
             details = {source: detail for _, source, detail in group}
             ours, theirs = details.get("reported"), details.get("gxadmin")
-            reported = _to_tally(ours).row(destination, tool) if ours else None
+            reported = _to_times(ours).row(destination, tool) if ours else None
             if row := choose(reported, _to_row(theirs) if theirs else None):
                 yield row
 
 
-def _merged(stored: Iterable[tuple[bytes]], more: Tally) -> Tally:
-    tallies = (_to_tally(tally) for (tally,) in stored)
-    total = next(tallies, None) or Tally()
-    for tally in (*tallies, more):
-        total.merge(tally)
+def _merged(stored: Iterable[tuple[bytes]], more: JobTimes) -> JobTimes:
+    parts = (_to_times(encoded) for (encoded,) in stored)
+    total = next(parts, None) or JobTimes()
+    for part in (*parts, more):
+        total.merge(part)
     return total

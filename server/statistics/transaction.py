@@ -10,7 +10,7 @@ from glideway.server.settings import ServerSettings
 from glideway.server.statistics.index import ALL
 from glideway.server.statistics.limits import Limits
 from glideway.server.statistics.rules import destinations_of
-from glideway.server.statistics.sketch import Tally
+from glideway.server.statistics.sketch import JobTimes
 from glideway.server.statistics.tables import Key, Tables
 
 DAY = 86400
@@ -20,45 +20,55 @@ _KEYS_PER_STEP = 100
 
 
 class Transaction:
-    def __init__(self, tables: Tables, settings: ServerSettings, room: Limits, now: float) -> None:
+    """Adds and drops jobs in one database transaction.
+
+    Once it is committed, `changed` has the keys to read again, and `limits` has the new counts.
+    """
+
+    def __init__(
+        self, tables: Tables, settings: ServerSettings, limits: Limits, now: float
+    ) -> None:
         self.tables, self._settings = tables, settings
-        self.room = self._room_before = room
+        self.limits = self._limits_before = limits
         self._today = int(now // DAY)
         self._first_day = int((now - settings.statistics_window) // DAY)
         self._notes: set[str] = set()
         self.changed: set[Key] = set()
 
     def add_report(self, site: str, report: Report) -> None:
+        """Adds a report's finished jobs to each destination that stands for their partition."""
         day = int(report.time // DAY)
-        tallies: defaultdict[tuple[str, str], Tally] = defaultdict(Tally)
+        groups: defaultdict[tuple[str, str], JobTimes] = defaultdict(JobTimes)
         for job in report.finished:
             if job.count and day >= self._first_day:
-                tallies[job.partition, job.tool].add(job.wait, job.run, job.succeeded, job.count)
+                groups[job.partition, job.tool].add(job.wait, job.run, job.succeeded, job.count)
         places = destinations_of(site, self._settings.destinations).items()
         self._add(
-            ([name for name, only in places if only in (None, partition)], tool, day, tally)
-            for (partition, tool), tally in tallies.items()
+            ([name for name, only in places if only in (None, partition)], tool, day, times)
+            for (partition, tool), times in groups.items()
         )
 
     def add_jobs(self, jobs: Sequence[FinishedJob]) -> JobsReceipt:
+        """Adds the jobs of an `add_jobs` call, except those that are known or too old."""
         receipt = JobsReceipt(added=0, repeated=0, too_old=0)
-        tallies: defaultdict[tuple[str, str, int], Tally] = defaultdict(Tally)
+        groups: defaultdict[tuple[str, str, int], JobTimes] = defaultdict(JobTimes)
         for job in jobs:
             day = self._today if job.end_time is None else int(job.end_time // DAY)
             if day < self._first_day:
                 receipt.too_old += 1
             elif self.tables.is_new_job(_digest(job)):
                 receipt.added += 1
-                tally = tallies[job.destination, job.tool, min(day, self._today)]
-                tally.add(job.queue_time, job.run_time, job.succeeded, size=job.dataset_bytes)
+                times = groups[job.destination, job.tool, min(day, self._today)]
+                times.add(job.queue_time, job.run_time, job.succeeded, size=job.dataset_bytes)
             else:
                 receipt.repeated += 1
-        self._add(([name], tool, day, tally) for (name, tool, day), tally in tallies.items())
+        self._add(([name], tool, day, times) for (name, tool, day), times in groups.items())
         self.tables.keep_job_ids(MAX_JOB_IDS)
         receipt.notes = sorted(self._notes)
         return receipt
 
     def first_day_to_keep(self) -> int:
+        """Drops old notes. Returns the window's first day, or a later one if it is too full."""
         self.tables.drop_notes_before(self._first_day)
         full = self.tables.day_past(MAX_DAILY_TALLIES)
         if full is None or full < self._first_day:
@@ -68,7 +78,7 @@ class Transaction:
         return min(full + 1, self._today)
 
     def drop_some_before(self, day: int) -> bool:
-        """Says whether there were any. A step is short, so that reports need not wait."""
+        """Drops the earlier days of a few keys, and returns whether it found any."""
         keys = self.tables.keys_before(day, _KEYS_PER_STEP)
         for key in keys:
             self.tables.drop_before(key, day)
@@ -77,11 +87,14 @@ class Transaction:
         self.changed |= keys
         return bool(keys)
 
-    def _add(self, groups: Iterable[tuple[list[str], str, int, Tally]]) -> None:
-        """Jobs count once in their tool's total, however many names their site has."""
-        sums: defaultdict[tuple[Key, int], Tally] = defaultdict(Tally)
+    def _add(self, groups: Iterable[tuple[list[str], str, int, JobTimes]]) -> None:
+        """Adds groups of jobs, each given as its destinations, tool, day and times.
+
+        A job counts once in its tool's total, even if it belongs to several destinations.
+        """
+        sums: defaultdict[tuple[Key, int], JobTimes] = defaultdict(JobTimes)
         admitted: dict[Key, bool] = {}
-        for names, tool, day, tally in groups:
+        for names, tool, day, times in groups:
             keys = [key for name in names for key in ((name, ALL), (name, tool))]
             for key in keys:
                 if key not in admitted:
@@ -90,24 +103,24 @@ class Transaction:
             if any(kept_tool != ALL for _, kept_tool in kept):
                 kept.add((ALL, tool))
             for key in kept:
-                sums[key, day].merge(tally)
-        for (key, day), tally in sums.items():
-            self.tables.add(key, day, tally)
+                sums[key, day].merge(times)
+        for (key, day), times in sums.items():
+            self.tables.add(key, day, times)
             self.changed.add(key)
 
     def _admit(self, key: Key) -> bool:
         if self.tables.has(key):
             return True
-        if refusal := self.room.refusal(key):
+        if refusal := self.limits.refusal(key):
             self._note(*refusal)
             return False
         self._count(key, 1)
         return True
 
     def _count(self, key: Key, change: int) -> None:
-        if self.room is self._room_before:  # which must survive a failed commit
-            self.room = self.room.copy()
-        self.room.count(key, change)
+        if self.limits is self._limits_before:  # the old counts must survive a failed commit
+            self.limits = self.limits.copy()
+        self.limits.count(key, change)
 
     def _note(self, destination: str, text: str) -> None:
         if text not in self._notes:
@@ -116,6 +129,6 @@ class Transaction:
 
 
 def _digest(job: FinishedJob) -> int:
-    """With the destination, so that one site's ids cannot hide another's jobs."""
+    """Returns a hash of the job's id and destination, so that two sites' ids cannot collide."""
     text = repr((job.destination, str(job.id))).encode()
     return int.from_bytes(hashlib.sha256(text).digest()[:8], signed=True)
