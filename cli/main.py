@@ -1,4 +1,4 @@
-"""The table of commands. Each is imported on use, so that none pays for another's imports."""
+"""The table of commands. Each is imported only when it is run, which keeps the start fast."""
 
 import logging
 import pkgutil
@@ -63,7 +63,7 @@ def glideway() -> None:
 
     New here? Try `glideway demo`.
     """
-    # It logs each port scan, and each failed handshake that we explain ourselves.
+    # Tornado would log each port scan, and each failed handshake that we explain ourselves.
     logging.getLogger("tornado.general").setLevel(logging.ERROR)
 
 

@@ -1,4 +1,4 @@
-"""Flags that several commands share. A flag's name is that of its setting."""
+"""Flags that several commands share. Each flag is named after its setting."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -12,21 +12,23 @@ config = click.option(
     "--config",
     type=click.Path(path_type=Path),
     metavar="FILE",
-    help="A TOML file of settings; flags win over it.",
+    help="A TOML file of settings; flags override it.",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 state_dir = click.option(
-    "--state-dir", metavar="DIR", help="Where state is kept.  [default: in ~/.local/state/glideway]"
+    "--state-dir", metavar="DIR", help="The state folder.  [default: in ~/.local/state/glideway]"
 )
 server_url = click.option(
     "--server",
     metavar="URL",
     multiple=True,
     callback=lambda _context, _option, urls: urls or None,
-    help="The server; repeat it for a standby.  [default: ws://127.0.0.1:11001/jsonrpc]",
+    help="The server's URL; repeat the flag for a standby.  [default: ws://127.0.0.1:11001/jsonrpc]",
 )
 token_file = click.option("--token-file", metavar="FILE", help="A file that holds the token.")
-ca_file = click.option("--ca-file", metavar="FILE", help="The CA of the server's certificate.")
+ca_file = click.option(
+    "--ca-file", metavar="FILE", help="The CA that signed the server's certificate, as PEM."
+)
 site = click.option("--site", metavar="NAME", help="This site's name.")
 pulsar_config = click.option(
     "--pulsar-config", metavar="FILE", help="Pulsar's app.yml, to report through its broker."
@@ -37,12 +39,17 @@ scheduler = click.option(
     help="slurm, htcondor, gridengine, pbs, torque, lsf, kubernetes, local or auto (the default).",
 )
 listen = click.option(
-    "--listen", metavar="HOST:PORT", help="The address to serve.  [default: 127.0.0.1:11001]"
+    "--listen", metavar="HOST:PORT", help="The address to listen on.  [default: 127.0.0.1:11001]"
 )
-statsd = click.option("--statsd", metavar="HOST:PORT", help="statsd, for live gauges.")
-carbon = click.option("--carbon", metavar="HOST:PORT", help="Carbon's line port, for late points.")
-collector = click.option("--collector", metavar="HOST", help="The pool whose idle jobs are demand.")
+statsd = click.option("--statsd", metavar="HOST:PORT", help="Send current metrics to this statsd.")
+carbon = click.option(
+    "--carbon", metavar="HOST:PORT", help="Send delayed metrics to this Carbon plaintext port."
+)
+collector = click.option(
+    "--collector", metavar="HOST", help="The HTCondor pool's collector, to read demand from."
+)
 
 
 def calls_server(command: Command) -> Command:
+    """Adds the flags that a command needs to reach a server."""
     return config(server_url(token_file(ca_file(command))))

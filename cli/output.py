@@ -1,4 +1,4 @@
-"""JSON and log output. Tables are in tables.py, which is slow to import."""
+"""JSON and log output. Tables are apart, in tables.py, because rich is slow to import."""
 
 import logging
 

@@ -1,4 +1,4 @@
-"""For the commands that only call a server."""
+"""Calls to the server, for commands such as `status` and `drain`."""
 
 import time
 from dataclasses import replace
@@ -19,7 +19,7 @@ _RETRIES = 7  # about a minute in all
 def ask(
     config: Path | None, flags: dict[str, object], method: str, params: object, result: type[T]
 ) -> T:
-    """A site's own settings will do, but we do not call as its client."""
+    """Makes one call. `site` is ignored, so the server does not take us for that site's client."""
     return call(replace(load(ClientSettings, config, flags), site=None), method, params, result)
 
 

@@ -31,6 +31,7 @@ def show(view: RenderableType) -> None:
 
 
 def plain(text: object, style: str = "") -> Text:
+    """Returns text that is printed as it is, with control characters escaped."""
     return Text(printable(str(text)), style=style)
 
 
@@ -42,6 +43,7 @@ def simple_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Ta
 
 
 def report_view(report: Report) -> RenderableType:
+    """Returns the table that `glideway snapshot` prints."""
     table = _table([f"Partition ({report.scheduler})"], _METRICS)
     for name, section in report.partitions.items():
         table.add_row(plain(name), *_cells(section))
@@ -50,7 +52,7 @@ def report_view(report: Report) -> RenderableType:
 
 
 def status_view(status: Status, *, detail: bool = False) -> RenderableType:
-    """Sites in trouble come first, and the causes follow the table."""
+    """Returns the view of `glideway status`. Sites with problems come first."""
     sites = sorted(status.sites, key=lambda site: list(_COLOURS).index(site.state))
     table = _table(["Site", "State"], ["Age", "New", *_METRICS])
     table.columns[1].no_wrap = True

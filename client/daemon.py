@@ -1,4 +1,4 @@
-"""The client's life: read the queue at each interval, tend the glideins, spool the report."""
+"""The client's main loop: at each interval, read the queue, manage glideins, spool a report."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: ClientSettings, *, once: bool = False) -> None:
+    """Runs the client until it gets a signal or, with `once`, for one cycle."""
     site = settings.required_site()
     target = broker_of(settings) if settings.pulsar_config else " or ".join(settings.servers)
     urls = () if settings.pulsar_config else settings.servers
@@ -87,7 +88,7 @@ class _Client:
                 disk.update(None)
                 queue.update(report.error and f"the queue is unreadable: {report.error}")
                 self._sender.wake()
-            # A slow cycle skips beats; it never brings the next one forward.
+            # After a slow cycle, wait for the next multiple of the interval; never catch up.
             await asyncio.sleep(interval - (time.monotonic() - started) % interval)
 
     async def _upload_forever(self) -> None:
@@ -111,5 +112,6 @@ class _Client:
         return report
 
     async def _tell_server(self, error: StateError) -> None:
+        """Reports the spool's failure to the server directly, since it cannot be spooled."""
         with contextlib.suppress(GlidewayError):
             await self._sender.rpc_client.send(self._reader.blank_report(str(error)))

@@ -23,7 +23,7 @@ _WEBSOCKET_SCHEMES = {"ws": "ws", "http": "ws", "wss": "wss", "https": "wss"}
 
 
 def parse_server_url(value: object) -> str:
-    """The WebSocket form of the server's URL. It is never quoted: it may hold a secret."""
+    """Returns the server's URL in its ws:// or wss:// form. Errors never quote it."""
     url = urlsplit(str(value).strip())
     if url.scheme not in _WEBSOCKET_SCHEMES or not url.hostname or url.port == 0:
         raise ValueError('not a server URL; write it as "wss://HOST:PORT/jsonrpc"')
@@ -47,7 +47,7 @@ def _pattern(value: object) -> re.Pattern[str]:
     except (re.error, RecursionError, OverflowError) as error:
         raise ValueError(f"not a regular expression ({error})") from None
     if not pattern.groups:
-        raise ValueError(r"needs a group around the tool, as in '^g\d+_(.+)_'")
+        raise ValueError(r"needs a group in parentheses around the tool, as in '^g\d+_(.+)_'")
     return pattern
 
 
@@ -60,6 +60,8 @@ def _scheduler_name(value: object) -> str:
 
 @dataclass(frozen=True)
 class ClientSettings:
+    """The top level of a site's settings file."""
+
     server: Annotated[str | tuple[str, ...], _server_urls] = "ws://127.0.0.1:11001/jsonrpc"
     site: Annotated[str, check_name] | None = None
     token_file: Path | None = None
@@ -93,14 +95,14 @@ class ClientSettings:
         if self.transport != "auto":
             raise ValueError("with `pulsar_config`, reports go to the broker; remove `transport`")
         if self.glideins and not self.glideins.demand_file:
-            problem = "no allocation comes back through the broker of `pulsar_config`"
+            problem = "with `pulsar_config`, the server cannot say how many glideins to start"
             raise ValueError(f"{problem}; set `glideins.demand_file`, or remove [glideins]")
         if self.site is None:
             object.__setattr__(self, "site", read_pulsar_config(pulsar_config).site)
 
     @property
     def servers(self) -> tuple[str, ...]:
-        """In order of preference."""
+        """The servers' URLs, in order of preference."""
         return (self.server,) if isinstance(self.server, str) else self.server
 
     def table(self, kind: type[T]) -> T:
@@ -109,6 +111,7 @@ class ClientSettings:
         return given[0] if given else defaults(kind, self.scheduler)
 
     def required_site(self) -> str:
+        """Returns the site's name, or raises ConfigError if none is set."""
         if self.site is None:
             raise ConfigError('the site has no name; give --site NAME, or set site = "NAME"')
         return self.site

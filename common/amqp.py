@@ -19,13 +19,19 @@ _importing = threading.Lock()
 
 
 class Delivery(NamedTuple):
+    """A message taken from the queue. `tag` is what acknowledges it."""
+
     body: bytes
     tag: int
-    behind: int  # messages that still wait
+    behind: int  # how many messages are still in the queue
 
 
 def import_kombu() -> ModuleType:
-    """One thread at a time: kombu replaces its own module, and a second would get the old one."""
+    """Returns the kombu module, or raises ConfigError if it is not installed.
+
+    Only one thread imports at a time: kombu replaces its own module while it loads, and a second
+    thread would get the replaced one.
+    """
     try:
         with _importing:
             kombu = importlib.import_module("kombu")
@@ -37,7 +43,10 @@ def import_kombu() -> ModuleType:
 
 
 class SiteQueue:
-    """For one thread at a time. Methods block up to the timeout; after a LinkError it is closed."""
+    """An open connection to a site's queue, for one thread at a time.
+
+    Methods block for up to the timeout. After a LinkError the connection is closed.
+    """
 
     def __init__(self, broker: Broker, timeout: float) -> None:
         kombu = import_kombu()
@@ -79,7 +88,7 @@ class SiteQueue:
             )
 
     def take(self) -> Delivery | None:
-        """The oldest message. It returns to the queue unless it is acknowledged."""
+        """Returns the oldest message, if any. It goes back to the queue unless acknowledged."""
         with self._explained():
             # Not kombu's `get`, which would unpack a compressed body of any size.
             if (message := self._channel.basic_get(self._queue.name)) is None:
@@ -101,6 +110,7 @@ class SiteQueue:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turns any error into a LinkError, and closes the connection."""
         try:
             yield
         except Exception as error:  # py-amqp's errors on a broken connection share no base
@@ -115,7 +125,10 @@ class SiteQueue:
 
 
 def check_queue(broker: Broker, timeout: float) -> str:
-    """For the doctors. It declares the queue, which shows the rights, and moves no message."""
+    """Checks a broker for `glideway doctor`, and returns a summary.
+
+    Declaring the queue tests the user's permissions. No message is sent or taken.
+    """
     SiteQueue(broker, timeout).close()
     summary = f"{broker} has the queue of {broker.site}"
     if broker.tls is None and not is_loopback(broker.address.host):

@@ -2,7 +2,7 @@
 
 
 class GlidewayError(Exception):
-    """Names a cause and, where one is known, the mend."""
+    """The base of all expected errors. Its text names the cause and, if known, the fix."""
 
 
 class ConfigError(GlidewayError):
@@ -22,7 +22,7 @@ class StateError(GlidewayError):
 
 
 class BusyError(StateError):
-    """Another process holds the state folder."""
+    """Another process has locked the state folder."""
 
 
 class SchedulerError(GlidewayError):
@@ -30,7 +30,10 @@ class SchedulerError(GlidewayError):
 
 
 class RejectedError(SchedulerError):
-    """The batch system surely queued nothing. After any other error it may have."""
+    """The batch system refused a submission, so nothing was queued.
+
+    After any other error, a job may have been queued.
+    """
 
 
 class LinkError(GlidewayError):

@@ -1,4 +1,4 @@
-"""What both daemons need around their event loop."""
+"""Helpers for the event loops of the client and the server."""
 
 import asyncio
 import concurrent.futures

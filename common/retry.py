@@ -7,7 +7,7 @@ from glideway.common.text import printable
 
 
 class Backoff:
-    """Doubling pauses with jitter, so that many senders do not return in step."""
+    """Pauses that double up to `longest`, with jitter so that senders do not retry together."""
 
     def __init__(self, first: float, longest: float) -> None:
         self._first, self._longest = first, longest
@@ -17,6 +17,7 @@ class Backoff:
         self._next = self._first
 
     def pause(self) -> float:
+        """Returns the seconds to wait next: between half of the current ceiling and all of it."""
         ceiling, self._next = self._next, min(2 * self._next, self._longest)
         return random.uniform(ceiling / 2, ceiling)
 
@@ -29,6 +30,7 @@ class ErrorLatch:
         self.problem: str | None = None
 
     def update(self, problem: str | None) -> None:
+        """Records the current problem, or None if there is none."""
         if problem and problem != self.problem:
             self._log.warning(printable(problem))
         elif self.problem and not problem:

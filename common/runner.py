@@ -18,12 +18,12 @@ import psutil
 
 from glideway.common.errors import SchedulerError
 
-# The remote shell may have read the user's profile, so the variables are withheld there.
+# The remote shell may set variables from the user's profile, so they are unset on that host.
 _UNSET_AND_RUN = 'unset _ $(env | sed -n -E "s/^(($0)[A-Za-z0-9_]*)=.*/\\1/p"); exec env "$@"'
 
 
 def parse_command_line(value: object) -> tuple[str, ...]:
-    """Words as a shell would split them. No shell runs them."""
+    """Returns a command's words, from a list or from text split as a shell would split it."""
     words = (
         value if isinstance(value, list) else shlex.split(value) if isinstance(value, str) else []
     )
@@ -34,15 +34,18 @@ def parse_command_line(value: object) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Overrides:
+    """The site's replacements for scheduler commands: `commands` and `command_prefix`."""
+
     commands: Mapping[str, Sequence[str]] = field(default_factory=dict)
     prefix: Sequence[str] = ()  # for the commands without an override of their own
 
     def words(self, program: str) -> list[str]:
+        """Returns the command line that runs `program` at this site."""
         return list(self.commands.get(program) or [*self.prefix, program])
 
     @property
     def ssh(self) -> list[str]:
-        """The ssh to the scheduler's host, if that is another."""
+        """The ssh command that reaches the scheduler's host, or [] if commands run locally."""
         prefixes = [list(self.prefix), *(list(words[:-1]) for words in self.commands.values())]
         return next(filter(is_ssh, prefixes), [])
 
@@ -54,7 +57,11 @@ def is_ssh(words: Sequence[str]) -> bool:
 def over_ssh(
     words: Sequence[str], arguments: Sequence[str], env: Mapping[str, str], unset: Sequence[str]
 ) -> list[str]:
-    """ssh hands one line to a shell, and passes no variables. The last word is the program."""
+    """Returns the ssh command line that runs a program, the last of `words`, on the other host.
+
+    ssh hands one line to a remote shell and passes no variables, so the arguments are quoted and
+    the variables are set in that line.
+    """
     *ssh, program = words
     remote = [*(f"{name}={value}" for name, value in env.items()), program, *arguments]
     start = ["sh", "-c", _UNSET_AND_RUN, "|".join(unset)] if unset else ["env"]
@@ -63,11 +70,14 @@ def over_ssh(
 
 MAX_OUTPUT_BYTES = 512 * 1024 * 1024
 _POLL_SECONDS = 0.1
-_SSH_FAILED = 255  # the command may have run all the same
+_SSH_FAILED = 255  # ssh's own exit code; the command may still have run
 
 
 class CommandError(SchedulerError):
-    """`code` is None where the command gave no exit code, so its effect is unknown."""
+    """A command could not start, failed, or timed out.
+
+    `code` is None if it gave no exit code, in which case its effect is unknown.
+    """
 
     def __init__(
         self,
@@ -80,14 +90,14 @@ class CommandError(SchedulerError):
         tail = " ".join(stderr.split())[-300:]
         super().__init__(f"{program} {problem}" + (f": {tail}" if tail else ""))
         self.code = code
-        self.exited = code is not None  # stays true if the code may be ssh's own, and is dropped
+        self.exited = code is not None  # stays true when ssh's own code is reset to None
         self.stderr = stderr
         self.stdout = stdout
 
 
 @dataclass
 class Exchange:
-    """A command that ran, for `glideway doctor`."""
+    """The record of one command and its output, for `glideway doctor`."""
 
     command: list[str]
     seconds: float = 0
@@ -96,6 +106,8 @@ class Exchange:
 
 
 class Runner:
+    """Runs commands with a timeout. `timeout_setting` is the setting that a timeout error names."""
+
     def __init__(
         self,
         timeout: float,
@@ -104,7 +116,7 @@ class Runner:
     ) -> None:
         self.timeout = timeout
         self.overrides = overrides or Overrides()
-        self.transcript: list[Exchange] | None = None  # set it to a list to have one kept
+        self.transcript: list[Exchange] | None = None  # set it to [] to record the commands
         self._hint = f" (`{timeout_setting}`)" if timeout_setting else ""
         self._stopping = threading.Event()
 
@@ -192,7 +204,7 @@ class Runner:
             pipes.register(process.stdout, selectors.EVENT_READ, stdout)
             pipes.register(process.stderr, selectors.EVENT_READ, stderr)
             while True:
-                # Not the end of stderr: ssh's shared connection keeps that open.
+                # Wait for the end of stdout only: ssh's shared connection keeps stderr open.
                 output_ended = process.stdout not in pipes.get_map()
                 finished = output_ended and process.poll() is not None
                 ready = pipes.select(0 if finished else 0.002 if output_ended else _POLL_SECONDS)
@@ -214,7 +226,10 @@ class Runner:
 
 @contextlib.contextmanager
 def _input(text: str) -> Iterator[IO[bytes] | int]:
-    """A file, not a pipe: if we die, the command must not read half a job script."""
+    """Yields a command's standard input.
+
+    It is a file and not a pipe, so that the command cannot read half a job script if we die.
+    """
     if not text:
         yield subprocess.DEVNULL
         return

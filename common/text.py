@@ -6,15 +6,17 @@ import webencodings
 
 
 def printable(text: str) -> str:
-    """Text from elsewhere, made safe for one line of a terminal or a log."""
+    """Returns the text with control characters escaped, so it is safe in a terminal or a log."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def counted(count: int, thing: str) -> str:
+    """Returns a count with its noun, such as "1 job" or "2 jobs"."""
     return f"{count} {thing}{'s' * (count != 1)}"
 
 
 def format_time(seconds: float) -> str:
+    """Returns a Unix time in the form "2027-01-31 08:00 UTC"."""
     return f"{datetime.fromtimestamp(seconds, UTC):%F %R} UTC"
 
 

@@ -50,7 +50,7 @@ def backtest(log: Path, predictions: Path | None, plot: Path | None, as_json: bo
 
 
 def _predict(trace: WorkloadLog) -> list[Prediction]:
-    """Rounded as in the CSV file, so that the file gives the same scores."""
+    """Returns each job's prediction, rounded as in the CSV file so that both score the same."""
     console = Console(stderr=True)
     steps = replay(trace)
     shown = track(steps, "Replaying", len(trace.jobs), console=console, transient=True)
@@ -58,11 +58,13 @@ def _predict(trace: WorkloadLog) -> list[Prediction]:
 
 
 def _check_outputs(log: Path, predictions: Path | None, plot: Path | None) -> None:
-    """Before the replay, which can take minutes."""
+    """Checks that the output files can be written before the replay, which can take minutes."""
     if plot and plot.suffix.lower() not in _PLOT_FORMATS:
         raise ConfigError(f"the name of --plot must end in one of {', '.join(_PLOT_FORMATS)}")
     if plot and not importlib.util.find_spec("matplotlib"):
-        raise ConfigError("--plot needs matplotlib; in the clone, run: pip install '.[plot]'")
+        raise ConfigError(
+            "--plot needs matplotlib; in Glideway's clone, run: pip install '.[plot]'"
+        )
     if plot and predictions and plot.resolve() == predictions.resolve():
         raise ConfigError("--predictions and --plot name the same file; choose two")
     for path in filter(None, (predictions, plot)):
@@ -70,7 +72,7 @@ def _check_outputs(log: Path, predictions: Path | None, plot: Path | None) -> No
             if path.exists() and path.samefile(log):
                 raise ConfigError(f"{path} is the trace itself; choose another file to write")
             if not os.access(path if path.exists() else path.parent, os.W_OK):
-                raise ConfigError(f"cannot write {path}: its folder is absent or not writable")
+                raise ConfigError(f"cannot write {path}: its folder is missing or not writable")
 
 
 @contextlib.contextmanager
@@ -83,10 +85,10 @@ def _writing(path: Path) -> Iterator[None]:
 
 def _show(scores: Scores) -> None:
     if not (scores.glideway and scores.baseline):
-        click.echo("Nothing to score: the log tells no wait for the last 80% of its jobs.")
+        click.echo("Nothing to score: the log has no wait times for the last 80% of its jobs.")
         return
     named = {"Glideway": scores.glideway, "baseline (90-day median)": scores.baseline}
     rows = [(name, f"{s.score:.3f}", f"{s.p95_coverage:.1%}") for name, s in named.items()]
     tables.show(tables.simple_table(["Predictor", "Score", "p95 coverage"], rows))
-    ratio = "" if scores.ratio is None else f" Ours is {scores.ratio:.2f} of the baseline's."
+    ratio = "" if scores.ratio is None else f" Glideway's is {scores.ratio:.2f} of the baseline's."
     click.echo(f"Scored {scores.scored_jobs} of {scores.jobs} jobs; lower is better.{ratio}")

@@ -13,7 +13,7 @@ _TICKS = {0: "0", 60: "1 min", 600: "10 min", 3600: "1 h", 86400: "1 day", 86400
 
 
 def draw(path: Path, predictors: Mapping[str, Pairs]) -> None:
-    """The score and the coverage so far of each; and the first one's predictions."""
+    """Plots each predictor's running score and coverage, and the first one's predictions."""
     figure = Figure(figsize=(14, 4.5), layout="constrained")
     scores, coverage, scatter = figure.subplots(1, 3)
     for name, pairs in predictors.items():

@@ -1,4 +1,4 @@
-"""Plays a log to the server's predictor, as reports made by the client's own code."""
+"""Replays a workload log to the server's predictor, as reports made by the client's own code."""
 
 from collections.abc import Iterator
 from math import ceil
@@ -17,7 +17,7 @@ _SUBMIT, _START, _END = range(3)
 
 
 def replay(trace: WorkloadLog) -> Iterator[tuple[float, float]]:
-    """The p50 and p95 of each job, from the last report before its submission."""
+    """Yields each job's predicted p50 and p95, as of the last report before its submission."""
     cluster, predictor = _Cluster(trace), Predictor()
     for job in trace.jobs:
         for report in cluster.reports_until(_report_after(job.submit) - INTERVAL):
@@ -28,7 +28,7 @@ def replay(trace: WorkloadLog) -> Iterator[tuple[float, float]]:
 
 
 def _report_after(time: float) -> int:
-    """The first report that shows what happened at that time."""
+    """Returns the time of the first report that shows what happened at `time`."""
     return ceil(time / INTERVAL) * INTERVAL
 
 
@@ -41,7 +41,7 @@ def _events(jobs: list[LoggedJob]) -> Iterator[tuple[float, int, int]]:
 
 
 class _Cluster:
-    """The logged machine, moved forward in time."""
+    """The cluster that the log describes, simulated forward in time."""
 
     def __init__(self, trace: WorkloadLog) -> None:
         self._trace = trace
@@ -51,7 +51,7 @@ class _Cluster:
         self._most_busy = 0
 
     def reports_until(self, last: int) -> Iterator[tuple[float, Section, list[Start]]]:
-        """Leaves out earlier reports that tell of no event: the predictor keeps nothing of them."""
+        """Yields the reports up to `last`, skipping earlier ones in which nothing happened."""
         while self._time != last:
             self._time = min(last, _report_after(self._events[-1][0])) if self._events else last
             arrived, started = self._advance(self._time)
@@ -61,6 +61,7 @@ class _Cluster:
             self._queue = {i: j for i, j in self._queue.items() if j.state is not State.ENDED}
 
     def _advance(self, until: int) -> tuple[set[str], list[Job]]:
+        """Applies the events up to `until`. Returns the ids submitted and the jobs started."""
         arrived, started = set(), []
         while self._events and self._events[-1][0] <= until:
             time, kind, index = self._events.pop()

@@ -16,20 +16,24 @@ _WINDOW = 90 * DAY
 
 
 class Score(Struct):
+    """One predictor's mean error, and the share of waits that were within its p95."""
+
     score: float
     p95_coverage: float
 
 
 class Scores(Struct):
+    """The result of a backtest. `ratio` is Glideway's score divided by the baseline's."""
+
     jobs: int
     scored_jobs: int
-    glideway: Score | None  # None if the log tells no wait
+    glideway: Score | None  # None if the log has no wait times
     baseline: Score | None
     ratio: float | None
 
 
 def baseline(jobs: Sequence[LoggedJob]) -> list[Prediction]:
-    """From the jobs that started in the 90 days before the day of submission."""
+    """Returns the median and p95 of the waits in the 90 days before each job's submission day."""
     starts = sorted((job.submit + job.wait, job.wait) for job in jobs if job.wait is not None)
     by_day = {}
     for day in {job.submit // DAY for job in jobs}:
@@ -42,12 +46,13 @@ def baseline(jobs: Sequence[LoggedJob]) -> list[Prediction]:
 def scored(
     jobs: Sequence[LoggedJob], predictions: Sequence[Prediction]
 ) -> list[tuple[float, Prediction]]:
-    """The known waits of the last 80% of jobs, each with its prediction."""
+    """Returns the known waits of the last 80% of jobs, each with its prediction."""
     pairs = list(zip(jobs, predictions, strict=True))[len(jobs) // 5 :]
     return [(job.wait, prediction) for job, prediction in pairs if job.wait is not None]
 
 
 def error(wait: float, prediction: Prediction) -> float:
+    """Returns the distance between the predicted median and the actual wait, on a log scale."""
     return abs(level(prediction[0]) - level(wait))
 
 

@@ -27,15 +27,19 @@ class TraceError(GlidewayError):
 
 
 class LoggedJob(Struct, frozen=True, gc=False):
+    """One job of a workload log. Times are in seconds."""
+
     number: int
     submit: float
-    wait: float | None  # None if the log does not tell, as for a job cancelled in the queue
+    wait: float | None  # None if unknown, as for a job cancelled in the queue
     run: float
     cpus: int
     walltime: int  # 0 if unknown
 
 
 class WorkloadLog(Struct):
+    """The jobs of a log, and the size of the cluster if its header gives one."""
+
     jobs: list[LoggedJob]  # by time of submission
     cpus: int | None = None
     nodes: int = 0
@@ -46,6 +50,7 @@ Trace = WorkloadLog  # the name that scripts/bench_prediction.py imports
 
 
 def read_trace(path: Path) -> WorkloadLog:
+    """Reads a log file, plain or gzip. Raises TraceError."""
     try:
         return parse(_lines(path))
     except TraceError as error:

@@ -21,7 +21,8 @@ from glideway.server.storage.backup import back_up
 def backup(file: Path, config: Path | None, **flags: object) -> None:
     """Copy the server's database to FILE, also while the server runs.
 
-    Run it on the server's machine, as its user. Only a checked copy replaces an earlier one.
+    Run it on the server's machine, as its user. An existing FILE is replaced only after the new
+    copy has been checked.
     """
     content = back_up(load(ServerSettings, config, flags).state_dir, file)
     click.echo(f"Saved {click.format_filename(file)}: {content}.")
@@ -30,12 +31,13 @@ def backup(file: Path, config: Path | None, **flags: object) -> None:
 @click.command()
 @options.calls_server
 def promote(config: Path | None, **flags: object) -> None:
-    """Let a standby allocate, until it restarts or the other server is back.
+    """Make a standby server the active one.
 
-    Make sure first that the other server is stopped, and not only out of reach.
+    It stays active until it restarts or the other server is back. First make sure that the other
+    server is stopped, and not just unreachable.
     """
     server, *others = load(ClientSettings, config, flags).servers
     if others:
-        raise ConfigError("several servers are named; give the standby alone with --server")
+        raise ConfigError("several servers are named; name the standby alone with --server")
     ask(config, flags, "promote", NoParameters(), object)
     click.echo(f"{server} is active.")

@@ -23,12 +23,12 @@ from glideway.common.text import printable
 @options.token_file
 @options.ca_file
 @options.pulsar_config
-@click.option("--interval", metavar="S", help="Time between reports.  [default: 60]")
+@click.option("--interval", metavar="S", help="Seconds between reports.  [default: 60]")
 @click.option("--once", is_flag=True, help="Report once and exit, for cron.")
 @click.option(
     "--dry-run",
     is_flag=True,
-    help="Print a report or, with [glideins], a cycle's decisions and scripts. Changes nothing.",
+    help="Change nothing. Print the report or, if [glideins] is set, what would be submitted.",
 )
 def client(config: Path | None, once: bool, dry_run: bool, **flags: object) -> None:
     """Report this site's queue to a server, and run its glideins.

@@ -21,20 +21,20 @@ from glideway.common.messages.status import DemandStatus
     "file",
     type=click.Path(path_type=Path, readable=False),
     metavar="FILE",
-    help='Replace the demand, with an admin\'s token: [{"cpus": 1, "memory": 2000, "count": 10}]',
+    help="Replace the demand with this JSON file. Needs an admin's token.",
 )
 @options.as_json
 def demand(config: Path | None, file: Path | None, as_json: bool, **flags: object) -> None:
     """Show the idle jobs that glideins are started for.
 
-    A server without a pool takes its demand from --set. The JSON is what --set and a site's
-    `demand_file` read.
+    A server without a pool takes its demand from --set. --json prints the format that --set and
+    a site's `demand_file` read, such as [{"cpus": 1, "memory": 2000, "count": 10}].
     """
     if file:
         ask(config, flags, "set_demand", DemandCall(read_needs(file)), object)
     known = ask(config, flags, "demand", {}, DemandStatus)
     if known.age is None and not known.notes:
-        raise GlidewayError("the server knows no demand; give it --collector, or use --set")
+        raise GlidewayError("the server knows no demand; start it with --collector, or use --set")
     if known.too_old:
         raise GlidewayError("; ".join(["the server's demand is too old to use", *known.notes]))
     if as_json:

@@ -28,9 +28,10 @@ def imports() -> None:
 @options.calls_server
 @options.as_json
 def gxadmin(file: Path, config: Path | None, as_json: bool, **flags: object) -> None:
-    """Import a query's output, with an admin's token. It replaces the last of that query.
+    """Import the output of a gxadmin query.
 
-    FILE (- is standard input) is a table, CSV or TSV from one of:
+    It replaces the previous import of the same query, and needs an admin's token. FILE, or - for
+    standard input, is a table, CSV or TSV from one of:
 
     \b
       gxadmin query destination-queue-run-time [--seconds]
@@ -54,7 +55,7 @@ def gxadmin(file: Path, config: Path | None, as_json: bool, **flags: object) -> 
 
 
 def _read(file: Path) -> tuple[reader.QueryOutput, float]:
-    """With the age of the file."""
+    """Returns the file's rows, and its age in seconds."""
     piped = str(file) == "-"
     name = "standard input" if piped else file
     try:

@@ -44,11 +44,19 @@ def local() -> None:
 @local.command(context_settings={"allow_interspersed_args": False})
 @_with_queue
 @click.option("--cpus", type=click.IntRange(1), default=1, metavar="N", help="CPUs for each job.")
-@click.option("--memory", type=parse_size, default="0", metavar="SIZE", help='Such as "2 GB".')
+@click.option(
+    "--memory",
+    type=parse_size,
+    default="0",
+    metavar="SIZE",
+    help='Memory for each job, such as "2 GB".',
+)
 @click.option("--gpus", type=click.IntRange(0), default=0, metavar="N", help="GPUs for each job.")
-@click.option("--walltime", type=parse_duration, metavar="TIME", help='End it after, say, "20m".')
-@click.option("--name", help="The job's name; by default its program's.")
-@click.option("--hold", is_flag=True, help="Wait for `glideway local release`.")
+@click.option(
+    "--walltime", type=parse_duration, metavar="TIME", help='The time limit, such as "20m".'
+)
+@click.option("--name", help="The job's name; by default the program's name.")
+@click.option("--hold", is_flag=True, help="Hold the job until `glideway local release`.")
 @click.option("--count", type=click.IntRange(1), default=1, metavar="N", help="Number of jobs.")
 @click.argument("command", nargs=-1, required=True)
 def submit(
@@ -80,7 +88,7 @@ def submit(
 @_with_queue
 @options.as_json
 def list_jobs(queue: LocalQueue, as_json: bool) -> None:
-    """Show the queued jobs, and those that ended lately."""
+    """Show the queued jobs, and those that ended recently."""
     _, jobs = queue.read(ended_since=0)
     if as_json:
         output.print_json({"jobs": [_record(queue, job) for job in jobs]})

@@ -14,8 +14,8 @@ from glideway.client.migrate import convert, render
 def migrate(file: Path, as_json: bool) -> None:
     """Print a pyglidein site file as Glideway's settings.
 
-    What is left to do, and every key that is not carried over, is named in comments and on
-    standard error. Changes nothing, and contacts no server.
+    Comments in the output list what is left to do and each key that was not carried over. The
+    same notes go to standard error. Changes nothing, and contacts no server.
     """
     migration = convert.migrate(file)
     toml = render.as_toml(migration)

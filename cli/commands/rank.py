@@ -22,14 +22,19 @@ def _dataset(text: str) -> Dataset:
 @click.command()
 @click.argument("candidates", nargs=-1, type=check_name, metavar="[CANDIDATE]...")
 @click.option("--tool", type=printable, metavar="ID", help="The job's tool.")
-@click.option("--cpus", type=click.IntRange(1, 10**9), metavar="N")
-@click.option("--memory", type=parse_size, metavar="SIZE", help='As in "8 GB".')
-@click.option("--gpus", type=click.IntRange(0, 10**9), metavar="N")
-@click.option("--walltime", type=parse_duration, metavar="TIME", help="The time that it asks for.")
+@click.option("--cpus", type=click.IntRange(1, 10**9), metavar="N", help="The CPUs that it needs.")
+@click.option("--memory", type=parse_size, metavar="SIZE", help='Its memory, such as "8 GB".')
+@click.option("--gpus", type=click.IntRange(0, 10**9), metavar="N", help="The GPUs that it needs.")
+@click.option("--walltime", type=parse_duration, metavar="TIME", help="Its requested time limit.")
 @click.option(
-    "--dataset", "datasets", type=_dataset, multiple=True, metavar="STORE=SIZE", help="An input."
+    "--dataset",
+    "datasets",
+    type=_dataset,
+    multiple=True,
+    metavar="STORE=SIZE",
+    help="An input's object store and size; repeat the flag for each input.",
 )
-@click.option("--dry-run", is_flag=True, help="No job will follow, so do not allow for one.")
+@click.option("--dry-run", is_flag=True, help="Do not count this job in later rankings.")
 @options.calls_server
 @options.as_json
 def rank(
@@ -47,7 +52,7 @@ def rank(
 ) -> None:
     """Show where a job would finish soonest.
 
-    The candidates are sites or destinations; by default all. Needs a reader's token.
+    The candidates are sites or destinations; by default, all of them. Needs a reader's token.
     """
     job = JobQuery(tool, cpus, memory, gpus, walltime, list(datasets))
     ranking = ask(config, flags, "rank", RankCall(job, list(candidates) or None, dry_run), Ranking)

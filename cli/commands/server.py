@@ -18,10 +18,21 @@ from glideway.server.settings import ServerSettings
 @options.carbon
 @options.collector
 @click.option("--tls-cert", metavar="FILE", help="The certificate chain, as PEM.")
-@click.option("--tls-key", metavar="FILE", help="Its private key, if in a file of its own.")
-@click.option("--no-auth", is_flag=True, default=None, help="Ask for no token; loopback only.")
+@click.option(
+    "--tls-key", metavar="FILE", help="The certificate's private key, if it is in a separate file."
+)
+@click.option(
+    "--no-auth",
+    is_flag=True,
+    default=None,
+    help="Require no tokens. Allowed only on a loopback address.",
+)
 def server(config: Path | None, **flags: object) -> None:
-    """Collect the reports of sites, forward them, and share out demand."""
+    """Run the server.
+
+    It collects the sites' reports, forwards their metrics, and tells each site how many glideins
+    to start.
+    """
     settings = load(ServerSettings, config, flags)
     output.start_logging()
     daemon.run(settings)

@@ -30,8 +30,20 @@ def _parse_time(text: str) -> float:
 
 @click.command()
 @_site
-@click.option("--from", "start", type=_parse_time, metavar="TIME", help="[default: now]")
-@click.option("--until", "end", type=_parse_time, metavar="TIME", help="[default: until undrain]")
+@click.option(
+    "--from",
+    "start",
+    type=_parse_time,
+    metavar="TIME",
+    help="When the drain starts.  [default: now]",
+)
+@click.option(
+    "--until",
+    "end",
+    type=_parse_time,
+    metavar="TIME",
+    help="When it ends.  [default: at `glideway undrain`]",
+)
 @click.option("--reason", default="", help="Shown in `status`, and in the site's log.")
 @options.calls_server
 def drain(
@@ -44,8 +56,8 @@ def drain(
 ) -> None:
     """Give a site no more glideins, now or for a planned downtime.
 
-    Waiting glideins are cancelled, and running ones finish. Before a downtime, none starts that
-    would run into it. A TIME is "2027-01-31 08:00" (UTC unless it names an offset), or "+2h".
+    Waiting glideins are cancelled, and running ones finish. Before a downtime, no glidein starts
+    that would run into it. A TIME is "2027-01-31 08:00" (UTC unless it has an offset), or "+2h".
     """
     call = DrainCall(site, start or 0, end, printable(reason))
     for plan in ask(config, flags, "drain", call, list[Downtime]):
@@ -56,7 +68,7 @@ def drain(
 @_site
 @options.calls_server
 def undrain(site: str, config: Path | None, **flags: object) -> None:
-    """End a site's drain, and call off its downtimes."""
+    """End a site's drain, and cancel its planned downtimes."""
     ask(config, flags, "undrain", SiteCall(site), object)
     click.echo(f"{site} takes glideins again.")
 
@@ -65,6 +77,9 @@ def undrain(site: str, config: Path | None, **flags: object) -> None:
 @_site
 @options.calls_server
 def forget(site: str, config: Path | None, **flags: object) -> None:
-    """Take a retired site off the server's list. Revoke its token too."""
+    """Remove a retired site from the server's list.
+
+    This does not revoke the site's token; do that with `glideway token revoke`.
+    """
     ask(config, flags, "forget", SiteCall(site), object)
     click.echo(f"{site} is forgotten, unless it still has a token or reports again.")

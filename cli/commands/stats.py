@@ -30,14 +30,19 @@ _NO_JOBS = StatsRow("", "", 0, Spread(0, 0, 0, 0, 0, 0), None)
 
 @click.command()
 @options.calls_server
-@click.option("--tool", metavar="ID", help="Only this tool; without a version, all its versions.")
-@click.option("--destination", metavar="NAME", help="Only this site or destination.")
+@click.option(
+    "--tool",
+    metavar="ID",
+    help="Show only this tool. An ID without a version matches all versions.",
+)
+@click.option("--destination", metavar="NAME", help="Show only this site or destination.")
 @click.option(
     "--format",
     "form",
     type=click.Choice(["table", "csv", "json", "influx"], case_sensitive=False),
     default="table",
     show_default=True,
+    help="The output format.",
 )
 @options.as_json
 def stats(
@@ -48,7 +53,10 @@ def stats(
     as_json: bool,
     **flags: object,
 ) -> None:
-    """Show queue and run times by tool and destination, and each destination's load."""
+    """Show queue and run times by tool and destination.
+
+    It also shows each destination's current load.
+    """
     form = "json" if as_json else form
     query = StatsQuery(_filter(tool), _filter(destination))
     found = ask_patiently(config, flags, "stats", query, Stats)
@@ -63,7 +71,7 @@ def stats(
 
 
 def _filter(argument: str | None) -> str | None:
-    """JSON cannot carry an argument's bytes that are not UTF-8."""
+    """Returns a flag's value without any bytes that are not UTF-8, which JSON cannot carry."""
     return argument.encode(errors="replace").decode() if argument else None
 
 
@@ -80,7 +88,7 @@ def _print_table(found: Stats) -> None:
         headers += [f"Run time\n{_SPREAD}", "Data", "Source"]
         tables.show(tables.simple_table(headers, map(_job_cells, rows)))
     if found.next:
-        click.echo("There is more; narrow it with --tool or --destination, or use --format csv.")
+        click.echo("There are more rows; filter with --tool or --destination, or use --format csv.")
 
 
 def _print_csv(found: Stats) -> None:
@@ -114,7 +122,7 @@ def _print_influx(found: Stats) -> None:
 
 
 def _rows(found: Stats) -> Iterator[tuple[DestinationState, StatsRow | None]]:
-    """A destination's tools, and else its total. Not both, so that a column can be summed."""
+    """Yields each destination's tools, or else its total: never both, so columns can be summed."""
     by_destination: dict[str, list[StatsRow | None]] = {}
     for row in found.tools:
         by_destination.setdefault(row.destination, []).append(row)
@@ -124,7 +132,7 @@ def _rows(found: Stats) -> Iterator[tuple[DestinationState, StatsRow | None]]:
 
 
 def _escape_formula(text: str) -> str:
-    """Never a formula, also in a spreadsheet that splits the line at semicolons."""
+    """Returns text that no spreadsheet runs as a formula, even if it splits at semicolons."""
     pieces = printable(text).split(";")
     return ";".join(f"'{p}" if p.lstrip(' "').startswith(tuple("=+-@")) else p for p in pieces)
 

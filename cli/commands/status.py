@@ -20,7 +20,7 @@ from glideway.server.sinks.influxdb.site_lines import status_lines
     "only",
     type=check_name,
     metavar="NAME",
-    help="Show this site alone, with more detail.",
+    help="Show only this site, with more detail.",
 )
 @click.option(
     "--format",
@@ -28,6 +28,7 @@ from glideway.server.sinks.influxdb.site_lines import status_lines
     type=click.Choice(["table", "json", "influx"], case_sensitive=False),
     default="table",
     show_default=True,
+    help="The output format.",
 )
 @options.as_json
 def status(

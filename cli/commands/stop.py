@@ -21,8 +21,8 @@ from glideway.common.text import counted
 def stop(config: Path | None, **flags: object) -> None:
     """End all of this site's glideins, and start no more.
 
-    Needs no server. Running glideins end too, and their jobs return to the pool. The client goes
-    on reporting. Give it the client's own --config.
+    Needs no server. Running glideins end too, and their jobs return to the pool. The client keeps
+    reporting. Pass the same --config as the client uses.
     """
     settings = load(ClientSettings, config, flags)
     site = settings.required_site()

@@ -18,7 +18,7 @@ from glideway.server.storage.store import Store
 def token() -> None:
     """Add, list and revoke the tokens of a server.
 
-    Run it on the server's machine, as its user. A running server follows at once.
+    Run it on the server's machine, as its user. Changes apply at once to a running server.
     """
 
 
@@ -34,7 +34,10 @@ def token() -> None:
 @options.config
 @options.state_dir
 def add(name: str, role: tokens.Role, config: Path | None, **flags: object) -> None:
-    """Print a new token. Only its hash is kept."""
+    """Create a token and print it.
+
+    The server keeps only its hash, so it cannot be shown again.
+    """
     with closing(Store(load(ServerSettings, config, flags).state_dir)) as store:
         click.echo(tokens.add(store, name, role))
 

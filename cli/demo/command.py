@@ -28,8 +28,10 @@ _PLAIN_SECONDS = 5  # between tables, where there is no terminal
 
 
 @click.command()
-@click.option("--duration", type=parse_duration, metavar="TIME", help='Stop after, say, "30s".')
-@click.option("--json", "as_json", is_flag=True, help="Print a status object a line.")
+@click.option(
+    "--duration", type=parse_duration, metavar="TIME", help='Stop after this time, such as "30s".'
+)
+@click.option("--json", "as_json", is_flag=True, help="Print each status as one line of JSON.")
 @click.option("--listen", type=parse_address, metavar="HOST:PORT", help="The server's address.")
 @click.option("--statsd", type=parse_address, metavar="HOST:PORT", help="Send gauges to statsd.")
 @click.option("--carbon", type=parse_address, metavar="HOST:PORT", help="Send points to Carbon.")
@@ -42,9 +44,9 @@ def demo(
 ) -> None:
     """Run a server and sample sites on this machine.
 
-    The sites queue and run a sample workload of sleeping processes, and start sleeping
-    glideins for a sample demand. If this machine has a batch system,
-    one more site reads its queue and changes nothing. Ctrl-C removes everything.
+    The sites queue and run a sample workload of sleeping processes, and start sleeping glideins
+    for a sample demand. If this machine has a batch system, one more site reads its queue and
+    changes nothing. Ctrl-C stops and removes everything.
     """
     sinks = [f"--{name}={at}" for name, at in (("statsd", statsd), ("carbon", carbon)) if at]
     stop = _StopSignals()
@@ -62,7 +64,7 @@ def demo(
 
 
 class _StopSignals:
-    """Notes a signal where raising could cut the start or the clean-up short."""
+    """Records a stop signal. Raising at once could interrupt the start or the clean-up."""
 
     def __init__(self) -> None:
         self.received = False
@@ -86,7 +88,7 @@ def _discard_output() -> None:
 
 
 def _watch(pool: DemoPool, stop: _StopSignals, duration: float) -> Iterator[Status]:
-    """The duration counts from when all sample sites have reported."""
+    """Runs the workload and yields a status each second. `duration` starts once all report."""
     pool.feed(0)
     _wait_for_sites(pool, stop, set())  # clients that found no server would back off
     if not stop.received:
@@ -121,14 +123,16 @@ def _wait_for_sites(pool: DemoPool, stop: _StopSignals, names: set[str]) -> None
 def _introduction(pool: DemoPool) -> str:
     lines = ["Starting a server and sample sites. Ctrl-C stops and removes them."]
     if name := pool.real_scheduler:
-        lines.append(f"real-{name} is this machine's own queue, only read, each {REAL_INTERVAL} s.")
+        lines.append(
+            f"real-{name} is this machine's own queue, only read, every {REAL_INTERVAL} s."
+        )
     lines.append(f"The dashboard is at {pool.pages}")
     lines.append(f"Try in another terminal: {_program()} status --server {pool.url}\n")
     return "\n".join(lines)
 
 
 def _program() -> str:
-    """What to type for `glideway`, whose virtual environment may not be active."""
+    """Returns what to type to run `glideway`, whose virtual environment may not be active."""
     beside_python = Path(sys.executable).with_name("glideway")
     if shutil.which("glideway") or not beside_python.exists():
         return "glideway"

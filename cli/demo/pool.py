@@ -20,12 +20,12 @@ from glideway.common.messages.status import Status
 from glideway.server.settings import ServerSettings
 
 SAMPLE_INTERVAL = 1
-REAL_INTERVAL = 60  # a real scheduler serves other people too
+REAL_INTERVAL = 60  # longer, to spare a real scheduler
 _STOP_SECONDS = 15
 
 
 def choose_address(wanted: Address | None) -> Address:
-    """By default the server's usual address, or a free port if that one is taken."""
+    """Returns `wanted`, or else the server's default address, or a free port if that is taken."""
     if wanted and not is_loopback(wanted.host):
         raise ConfigError("--listen: the demo has no tokens, so it needs loopback; use 127.0.0.1")
     try:
@@ -44,6 +44,8 @@ def _probe(address: Address) -> Address:
 
 
 class DemoPool:
+    """The demo's server and client processes, and the workload of each site."""
+
     def __init__(self, address: Address, folder: Path) -> None:
         self.url = f"ws://{address}/jsonrpc"
         self.pages = f"http://{address}/"
@@ -127,6 +129,7 @@ class DemoPool:
 
 @contextmanager
 def open_pool(address: Address) -> Iterator[DemoPool]:
+    """Yields a pool in a temporary folder, and then stops it and removes the folder."""
     with (
         tempfile.TemporaryDirectory(prefix="glideway-demo-") as folder,
         closing(DemoPool(address, Path(folder))) as pool,

@@ -20,6 +20,8 @@ _MEMORY_PER_CPU = 2048
 
 @dataclass(frozen=True)
 class SampleSite:
+    """A made-up site: its size, and the jobs that it gets."""
+
     name: str
     cpus: int
     gpus: int
@@ -32,7 +34,7 @@ class SampleSite:
         return LocalSettings(cpus=self.cpus, memory=2 * _MEMORY_PER_CPU * self.cpus, gpus=self.gpus)
 
     def glidein_settings(self, folder: Path) -> str:
-        """Also writes the start script, which stands for a worker that runs one job."""
+        """Returns the site's [glideins] table, and writes a start script that only sleeps."""
         (folder / "glidein.sh").write_text("#!/bin/sh\nsleep 12\n")
         return f"""
             [glideins]
@@ -49,7 +51,7 @@ class SampleSite:
 
 
 def sample_demand(elapsed: float) -> list[Need]:
-    """A wave of idle jobs that dies down and returns."""
+    """Returns the demand at this time: a wave of idle jobs that dies down and returns."""
     wave = max(0, math.cos(2 * math.pi * elapsed / _DEMAND_PERIOD) + 0.5)
     return [Need(Shape(1, 1024), round(10 * wave)), Need(Shape(2, 2048, gpus=1), round(2 * wave))]
 
@@ -62,6 +64,8 @@ SITES = (
 
 
 class Workload:
+    """Keeps one sample site's local queue filled with sleeping jobs."""
+
     def __init__(self, site: SampleSite, state_dir: Path) -> None:
         self.queue = LocalQueue(state_dir, site.size)
         self._site = site

@@ -1,4 +1,4 @@
-"""Reports by way of Pulsar's broker, for a site that cannot reach the server."""
+"""Sends reports through Pulsar's broker, for a site that cannot reach the server."""
 
 import time
 from collections.abc import Callable
@@ -16,18 +16,21 @@ from glideway.common.messages.report import Report
 
 
 def broker_of(settings: ClientSettings) -> Broker:
-    """Read anew for each connection, so that a changed password needs no restart."""
+    """Returns the site's broker. It reads the file anew, so a new password needs no restart."""
     assert settings.pulsar_config
     import_kombu()
     broker = read_pulsar_config(settings.pulsar_config)
-    if broker.site != settings.site:  # the server would set every report aside
+    if broker.site != settings.site:  # the server would reject every report
         problem = f"{broker} takes reports only of the site {broker.site!r}, not {settings.site!r}"
-        raise ConfigError(f"{problem}; leave `site` out")
+        raise ConfigError(f"{problem}; remove the `site` setting")
     return broker
 
 
 class BrokerClient(RpcClient):
-    """Nothing comes back this way: a receipt says that the broker has the report on disk."""
+    """Publishes reports to the broker, in place of calling the server.
+
+    The server cannot answer this way, so a receipt only means that the broker stored the report.
+    """
 
     _queue: SiteQueue | None = None
 
@@ -49,7 +52,10 @@ class BrokerClient(RpcClient):
             queue.close()
 
     async def _use_queue(self, work: Callable[[SiteQueue], None]) -> None:
-        """The thread has the queue to itself, and hands it back only if all went well."""
+        """Runs `work` in a thread, connecting first if needed.
+
+        The thread has the connection to itself, and hands it back only if `work` succeeds.
+        """
 
         def run(queue: SiteQueue | None) -> SiteQueue:
             queue = queue or SiteQueue(broker_of(self._settings), self._settings.network_timeout)

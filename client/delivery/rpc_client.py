@@ -1,4 +1,4 @@
-"""Calls the server's methods, at the best server and over the best transport that work."""
+"""Calls the server's JSON-RPC methods. It chooses the server, and WebSocket or POST."""
 
 import asyncio
 import contextlib
@@ -33,30 +33,35 @@ _CHOOSE_AGAIN_AFTER = 5  # intervals
 
 
 class RpcClient:
-    """One call at a time. After a LinkError, the next call connects anew."""
+    """A connection to the server that makes one call at a time.
+
+    It connects when first used, and again after a LinkError. `on_close` is called when the server
+    closes the connection.
+    """
 
     def __init__(self, settings: ClientSettings, on_close: Callable[[], None] = lambda: None):
         self._settings, self._on_close = settings, on_close
         self._transport: Transport | None = None
-        self._url, self.standby = settings.servers[0], False  # of the latest transport
+        self._url, self.standby = settings.servers[0], False  # of the last connection
         self._failover = ErrorLatch(log, "back at the active server")
         self._opened = 0.0
         self._call_lock = asyncio.Lock()
         self._pushed: tuple[Allocation, float] | None = None
-        # Kept against the monotonic clock, so that a jump of ours shows at once.
+        # The server's time minus our monotonic clock, so a jump of our clock shows at once.
         self._server_epoch = time.time() - time.monotonic()
 
     @property
     def link_name(self) -> str | None:
-        """How we are connected, if we are."""
+        """The name of the transport in use, or None while not connected."""
         return self._transport.name if self._transport else None
 
     @property
     def clock_offset(self) -> float:
-        """Our clock less the server's."""
+        """The seconds by which this host's clock is ahead of the server's."""
         return round(time.time() - time.monotonic() - self._server_epoch, 3)
 
     async def call(self, method: str, params: object, result: type[T]) -> T:
+        """Returns a method's result. Raises LinkError, or RpcError if the server refuses."""
         async with self._call_lock:
             return await self._call(await self._connected(), method, params, result)
 
@@ -65,6 +70,7 @@ class RpcClient:
             await self._connected()
 
     async def send(self, report: Report) -> Receipt:
+        """Sends one report, and compares the clocks again."""
         async with self._call_lock:
             transport = await self._connected()
             params = ReportCall(self._settings.required_site(), report, self.clock_offset)
@@ -74,7 +80,7 @@ class RpcClient:
             return receipt
 
     def take_pushed(self) -> Allocation | None:
-        """The latest allocation that this transport brought, with the time that it has left."""
+        """Returns the allocation that the server last pushed, once, with its remaining time."""
         pushed, self._pushed = self._pushed, None
         if not pushed:
             return None
@@ -88,6 +94,7 @@ class RpcClient:
             transport.close()
 
     async def _connected(self) -> Transport:
+        """Returns the transport. A fallback is dropped now and then to try the first choice."""
         age = time.monotonic() - self._opened
         if age > _RETRY_WEBSOCKET_AFTER and isinstance(self._transport, PostTransport):
             self.close()
@@ -100,7 +107,7 @@ class RpcClient:
         return self._transport or await self._choose()
 
     async def _choose(self) -> Transport:
-        """The first server that answers as active, or else the first standby."""
+        """Connects to the first server that answers as active, or else to the first standby."""
         servers = self._settings.servers
         if len(servers) == 1:
             return await self._connect_to(servers[0])
@@ -150,7 +157,7 @@ class RpcClient:
         return PostTransport(endpoint)
 
     def _on_notification(self, message: Message) -> None:
-        if message["method"] == "allocation":  # a later server may send others
+        if message["method"] == "allocation":  # a newer server may send other notifications
             self._pushed = None
             with contextlib.suppress(msgspec.ValidationError):
                 self._pushed = msgspec.convert(message.get("params"), Allocation), time.monotonic()
@@ -173,19 +180,22 @@ class RpcClient:
             self.close()
             problem = f"{self._url} gave an answer that is not Glideway's"
             raise LinkError(f"{problem}; check the URL") from None
-        except (LinkError, asyncio.CancelledError):  # a late reply would meet the next call
+        except (LinkError, asyncio.CancelledError):  # the next call would get a late reply
             self.close()
             raise
 
     def _compare_clocks(self, asked: float, server_time: float) -> None:
-        """The server read its clock during the call. Take the least offset which that allows."""
+        """Updates the clock offset from a time that the server read during a call.
+
+        It may have read it at any instant of the call, so we take the smallest offset that fits.
+        """
         now = time.time()
         offset = min(max(0.0, asked - server_time), now - server_time)
         self._server_epoch = now - offset - time.monotonic()
 
 
 def call(settings: ClientSettings, method: str, params: object, result: type[T]) -> T:
-    """One call on a connection of its own, for code without an event loop."""
+    """Makes one call on a connection of its own, for code without an event loop."""
 
     async def once() -> T:
         with contextlib.closing(RpcClient(settings)) as client:

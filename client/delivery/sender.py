@@ -17,6 +17,8 @@ _BATCH = 100
 
 
 class Sender:
+    """Delivers spooled reports, and retries with growing pauses while that fails."""
+
     def __init__(self, settings: ClientSettings, spool: Spool) -> None:
         self._spool = spool
         self._work = asyncio.Event()
@@ -24,10 +26,11 @@ class Sender:
         self.rpc_client = kind(settings, on_close=self.wake)
         self._backoff = Backoff(first=1, longest=min(60, max(5, settings.interval)))
         self.failure = ErrorLatch(log, "reports reach the server again")
-        self._server_notes = ErrorLatch(log, "the server has no more remarks")
+        self._server_notes = ErrorLatch(log, "the server has no more warnings about our reports")
         self._connected_by: str | None = None
 
     def wake(self) -> None:
+        """Tells `run` that there is a new report, or that the connection was closed."""
         self._work.set()
 
     async def run(self) -> None:
@@ -48,7 +51,7 @@ class Sender:
                 await asyncio.sleep(self._backoff.pause())
 
     async def deliver(self) -> None:
-        """Returns once the spool is empty. The server knows a repeated report by its id."""
+        """Sends reports until the spool is empty. The server ignores one that it already has."""
         await self.rpc_client.connect()
         if self.rpc_client.link_name != self._connected_by:
             self._connected_by = self.rpc_client.link_name

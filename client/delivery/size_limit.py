@@ -1,4 +1,4 @@
-"""Keeps a report within the protocol. One that is not would block all behind it in the spool."""
+"""Keeps a report within the protocol's limits, since the server refuses any that exceeds them."""
 
 import msgspec
 from msgspec.structs import replace
@@ -19,11 +19,11 @@ def enforce_limits(report: Report) -> None:
             return
         if getattr(report, part):
             setattr(report, part, getattr(_blank(), part))
-            report.add_note(f"the report is too large for `{part}`")
+            report.add_note(f"`{part}` is left out: the report is too large")
 
 
 def _drop_invalid(report: Report) -> None:
-    """A job may ask for anything, and an adapter may pass that on."""
+    """Drops the parts with values out of range, such as from a job that asks for 10**30 CPUs."""
     errors = {
         part: error
         for part in Report.__struct_fields__

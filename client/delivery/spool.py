@@ -1,4 +1,4 @@
-"""The client's memory on disk: reports that wait for the server, and the tally."""
+"""The client's state on disk: the reports that wait for the server, and the tally."""
 
 import logging
 import sqlite3
@@ -28,10 +28,13 @@ MIGRATIONS = [
 
 
 class _ClockMark(msgspec.Struct, array_like=True):
-    boot: str  # empty where the system does not tell boots apart
+    """When this host booted, by its clock. Two marks show if the clock was set between them."""
+
+    boot: str  # empty where the system has no boot id
     booted_at: float  # by the clock as it was set then
 
     def step_since(self, earlier: "_ClockMark") -> float:
+        """Returns the seconds by which the clock was set forward, or 0 if that is unknown."""
         step = self.booted_at - earlier.booted_at
         same_boot = self.boot and self.boot == earlier.boot
         return step if same_boot and abs(step) >= CLOCK_TOLERANCE else 0
@@ -51,7 +54,7 @@ class _Spooled(msgspec.Struct):
 
 
 class Spool:
-    """Safe from any thread. Methods block, and raise StateError."""
+    """The file client.db. Methods block, raise StateError, and are safe from any thread."""
 
     def __init__(self, folder: Path, lock: FolderLock, max_bytes: int) -> None:
         self.file = folder / "client.db"
@@ -76,7 +79,10 @@ class Spool:
             ) from None
 
     def claim(self, site: str) -> None:
-        """Another site would send these reports, and continue these counts, as its own."""
+        """Records which site owns the spool, and raises ConfigError if another site does.
+
+        That site's reports and counts would otherwise be sent under the wrong name.
+        """
         with self._transaction() as database:
             database.execute("INSERT OR IGNORE INTO memory VALUES ('site', ?)", (site,))
             (owner,) = database.execute("SELECT body FROM memory WHERE name = 'site'").fetchone()
@@ -92,7 +98,10 @@ class Spool:
             return msgspec.json.decode(zlib.decompress(row[0]), type=Tally) if row else None
 
     def add(self, report: Report, tally: Tally | None) -> None:
-        """One commit for both, so that no crash counts a submission twice or loses it."""
+        """Saves a report and the tally, and drops the oldest reports if the spool is full.
+
+        Both go in one commit, so that a crash neither loses a submission nor counts it twice.
+        """
         with self._transaction() as database:
             body = _pack(_Spooled(report, _clock_mark()))
             database.execute("INSERT INTO reports VALUES (NULL, ?)", (body,))
@@ -108,6 +117,7 @@ class Spool:
             log.warning("the spool is full (`spool_limit`): dropped the %d oldest reports", dropped)
 
     def oldest(self, limit: int) -> list[tuple[int, Report]]:
+        """Returns the oldest reports, each with its position for `remove_through`."""
         with self._transaction() as database:
             rows = database.execute("SELECT * FROM reports ORDER BY position LIMIT ?", (limit,))
             now = _clock_mark()
@@ -123,7 +133,10 @@ def _pack(value: msgspec.Struct) -> bytes:
 
 
 def _unpack_report(body: bytes, now: _ClockMark) -> Report:
-    """Dated by the clock as it is set now, since that is what the server will correct."""
+    """Returns a spooled report, with its time shifted if the clock has been set since.
+
+    The server corrects every report by the clock's current offset.
+    """
     spooled = msgspec.json.decode(zlib.decompress(body), type=_Spooled)
     spooled.report.time += now.step_since(spooled.mark)
     return spooled.report

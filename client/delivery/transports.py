@@ -21,15 +21,17 @@ from glideway.common.errors import LinkError
 from glideway.common.eventloop import in_daemon_thread
 from glideway.common.http import HttpClient, HttpError, environment_proxy, tls_context
 
-MAX_REPLY_BYTES = 256 * 1024 * 1024  # the status of ten thousand sites
+MAX_REPLY_BYTES = 256 * 1024 * 1024  # enough for the status of ten thousand sites
 Message = dict[str, Any]
 
 
 class ServerDownError(LinkError):
-    """Nothing listens there, so another kind of link would fare no better."""
+    """The connection was refused, so trying another transport would not help."""
 
 
 class Transport(Protocol):
+    """Carries a JSON-RPC request to the server and returns the reply, or raises LinkError."""
+
     name: str
 
     async def exchange(self, request: Message) -> Message: ...
@@ -39,6 +41,8 @@ class Transport(Protocol):
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A server's WebSocket URL, with what is needed to connect to it."""
+
     url: str
     headers: dict[str, str]
     tls: ssl.SSLContext | None
@@ -46,7 +50,7 @@ class Endpoint:
 
     @classmethod
     def read(cls, settings: ClientSettings, url: str) -> Self:
-        """Reads the token and the CA anew, so that either can change while we run."""
+        """Returns the endpoint. It reads the token and the CA anew, so both can be replaced."""
         headers = {"Content-Type": "application/json"}
         if settings.token_file:
             headers["Authorization"] = f"Bearer {read_secret(settings.token_file)}"
@@ -59,6 +63,7 @@ class Endpoint:
 
     @property
     def exposes_token(self) -> bool:
+        """Whether the token would cross the network unencrypted."""
         return "Authorization" in self.headers and not self.tls and not self._is_loopback
 
     @property
@@ -81,7 +86,9 @@ class Endpoint:
                 "check the host name, or name the server's CA in `ca_file`"
             )
         if isinstance(cause, HttpError) and cause.refused:
-            return ServerDownError(f"cannot reach {self.url}: connection refused; is it running?")
+            return ServerDownError(
+                f"cannot reach {self.url}: connection refused; is the server running?"
+            )
         return LinkError(f"cannot reach {self.url}: {str(cause) or 'the connection was closed'}")
 
     def decode(self, body: str | bytes) -> Message:
@@ -92,7 +99,7 @@ class Endpoint:
 
 
 class _Resolver(Resolver):
-    """With Tornado's own, a hung look-up would hold up our exit."""
+    """Looks names up in a daemon thread. With Tornado's own, a hung look-up delays our exit."""
 
     async def resolve(
         self, host: str, port: int, family: socket.AddressFamily = socket.AF_UNSPEC
@@ -104,6 +111,8 @@ class _Resolver(Resolver):
 
 
 class WebSocketTransport:
+    """A lasting connection, over which the server can also push notifications."""
+
     name = "WebSocket"
 
     def __init__(
@@ -161,7 +170,7 @@ class WebSocketTransport:
             message = {}
         if message and "method" in message:
             self._on_notification(message)
-        elif self._replies.empty():  # one call is open at most
+        elif self._replies.empty():  # at most one call waits for a reply
             self._replies.put_nowait(message)
         if text is None and self._socket:
             self._on_close()

@@ -1,4 +1,4 @@
-"""The jobs that started or finished since the previous reading, each told once."""
+"""Finds the jobs that started or finished since the previous reading, so each is reported once."""
 
 import re
 from collections import Counter
@@ -15,13 +15,16 @@ from glideway.common.messages.fields import MAX_COUNT, MAX_TOOL
 from glideway.common.messages.job_events import MAX_FINISHED, MAX_STARTS, Finished, Start
 
 T = TypeVar("T", Start, Finished)
-OVERLAP = 120  # ended jobs are asked for this far back, as a reading is not one instant
+OVERLAP = 120  # seconds by which readings overlap, since a reading is not one instant
 
 
 def fresh_events(
     snapshot: Snapshot, since: float, told: set[str]
 ) -> tuple[list[Job], list[Job], set[str]]:
-    """The jobs that started, those that finished, and what the next reading must not repeat."""
+    """Returns the jobs that started, the jobs that finished, and the next reading's `told`.
+
+    `told` holds the keys of the recent events that have been reported already.
+    """
     started: list[Job] = []
     finished: list[Job] = []
     still_recent = set()
@@ -34,11 +37,12 @@ def fresh_events(
                 if at > snapshot.time - OVERLAP:
                     still_recent.add(key)
     if any(job.state is State.RUNNING and not job.started_at for job in snapshot.jobs):
-        started = finished  # this scheduler tells a job's start only at its end
+        started = finished  # this scheduler gives a job's start time only once it has ended
     return started, finished, still_recent
 
 
 def to_starts(jobs: Iterable[Job], now: float) -> list[Start]:
+    """Returns the report's entries for jobs that started. Identical jobs share one."""
     alike: Counter[Start] = Counter()
     for job in jobs:
         ago = max(0, round(now - job.started_at))
@@ -49,7 +53,7 @@ def to_starts(jobs: Iterable[Job], now: float) -> list[Start]:
 
 
 def to_finished(jobs: Iterable[Job], pattern: re.Pattern[str] | None) -> list[Finished]:
-    """Without glideins, which run no tool."""
+    """Returns the report's entries for jobs that ended. Glideins run no tool, and are skipped."""
     finished = [
         Finished(
             tool=_tool(job.tool_text, pattern),
@@ -83,7 +87,7 @@ def _partition(job: Job) -> str:
 
 
 def _sample(events: Sequence[T], limit: int) -> list[T]:
-    """Where there are more than a report holds, some stand for their neighbours too."""
+    """Returns at most `limit` events. One that is kept also counts for its dropped neighbours."""
     if len(events) <= limit:
         return list(events)
     bounds = pairwise(index * len(events) // limit for index in range(limit + 1))

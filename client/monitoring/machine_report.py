@@ -12,6 +12,7 @@ from glideway.common.messages.machine_report import MAX_GROUPS, Amounts, GroupUs
 
 
 def measure(snapshot: Snapshot) -> dict[str, GroupUsage]:
+    """Returns the use of machines and the job counts of each partition."""
     jobs_in, nodes_in = by_partition(snapshot.jobs), by_partition(snapshot.nodes or [])
     names = rank_partitions(snapshot, jobs_in, nodes_in)[:MAX_GROUPS]
     groups = {name: GroupUsage() for name in sorted(names)}
@@ -36,6 +37,7 @@ def _add_machines(group: GroupUsage, nodes: Sequence[Node]) -> None:
 
 
 def _from_capacity(node: Node) -> NodeUsage:
+    """Returns a node's use from its free resources, where the scheduler gives no details."""
     cpus, memory_mb = node.total.cpus, node.total.memory_mb or None  # 0: memory is not managed
     busy_cpus = max(0, cpus - node.unused.cpus)
     busy_memory = memory_mb and max(0, memory_mb - node.unused.memory_mb)
@@ -48,7 +50,7 @@ def _from_capacity(node: Node) -> NodeUsage:
 
 
 def add_up(parts: Iterable[Amounts]) -> Amounts:
-    """A sum is unknown if no part knows it. With no parts it is 0."""
+    """Returns the sum of the known parts: unknown if none is known, and 0 if there are no parts."""
     columns = zip(*map(astuple, parts), strict=True)
     sums = [_sum([amount for amount in column if amount is not None]) for column in columns]
     # Floats, since OpenSearch fixes a field's type by the first value that it gets.

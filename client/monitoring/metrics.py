@@ -26,7 +26,7 @@ Member = TypeVar("Member", Job, Node)
 MAX_PARTITIONS = 200  # keeps a report under the server's size limit
 _NODE_SIZES = 4
 _LARGEST_SIZE_CLASS = 16  # as a power of two
-_SPLIT_CLASSES = 24  # requested time splits the size classes only up to this many
+_SPLIT_CLASSES = 24  # the most size classes that splitting by requested time may make
 _LATEST_ENDING = 14  # as a power of two, in minutes
 
 
@@ -36,7 +36,7 @@ def summarize(
     arrived: Set[str] | None = None,
     also: Iterable[str] = (),
 ) -> tuple[Section, dict[str, Section]]:
-    """The site's total, and its partitions.
+    """Returns the numbers of the whole site, and those of each partition.
 
     `arrived` holds the origins of the jobs that are new; without it `submitted` is unknown.
     `also` holds the reported names of partitions to list even if the snapshot lacks them.
@@ -70,16 +70,18 @@ def summarize(
 def rank_partitions(
     snapshot: Snapshot, jobs_in: Mapping[str, Sequence[Job]], with_nodes: Iterable[str]
 ) -> list[str]:
-    """In the order in which to keep them: the declared, those with nodes, then the busiest."""
+    """Returns the partitions, most important first: declared, with nodes, then the busiest."""
     busiest = sorted(jobs_in, key=lambda name: -len(jobs_in[name]))
     return list(dict.fromkeys([*snapshot.partitions, *with_nodes, *busiest]))
 
 
 def reported_name(partition: str) -> str:
+    """Returns a partition's name in reports, which is escaped only if it is empty or too long."""
     return partition if 0 < len(partition) <= MAX_NAME else escape(partition)
 
 
 def by_partition(members: Sequence[Member]) -> defaultdict[str, list[Member]]:
+    """Groups jobs or nodes by partition. One that is in several appears in each."""
     groups = defaultdict(list)
     for member in members:
         for name in member.partitions if len(member.partitions) < 2 else set(member.partitions):
@@ -110,7 +112,7 @@ def _tasks(jobs: Iterable[Job]) -> int:
 
 
 def _ages(idle: Sequence[Job], now: float) -> Counter[int]:
-    """How many tasks have waited each whole number of seconds."""
+    """Returns how many tasks have waited each whole number of seconds."""
     tasks_since: dict[float, int] = defaultdict(int)
     for job in idle:
         tasks_since[job.eligible_at or job.submitted_at or now] += job.count
@@ -143,7 +145,10 @@ def _capacity(nodes: Sequence[Node], open_in: Set[str]) -> Capacity:
 
 
 def _largest(nodes: Sequence[Node]) -> list[Resources]:
-    """The sizes that fit in no other node. Past a few, the last is one that covers the rest."""
+    """Returns the node sizes that no other node matches or exceeds in every resource.
+
+    If there are more than a few, the last entry is a size that covers all the rest.
+    """
     sizes: list[tuple[int, ...]] = []
     for size in sorted({astuple(node.total) for node in nodes}, reverse=True):
         if not any(all(map(operator.le, size, other)) for other in sizes):
@@ -160,6 +165,7 @@ def _would_start_a_job(node: Node, open_in: Set[str]) -> bool:
 
 
 def _size_classes(jobs: Sequence[Job], now: float) -> list[SizeClass]:
+    """Groups idle jobs by CPUs, GPUs and requested time, the last coarser if there are many."""
     classes = defaultdict(list)
     for job in jobs:
         if job.state is State.IDLE and job.count:
@@ -188,7 +194,7 @@ def _size_class(max_cpus: int, gpu: bool, jobs: Sequence[Job], now: float) -> Si
 
 
 def _ending(jobs: Sequence[Job], now: float) -> list[int]:
-    """The CPUs that walltimes will free, in spans of minutes that double in width."""
+    """Returns the CPUs that time limits will free, in spans of minutes that double in width."""
     cpus: dict[int, int] = defaultdict(int)
     for job in jobs:
         if job.state is State.RUNNING and job.walltime and job.started_at:

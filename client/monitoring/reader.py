@@ -25,6 +25,8 @@ _ONLY_LOCAL = "no batch system is on the PATH, so this is the `local` queue; set
 
 
 class Reader:
+    """Reads the site's queue through its scheduler adapter, and makes reports."""
+
     def __init__(self, settings: ClientSettings) -> None:
         self.settings = settings
         overrides = Overrides(settings.commands, settings.command_prefix)
@@ -34,13 +36,20 @@ class Reader:
         self._found_nothing = (settings.scheduler, self.scheduler_name) == ("auto", "local")
 
     def look(self) -> tuple[Report, Snapshot]:
-        """A report that stands alone, and so has no `submitted`. Raises SchedulerError."""
+        """Returns a one-off report and its snapshot. Raises SchedulerError.
+
+        With no earlier reading to compare with, the report has no `submitted`.
+        """
         report, snapshot = _readable(*self.read(None))
         report.total, report.partitions = summarize(snapshot, self.settings.site)
         return report, snapshot
 
     def next_report(self, tally: Tally | None) -> tuple[Report, Tally | None, Snapshot | None]:
-        """After a failed reading the tally stays, so the next good one covers the gap."""
+        """Returns the daemon's next report, the new tally, and the snapshot.
+
+        If the reading fails, the report holds the error and there is no snapshot. The tally is then
+        unchanged, so the next good reading covers the gap.
+        """
         if self._found_nothing and tally and tally.scheduler != "local":
             problem = f"{tally.scheduler} is no longer found; check the client's PATH"
             return self.blank_report(f"{problem}, or set `scheduler`"), tally, None
@@ -55,23 +64,24 @@ class Reader:
         return report, tally, snapshot
 
     def read_usage(self, now: float) -> tuple[MachineReport, list[str]]:
-        """A machine report, and what is missing from it. Raises SchedulerError."""
+        """Returns a machine report, and notes on what it lacks. Raises SchedulerError."""
         report, snapshot = _readable(*self._attempt(self.scheduler.read_in_detail))
         return MachineReport(now, measure(snapshot)), report.notes
 
     def _add_usage(self, report: Report, last_period: int) -> int:
-        """Returns the last period that has its machine report."""
+        """Adds a machine report if one is due. Returns the last period that has had one."""
         table = self.settings.machine_reports
         if not table or (period := period_start(report.time, table.interval)) == last_period:
             return last_period
         try:
             report.usage, _ = self.read_usage(report.time)
         except SchedulerError as error:
-            report.add_note(f"the machine report must wait: {error}")
+            report.add_note(f"the machine report is postponed: {error}")
             return last_period
         return period
 
     def _add_events(self, report: Report, snapshot: Snapshot, before: Tally | None) -> set[str]:
+        """Adds the jobs that started or ended. Returns the next tally's `told`."""
         since, told = (before.time, before.told) if before else (snapshot.time, set())
         started, finished, told = fresh_events(snapshot, since, told)
         if before and not self.settings.own_jobs_only:
@@ -82,6 +92,7 @@ class Reader:
         return told
 
     def blank_report(self, error: str | None) -> Report:
+        """Returns a report for the present time, without numbers."""
         return Report(
             id=secrets.token_hex(12),
             time=round(time.time(), 3),
@@ -92,6 +103,7 @@ class Reader:
         )
 
     def read(self, ended_since: float | None) -> tuple[Report, Snapshot | None]:
+        """Returns a report without numbers, and the snapshot, or None if the reading failed."""
         return self._attempt(lambda: self.scheduler.read(ended_since))
 
     def _attempt(self, read: Callable[[], Snapshot]) -> tuple[Report, Snapshot | None]:

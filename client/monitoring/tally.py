@@ -6,25 +6,27 @@ from glideway.client.monitoring.metrics import reported_name, summarize
 from glideway.client.snapshot import Snapshot
 from glideway.common.messages.report import Section
 
-_REMEMBER_GONE = 900  # a job may drop out of one reading and show as ended in the next
+_REMEMBER_GONE = 900  # seconds; a job may be missing from one reading and ended in the next
 _OLDEST_ARRIVAL = 3600  # an older job that comes into view was hidden, and is not new
-_REPORT_VANISHED = 86400  # a partition known only from its jobs reads 0 when they are gone
+_REPORT_VANISHED = 86400  # how long a partition that vanished with its jobs is reported as 0
 _MAX_COUNTERS = 1000
-_SITE = ""  # no partition is reported under this name
+_SITE = ""  # the key of the whole site's counter; no partition has this name
 
 
 class Counter(Struct):
+    """The jobs and glideins submitted so far to one partition, or to the whole site."""
+
     last_seen: float
     jobs: int = 0
     glideins: int = 0
 
 
 class Tally(Struct):
-    """What the last good reading leaves for the next."""
+    """What the client remembers of the last good reading, to tell what is new in the next."""
 
     time: float
-    present: set[str]
-    gone: dict[str, float]
+    present: set[str]  # the origins of the jobs in that reading
+    gone: dict[str, float]  # origins that vanished lately, and when
     counters: dict[str, Counter]
     scheduler: str = ""
     told: set[str] = set()  # the latest starts and ends that were reported
@@ -34,7 +36,7 @@ class Tally(Struct):
 def advance(
     before: Tally | None, snapshot: Snapshot, site: str
 ) -> tuple[Tally, Section, dict[str, Section]]:
-    """The next tally, and the snapshot's metrics with `submitted` and `submitted_total`."""
+    """Returns the next tally, and the snapshot's metrics with the counts of submissions."""
     now = snapshot.time
     present = {job.origin for job in snapshot.jobs}
     before = before or Tally(now, present, {}, {})

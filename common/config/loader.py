@@ -28,7 +28,7 @@ _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: 
 
 
 def load(kind: type[T], file: Path | None = None, flags: Mapping[str, object] | None = None) -> T:
-    """Flags win over the file. A flag whose value is None was not given."""
+    """Returns the settings. Flags override the file; a flag whose value is None was not given."""
     values = _Source(file).fields(kind, read_toml(file), "") if file else {}
     given = {key: value for key, value in (flags or {}).items() if value is not None}
     values |= _Source(None).fields(kind, given, "")
@@ -48,7 +48,7 @@ def defaults(kind: type[T], table: str) -> T:
 
 
 def read_text(file: Path) -> str:
-    """A small text file, as any editor or system may have saved it."""
+    """Returns the text of a small file, with its line ends made uniform. Raises ConfigError."""
     try:
         with file.open("rb") as stream:
             data = stream.read(MAX_FILE_BYTES + 1)
@@ -64,7 +64,7 @@ def read_text(file: Path) -> str:
 
 
 def read_secret(file: Path) -> str:
-    """The one word that a token file holds. Errors never quote it."""
+    """Returns the token in a token file, skipping comments. Errors never quote the token."""
     if file.name.startswith("gw_") and not os.access(file, os.F_OK):
         raise ConfigError("`token_file` takes the name of a file, not the token; save it in one")
     words = [line.strip() for line in read_text(file).split("\n")]
@@ -85,6 +85,7 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 
 def field_name(key: str) -> str:
+    """Returns the dataclass field for a key, which may have capitals and hyphens."""
     return key.lower().replace("-", "_")
 
 
@@ -104,12 +105,15 @@ def _hints(kind: type) -> tuple[dict[str, Any], Plugins | None]:
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
+    """Returns a hint for a misspelt word: the closest choice, or else all of them."""
     names = sorted(choices)
     close = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
     return f"did you mean `{close[0]}`?" if close else f"choose from {', '.join(names)}"
 
 
 def between(low: float, high: float) -> Callable[[object], object]:
+    """Returns a check that a setting is a number from `low` to `high`."""
+
     def check(value: object) -> object:
         if isinstance(value, str) and value.strip().isdecimal():
             value = int(value)

@@ -15,12 +15,14 @@ from glideway.common.messages.names import check_name
 
 def _index(value: object) -> str:
     if not re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,199}", str(value)):
-        raise ValueError(f"{value!r} is no index name; use small letters, digits, . _ and -")
+        raise ValueError(f"{value!r} is no index name; use a-z, 0-9, . _ and -")
     return str(value)
 
 
 @dataclass(frozen=True)
 class MachineReportSettings:
+    """How often machine reports are made, and where they are sent."""
+
     interval: Annotated[Seconds, between(1, 7 * 86400)] = 3600
     environment: Annotated[str, check_name] | None = None  # None is the site's name
     logstash: HostPort | None = None

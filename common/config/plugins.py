@@ -9,10 +9,10 @@ from glideway.common.errors import ConfigError
 
 
 class Plugins:
-    """The classes of one sort, by name. Each is imported only when it is first needed.
+    """The schedulers or the sinks, by name. Each class is imported when it is first needed.
 
-    Classes are named as in an entry point, "module:Class". Another package adds one to the
-    entry-point group, and cannot replace one that is built in.
+    Classes are named as in an entry point, "module:Class". Another package can add one to the
+    entry-point group, but cannot replace one that is built in.
     """
 
     def __init__(self, noun: str, base: str, group: str, built_in: Mapping[str, str]) -> None:

@@ -15,16 +15,16 @@ from glideway.common.messages.names import check_name
 NEEDS_EXTRA = "RabbitMQ needs kombu and PyYAML; in Glideway's clone, run: pip install '.[amqp]'"
 TLS_PREFIX = "amqp_connect_ssl_"
 TLS_FILES = ("ca_certs", "certfile", "keyfile")
-_UNNAMED_SITE = "pulsar"  # on the virtual host `/`
+_UNNAMED_SITE = "pulsar"  # the name of the site on the virtual host `/`
 
 
 @dataclass(frozen=True)
 class Broker:
-    """One virtual host, which is one site's."""
+    """How to connect to one virtual host of a RabbitMQ broker. Each site has its own."""
 
     address: Address
     virtual_host: str
-    stem: str  # begins the names of the exchange and the queue
+    stem: str  # the prefix of the names of the exchange and the queue
     user: str | None
     password: str | None = field(repr=False)
     login_method: str | None
@@ -39,6 +39,7 @@ class Broker:
 
 
 def read_pulsar_config(file: Path) -> Broker:
+    """Returns the broker that Pulsar's app.yml names."""
     try:
         return parse_broker(read_yaml(file), "message_queue_url", file.parent)
     except ValueError as error:
@@ -52,7 +53,7 @@ def read_yaml(file: Path) -> dict[Any, Any]:
         raise ConfigError(NEEDS_EXTRA) from None
     try:
         content = yaml.safe_load(read_text(file))
-    except (yaml.YAMLError, ValueError, RecursionError) as error:  # its text shows the line
+    except (yaml.YAMLError, ValueError, RecursionError) as error:  # its text may hold a secret
         mark = getattr(error, "problem_mark", None)
         where = f" near line {mark.line + 1}" if mark else ""
         raise ConfigError(f"{file} is not valid YAML{where}") from None
@@ -62,12 +63,14 @@ def read_yaml(file: Path) -> dict[Any, Any]:
 
 
 def parse_broker(options: Mapping[Any, Any], key: str, folder: Path) -> Broker:
-    """From the URL under `key` and the TLS options beside it. Raises ValueError."""
+    """Returns the broker from the URL under `key` and the TLS options. Raises ValueError."""
     if not isinstance(text := options.get(key), str):
         raise ValueError(f"`{key}` is not set, so no broker is known")
     if not (url := _split(text.strip())):
         form = "pyamqp://USER:PASSWORD@HOST:PORT/VHOST"
-        raise ValueError(f"`{key}` is not like {form}, with any / ? # ; in the password %-encoded")
+        raise ValueError(
+            f"`{key}` is not like {form}; any / ? # ; in the password must be %-encoded"
+        )
     query, tls = dict(parse_qsl(url.query)), _tls_options(options, folder)
     encrypted = bool(tls) or url.scheme == "amqps" or "ssl" in query
     broker = Broker(
@@ -84,6 +87,7 @@ def parse_broker(options: Mapping[Any, Any], key: str, folder: Path) -> Broker:
 
 
 def _split(text: str) -> SplitResult | None:
+    """Returns the first of the URLs in `text`, or None if it is not a valid broker URL."""
     first, *fallbacks = text.split(";")  # as kombu reads it
     try:
         url = urlsplit(first)

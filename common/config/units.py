@@ -20,7 +20,7 @@ def _plain_number(value: object) -> float | None:
 
 
 def parse_duration(value: object) -> float:
-    """Seconds, from a number or from text such as "20m" or "1h 30m"."""
+    """Returns seconds, from a number or from text such as "20m" or "1h 30m"."""
     if (number := _plain_number(value)) is not None:
         return number
     text = str(value).strip().lower()
@@ -30,7 +30,7 @@ def parse_duration(value: object) -> float:
 
 
 def parse_size(value: object) -> int:
-    """Megabytes, from a number or text such as "32 GB". As in schedulers, 1 GB is 1024 MB."""
+    """Returns megabytes, from a number or text such as "32 GB". 1 GB is 1024 MB."""
     if (number := _plain_number(value)) is not None:
         return math.ceil(number)
     match = re.fullmatch(rf"{_NUMBER}\s*([kmgt])(?:i?b|i)?", str(value).strip().lower())
@@ -40,7 +40,7 @@ def parse_size(value: object) -> int:
 
 
 def format_duration(seconds: float) -> str:
-    """The two largest units, such as "1h 05m"."""
+    """Returns a duration in its two largest units, such as "1h 05m"."""
     whole = round(seconds)
     for large, small in ("dh", "hm", "ms"):
         if whole >= _SECONDS[large]:
@@ -57,6 +57,8 @@ def is_loopback(host: str) -> bool:
 
 
 class Address(NamedTuple):
+    """A host and a port. It prints as HOST:PORT."""
+
     host: str
     port: int
 
@@ -73,7 +75,7 @@ def parse_address(value: object) -> Address:
 
 
 def parse_http_url(value: object) -> str:
-    """Errors never quote the value, which may hold a password."""
+    """Returns a checked HTTP URL. Errors never quote the value, which may hold a password."""
     text = str(value).strip()
     if re.search("[@?#]", text):
         raise ValueError("holds a user or a query; secrets go in a file, such as `password_file`")
@@ -84,7 +86,7 @@ def parse_http_url(value: object) -> str:
     return text
 
 
-# The types of settings; config.py applies the parsers.
+# The types of settings; loader.py applies the parsers.
 Seconds = Annotated[float, parse_duration]
 Megabytes = Annotated[int, parse_size]
 HostPort = Annotated[Address, parse_address]

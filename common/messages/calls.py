@@ -17,6 +17,8 @@ MAX_MESSAGE_BYTES = 1024 * 1024
 
 
 class ErrorCode(IntEnum):
+    """JSON-RPC error codes: the standard ones, and ours from -32001 on."""
+
     PARSE_ERROR = -32700
     INVALID_REQUEST = -32600
     INVALID_PARAMS = -32602
@@ -29,11 +31,15 @@ class ErrorCode(IntEnum):
 
 
 class Hello(Struct):
+    """The parameters of `hello`, the first call on a connection."""
+
     site: Name | None = None
     protocol: int = PROTOCOL
 
 
 class Welcome(Struct):
+    """The result of `hello`."""
+
     protocol: int
     time: float
     server_version: str
@@ -41,14 +47,16 @@ class Welcome(Struct):
 
 
 class ReportCall(Struct):
+    """The parameters of `report`."""
+
     site: Name
     report: Report
-    clock_offset: Annotated[float, Meta(ge=-1e11, le=1e11)] = 0  # the site's clock less ours
+    clock_offset: Annotated[float, Meta(ge=-1e11, le=1e11)] = 0  # how far the site is ahead
     protocol: int = PROTOCOL
 
 
 class Receipt(Struct):
-    """The report is on the server's disk."""
+    """The result of `report`. It means that the report is on the server's disk."""
 
     time: float
     duplicate: bool = False
@@ -56,28 +64,38 @@ class Receipt(Struct):
 
 
 class StatusQuery(Struct):
+    """The parameters of `status`. Without a site, it asks for all that the caller may see."""
+
     site: Name | None = None
 
 
 class HistoryQuery(Struct):
+    """The parameters of `history`."""
+
     site: Name
     since: float = 0
     limit: Annotated[int, Meta(ge=1, le=1000)] = 1000
 
 
 class NoParameters(Struct):
-    pass
+    """The parameters of a method that takes none."""
 
 
 class DemandCall(Struct):
+    """The parameters of `set_demand`."""
+
     needs: Annotated[list[Need], Meta(max_length=MAX_SHAPES)]
 
 
 class SiteCall(Struct):
+    """The parameters of a method that acts on one site, such as `undrain`."""
+
     site: Name
 
 
 class DrainCall(Struct):
+    """The parameters of `drain`. By default it starts now and lasts until `undrain`."""
+
     site: Name
     start: Time = 0
     end: Time | None = None

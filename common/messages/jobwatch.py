@@ -1,4 +1,4 @@
-"""What the samplers of watched jobs tell. It holds no name of a user or a job."""
+"""The resource use of watched jobs, as their samplers record it. It names no user or job."""
 
 from typing import Annotated
 
@@ -14,7 +14,7 @@ Level = Annotated[float, Meta(ge=0, le=1e15)]
 
 
 class Request(Struct, frozen=True):
-    """What a job was given. 0 is none, or unknown."""
+    """The resources that a job was given. 0 means none, or unknown."""
 
     cpus: Count = 0
     memory_mb: Count = 0

@@ -11,17 +11,19 @@ Quantity = Annotated[float, Meta(ge=0, le=MAX_COUNT)]
 
 
 class Amounts(Struct, frozen=True, gc=False, omit_defaults=True):
+    """CPUs, memory and disk, summed over machines."""
+
     cpus: Quantity | None = None
     memory_mb: Quantity | None = None
     disk_mb: Quantity | None = None
 
 
 class GroupUsage(Struct, omit_defaults=True):
-    """One queue, partition or client group."""
+    """The machines and jobs of one queue, partition or client group."""
 
     claimed: Count | None = None  # machines that hold a job
     unclaimed: Count | None = None
-    closed: Count | None = None  # hold no job and would start none; in no other number
+    closed: Count | None = None  # empty and starting no job; left out of the other numbers
     available: Amounts = Amounts()  # all that the machines have, reserved or not
     reserved: Amounts = Amounts()
     used: Amounts = Amounts()
@@ -33,10 +35,15 @@ class GroupUsage(Struct, omit_defaults=True):
 
 
 class MachineReport(Struct):
-    time: Time  # by the site's own clock, which decided that it was due
+    """The use of a site's machines at one time, by group."""
+
+    time: Time  # by the site's clock, without correction
     groups: Annotated[dict[Name, GroupUsage], Meta(max_length=MAX_GROUPS)]
 
 
 def period_start(time: float, interval: float) -> int:
-    """Periods count from 1970, so every process agrees on them, and hours are the clock's."""
+    """Returns the start of the reporting period that contains `time`.
+
+    Periods count from 1970, so all processes agree on them, and hourly ones begin on the hour.
+    """
     return int(time // interval * interval)

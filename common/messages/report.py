@@ -22,18 +22,22 @@ CLOCK_TOLERANCE = 5  # seconds; a site whose clock is further off is corrected, 
 
 
 class Resources(Struct, frozen=True, gc=False):
+    """The CPUs, memory and GPUs of a job or a node, or a sum of them."""
+
     cpus: Count = 0
     memory_mb: Count = 0
     gpus: Count = 0
 
 
 class Requested(Struct, gc=False):
+    """The resources that running jobs and idle jobs ask for, each summed."""
+
     running: Resources
     idle: Resources
 
 
 class QueueMetrics(Struct, kw_only=True, omit_defaults=True, gc=False):
-    """One scope of one partition or site. None is unknown."""
+    """The metrics of all jobs, or of the glideins, in a partition or site. None is unknown."""
 
     submitted: Count | None = None
     submitted_total: Count | None = None
@@ -48,18 +52,25 @@ class QueueMetrics(Struct, kw_only=True, omit_defaults=True, gc=False):
 
 
 class Amount(Struct, gc=False):
+    """How much of one resource there is, and how much of it is free."""
+
     total: Count
     free: Count
 
 
 class Capacity(Struct, gc=False):
+    """The total and free resources of a partition or site."""
+
     cpus: Amount
     memory_mb: Amount
     gpus: Amount
 
 
 class SizeClass(Struct, omit_defaults=True, gc=False):
-    """Idle jobs that need more than half of `max_cpus`, alike in GPUs and requested time."""
+    """Idle jobs of similar size and requested time, which either all need GPUs or all do not.
+
+    Each needs more than half of `max_cpus`, and at most that many.
+    """
 
     max_cpus: Count
     gpu: bool
@@ -76,7 +87,8 @@ class Section(Struct):
     jobs: QueueMetrics | None = None
     glideins: QueueMetrics | None = None
     capacity: Capacity | None = None
-    largest_nodes: Annotated[list[Resources], Meta(max_length=8)] | None = None  # all fit in one
+    # Every node is at most as large as one of these.
+    largest_nodes: Annotated[list[Resources], Meta(max_length=8)] | None = None
     closed: bool | None = None  # starts no jobs
     waiting: Annotated[list[SizeClass], Meta(max_length=64)] | None = None
     # Entry n: the busy CPUs whose jobs reach their time limit within 2**n minutes, and no sooner.
@@ -107,10 +119,12 @@ class Report(Struct, kw_only=True):
     usage: MachineReport | UnsetType = UNSET  # once a period, from a site with [machine_reports]
 
     def add_note(self, text: str) -> None:
+        """Adds a note. If the report has no room for more, it replaces the last one."""
         self.notes = [*self.notes[: MAX_NOTES - 1], text[:MAX_TEXT]]
 
 
 def numbers(path: str, group: Struct) -> Iterator[tuple[str, float]]:
+    """Yields the metric path and the value of each known number in a struct, at any depth."""
     for field in group.__struct_fields__:
         value = getattr(group, field)
         if value is None:

@@ -19,7 +19,7 @@ Source = Literal["reported", "gxadmin"]
 
 
 class Summary(Struct, frozen=True, gc=False, array_like=True):
-    """What ranking needs."""
+    """The part of a tool's statistics at one destination that ranking uses."""
 
     count: int  # of the jobs that succeeded, so at least 1
     wait_p50: float
@@ -30,12 +30,16 @@ class Summary(Struct, frozen=True, gc=False, array_like=True):
 
 
 class ImportedQueue(Struct, frozen=True):
+    """A destination's job counts, as gxadmin gave them at `time`."""
+
     queued: int
     running: int
     time: float
 
 
 class Spread(Struct, frozen=True, gc=False):
+    """The distribution of some jobs' queue times or run times."""
+
     avg: Time
     min: Time
     median: Time
@@ -58,19 +62,21 @@ class StatsRow(Struct, gc=False):
 
 
 class DestinationState(Struct):
-    """None is unknown."""
+    """A destination's current queue and capacity, and its totals. None is unknown."""
 
     destination: str
     queued: int | None = None
     running: int | None = None
     capacity: Capacity | None = None
     source: Source | None = None  # of `queued` and `running`
-    age: float | None = None  # likewise
+    age: float | None = None  # of `queued` and `running`
     capacity_age: float | None = None
     all_tools: StatsRow | None = None
 
 
 class StatsQuery(Struct):
+    """The parameters of `stats`: which rows to return, and from which page."""
+
     tool: Tool | None = None
     destination: Name | None = None
     after: tuple[Name, Tool] | None = None  # the `next` of the page before
@@ -78,7 +84,7 @@ class StatsQuery(Struct):
 
 
 class Stats(Struct):
-    """A destination's state is on the first page that reaches it."""
+    """One page of statistics. A destination's state is on the first page that reaches it."""
 
     time: float
     window: float
@@ -89,6 +95,8 @@ class Stats(Struct):
 
 
 class FinishedJob(Struct, gc=False):
+    """One finished job, as `add_jobs` takes it."""
+
     id: Name | int
     destination: Name
     queue_time: Time
@@ -100,10 +108,14 @@ class FinishedJob(Struct, gc=False):
 
 
 class JobsCall(Struct):
+    """The parameters of `add_jobs`."""
+
     jobs: Annotated[list[FinishedJob], Meta(max_length=MAX_ROWS_PER_CALL)]
 
 
 class JobsReceipt(Struct):
+    """How many of a batch's jobs were added, were already known, or were too old."""
+
     added: int
     repeated: int
     too_old: int
@@ -111,6 +123,8 @@ class JobsReceipt(Struct):
 
 
 class ImportedRow(Struct, gc=False):
+    """One row of gxadmin's `destination-queue-run-time`."""
+
     destination: Name
     tool: Tool
     count: Annotated[int, Meta(ge=1, le=10**10)]
@@ -119,7 +133,7 @@ class ImportedRow(Struct, gc=False):
 
 
 class TimesImport(Struct):
-    """Rows `offset` and on of an import, which takes effect once all `total` have come."""
+    """One part of an import, from row `offset` on. It takes effect when all `total` have come."""
 
     id: Name
     offset: Count
@@ -128,7 +142,7 @@ class TimesImport(Struct):
 
 
 def split_import(rows: Sequence[ImportedRow]) -> Iterator[TimesImport]:
-    """Each fits in a message, also where JSON spells its text out in escapes."""
+    """Yields the parts of an import. Each fits in a message even if JSON escapes all its text."""
     part, size = TimesImport(secrets.token_hex(8), 0, len(rows), []), 0
     for offset, row in enumerate(rows):
         if len(part.rows) == MAX_ROWS_PER_CALL or size > MAX_MESSAGE_BYTES // 4:
@@ -140,11 +154,15 @@ def split_import(rows: Sequence[ImportedRow]) -> Iterator[TimesImport]:
 
 
 class QueueRow(Struct):
+    """One destination in gxadmin's `queue --by destination`."""
+
     destination: Name
     queued: Count = 0
     running: Count = 0
 
 
 class QueueImport(Struct):
+    """The parameters of `import_queue`. `age` is the seconds since the query ran."""
+
     rows: Annotated[list[QueueRow], Meta(max_length=MAX_IMPORTED_DESTINATIONS)]
     age: Time = 0

@@ -16,6 +16,8 @@ SiteState = Literal["online", "unreadable", "stale", "offline"]
 
 
 class SiteStatus(Struct, kw_only=True):
+    """One site's state and latest numbers. `cause` says why it is not online."""
+
     site: str
     state: SiteState
     cause: str | None = None
@@ -35,12 +37,16 @@ class SiteStatus(Struct, kw_only=True):
 
 
 class SinkStatus(Struct):
+    """Whether a sink is taking reports."""
+
     name: str
     error: str | None  # None while all is well
     backlog: int  # reports that wait to be sent
 
 
 class DemandStatus(Struct):
+    """The demand that the server knows. `age` is None if it was never read."""
+
     age: float | None
     too_old: bool
     needs: list[Need]
@@ -48,6 +54,8 @@ class DemandStatus(Struct):
 
 
 class Status(Struct):
+    """The result of `status`."""
+
     time: float
     sites: list[SiteStatus]
     sinks: list[SinkStatus] = []

@@ -21,6 +21,8 @@ _RELEASED = "released"
 
 
 class FolderLock:
+    """Holds a state folder for a `with` block. Raises BusyError if another process has it."""
+
     def __init__(self, folder: Path) -> None:
         self._state_dir = folder
         self._folder = folder / "lock"
@@ -47,7 +49,7 @@ class FolderLock:
         self._file.close()
 
     def check(self) -> None:
-        """A process that was frozen past its lease must not act again."""
+        """Raises BusyError if another process has taken over, as after we were frozen."""
         with explained(self._folder):
             if (newest := self._newest()) != self._number:
                 raise self._busy(newest)
@@ -69,6 +71,7 @@ class FolderLock:
                 self._lease(number).unlink(missing_ok=True)
 
     def _flock(self) -> bool:
+        """Takes the file lock. Returns False if this file system has no locks."""
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -78,6 +81,7 @@ class FolderLock:
         return True
 
     def _is_over(self, number: int, alone_on_this_host: bool) -> bool:
+        """Returns whether a lease was released, has expired, or belongs to a dead process."""
         holder = self._holder(number)
         if holder.startswith(_RELEASED):
             return True
@@ -95,7 +99,7 @@ class FolderLock:
     def _busy(self, number: int) -> BusyError:
         return BusyError(
             f"{self._state_dir} is in use by {self._holder(number)}; stop that one first, or use "
-            f"another `state_dir` (a dead host's claim ends after {LEASE_SECONDS} s)"
+            f"another `state_dir` (if its host is down, the lock expires after {LEASE_SECONDS} s)"
         )
 
     def _holder(self, number: int) -> str:

@@ -26,7 +26,7 @@ def make_private_folder(folder: Path) -> None:
 
 
 def sync(*paths: Path) -> None:
-    """Returns once these files are on disk. For a folder, that is the names in it."""
+    """Flushes these files to disk. For a folder, it flushes the list of names in it."""
     for path in paths:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -50,7 +50,7 @@ def explained(file: Path) -> Iterator[None]:
 
 
 def check_not_empty(file: Path) -> None:
-    """SQLite would start anew, and delete the file's log."""
+    """Raises StateError for an empty file, which SQLite would take as new and delete its log."""
     with explained(file):
         if file.stat().st_size < _SMALLEST_PAGE:
             raise sqlite3.DatabaseError("it is empty or cut off")
@@ -59,14 +59,16 @@ def check_not_empty(file: Path) -> None:
 def open_database(
     file: Path, migrations: Sequence[str], *, alone: bool = False
 ) -> sqlite3.Connection:
-    """Migration N leads from schema version N to N + 1; released ones never change.
+    """Opens the file, creating or migrating it as needed. Raises StateError.
 
-    `alone` is for a caller that holds the folder's lock. It needs neither file locks nor shared
+    Migration N leads from schema version N to N + 1. A released migration must never change.
+
+    Pass `alone` if you hold the folder's lock. SQLite then needs neither file locks nor shared
     memory, which network file systems may lack.
     """
     make_private_folder(file.parent)
     with explained(file):
-        # Before the file, which a process that is creating it makes before its log.
+        # Look for the log first. Another process may be creating the file, and then its log.
         old_log = _log_of(file)
         if not os.path.lexists(file):
             if old_log:  # SQLite would apply it to the new file
@@ -95,6 +97,7 @@ def _connect(file: Path, alone: bool) -> sqlite3.Connection:
 
 
 def _log_of(file: Path) -> Path | None:
+    """Returns the file's write-ahead log or rollback journal, if it has one with content."""
     for log in (file.with_name(file.name + suffix) for suffix in ("-wal", "-journal")):
         with suppress(FileNotFoundError):
             if log.stat().st_size:
@@ -103,7 +106,7 @@ def _log_of(file: Path) -> Path | None:
 
 
 def _set_journal(database: sqlite3.Connection, mode: str) -> None:
-    """Here SQLite does not wait for another process's lock by itself."""
+    """Sets the journal mode. For this statement SQLite does not wait for a lock, so we retry."""
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         try:
@@ -116,15 +119,15 @@ def _set_journal(database: sqlite3.Connection, mode: str) -> None:
 
 
 def _create(file: Path, migrations: Sequence[str]) -> None:
-    """The file appears whole or not at all, so one that is empty has been damaged."""
+    """Creates the file atomically, so that an empty file always means damage."""
     with tempfile.TemporaryDirectory(prefix=f".{file.name}.", dir=file.parent) as folder:
         draft = Path(folder) / file.name
         draft.touch(mode=0o600)
         with closing(_connect(draft, alone=True)) as database:
             _migrate(database, file, migrations)
         try:
-            os.link(draft, file)  # unlike a rename, it spares what another process has just made
-        except OSError:  # it has, or this file system has no links
+            os.link(draft, file)  # unlike a rename, this never replaces another process's file
+        except OSError:  # the file exists, or this file system has no hard links
             if not file.exists():
                 draft.rename(file)
     sync(file.parent)

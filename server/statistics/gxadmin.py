@@ -1,4 +1,4 @@
-"""Reads gxadmin's `destination-queue-run-time` and `queue --by destination`."""
+"""Parses the output of gxadmin's `destination-queue-run-time` and `queue --by destination`."""
 
 import re
 from collections.abc import Iterator
@@ -42,7 +42,7 @@ _LONGEST = 1e10  # seconds, or jobs
 
 @dataclass
 class QueryOutput:
-    """Holds `times` or `queues`, by the query."""
+    """The rows of one query. Either `times` or `queues` is set, depending on the query."""
 
     times: list[ImportedRow] | None = None
     queues: list[QueueRow] | None = None
@@ -50,7 +50,7 @@ class QueryOutput:
 
 
 def read(data: bytes) -> QueryOutput:
-    """Raises ConfigError, which names the line at fault."""
+    """Returns the rows in a file of either query. Raises ConfigError, which names the bad line."""
     lines, is_queue = _body(read_lines(decode(data)))
     if len(lines) > MAX_IMPORTED_ROWS:
         raise ConfigError(f"it has more than {MAX_IMPORTED_ROWS:,} rows; query fewer days")
@@ -68,7 +68,7 @@ def read(data: bytes) -> QueryOutput:
 
 
 def _body(lines: list[Line]) -> tuple[list[Line], bool]:
-    """The rows without titles, headers and the footer, and whether they tell of the queue."""
+    """Returns the rows without titles, headers and footer, and whether they are of `queue`."""
     rows: list[Line] = []
     is_queue, promised = None, None
     for number, cells in lines:
@@ -93,7 +93,7 @@ def _is_header(cells: list[str]) -> bool:
 
 
 def _is_data(cells: list[str]) -> bool:
-    """Also a damaged row, which must not pass for a title."""
+    """Returns whether the cells look like a row. A damaged row counts, so it is not skipped."""
     return any(map(_FIGURE.fullmatch, cells[2:])) or any(c.lower() in _STATES for c in cells[1:])
 
 
@@ -102,6 +102,7 @@ def _is_remark(cells: list[str]) -> bool:
 
 
 def _check_header(cells: list[str]) -> bool:
+    """Checks the columns, and returns whether they are those of the `queue` query."""
     names = _trimmed(cells)
     is_queue = "state" in map(_plain, names)
     wanted = _QUEUE_COLUMNS if is_queue else _TIMES_COLUMNS
@@ -124,11 +125,14 @@ def _check_rows(lines: list[Line], width: int) -> None:
                 raise ValueError(f"{problem}; is it the whole, unchanged output of {_QUERIES}?")
             if len(cells[0]) > MAX_NAME or len(cells[1]) > MAX_TOOL:
                 raise ValueError(
-                    f"a destination has up to {MAX_NAME} characters, a tool {MAX_TOOL}"
+                    f"a name is too long; a destination has up to {MAX_NAME} characters, "
+                    f"and a tool up to {MAX_TOOL}"
                 )
             first, same = seen.setdefault((cells[0], cells[1]), (number, cells))
             if all(cells[:2]) and same[:width] != cells[:width]:
-                raise ValueError(f"it contradicts line {first}; keep one query's output in a file")
+                raise ValueError(
+                    f"it contradicts line {first}; put only one query's output in a file"
+                )
 
 
 def _queues(lines: list[Line]) -> list[QueueRow]:
@@ -186,7 +190,7 @@ def _interval(cell: str) -> float:
 
 def _spread(times: list[float]) -> Spread:
     if max(times) > _LONGEST:
-        raise ValueError(f"{max(times):g} seconds is no job's time; were decimal points lost?")
+        raise ValueError(f"{max(times):g} seconds is too long for a job; were decimal points lost?")
     if any(low > high + 0.001 for low, high in pairwise(times[1:])):
         raise ValueError(
             "min, median, p95, p99 and max do not rise; were columns moved, decimal points lost, "
@@ -196,7 +200,7 @@ def _spread(times: list[float]) -> Spread:
 
 
 def _is_complete(cells: list[str]) -> bool:
-    """NULL is printed as nothing, and a spreadsheet's total names no tool."""
+    """Returns whether a row has its names and times. A NULL or a total leaves some empty."""
     times = cells[3:]
     return all(cells[:2]) and (not times or (any(times[:6]) and any(times[6:])))
 
@@ -211,6 +215,7 @@ def _plain(name: str) -> str:
 
 @contextmanager
 def _at(line: int) -> Iterator[None]:
+    """Turns a ValueError into a ConfigError that names the line."""
     try:
         yield
     except ValueError as error:

@@ -1,4 +1,4 @@
-"""The cells of a psql table, or of CSV or TSV as a spreadsheet may have saved it."""
+"""Splits a psql table into cells, or CSV or TSV as a spreadsheet may have saved it."""
 
 import csv
 import io
@@ -20,6 +20,7 @@ _ZIPPED = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")
 
 
 def decode(data: bytes) -> str:
+    """Returns a file's text, without invisible characters. Raises ConfigError if it is not text."""
     if len(data) > MAX_BYTES:
         raise ConfigError(f"it is larger than {MAX_BYTES >> 20} MB; is it the right file?")
     if data.startswith(_ZIPPED):
@@ -34,7 +35,7 @@ def decode(data: bytes) -> str:
 
 
 def read_lines(text: str) -> list[Line]:
-    """Without blank lines, rulers, and columns at the left that are empty throughout."""
+    """Returns the cells of each line, without blank lines, rulers and empty leading columns."""
     separator = max("|\t;,", key=lambda each: _count_table_lines(text[:100_000], each))
     lines = list(_split(text, separator, strict=True))
     wide = [cells for _, cells in lines if sum(map(bool, cells)) > 2]
@@ -43,7 +44,7 @@ def read_lines(text: str) -> list[Line]:
 
 
 def decimal_mark(cells: Iterable[str]) -> str | None:
-    """None where no number tells: "1,234" may be more than a thousand, or hardly more than one."""
+    """Returns the decimal mark that the cells use, or None if all are ambiguous, like "1,234"."""
     marks = set()
     for cell in cells:
         if match := re.fullmatch(r"-?([\d.,'\s]*)([.,])\d+(?:[eE][-+]?\d+)?", cell):
@@ -54,7 +55,7 @@ def decimal_mark(cells: Iterable[str]) -> str | None:
 
 
 def parse_number(cell: str, mark: str | None) -> float | None:
-    """Raises ValueError where the cell is a number, but we cannot tell which."""
+    """Returns the cell's number, or None if it is not one. Raises ValueError if it is ambiguous."""
     if mark is None and re.fullmatch(r"-?[\d.]+,[\d,]+", cell):
         problem = f"the comma of {cell[:40]!r} may mark decimals or thousands"
         raise ValueError(f"{problem}; save numbers without separators, and with a decimal point")
@@ -67,7 +68,7 @@ def parse_number(cell: str, mark: str | None) -> float | None:
 
 
 def _count_table_lines(sample: str, separator: str) -> int:
-    """How many of the first lines have three cells or more."""
+    """Returns how many of the first lines this separator splits into three cells or more."""
     try:
         return sum(len(cells) > 2 for _, cells in islice(_split(sample, separator), 100))
     except ConfigError:

@@ -32,7 +32,7 @@ def test_help_describes_every_command():
         (["token", "revoke", "nobody"], "no server's database is in"),
         (["client", "--site", "a", "--token-file", "gw_secret"], "not the token"),
         (["server", "--listen", "a..b:1"], "not an address"),
-        (["status", "--server", f"ws://127.0.0.1:{free_port()}"], "is it running?"),
+        (["status", "--server", f"ws://127.0.0.1:{free_port()}"], "is the server running?"),
     ],
     ids=lambda value: value[0] if isinstance(value, list) else value,
 )

@@ -55,7 +55,10 @@ def test_a_report_that_is_too_large_loses_detail_not_its_total():
     large = report(finished=[Finished(1, 1, "é" * 255)] * 2000)
     enforce_limits(large)
     assert len(msgspec.json.encode(large)) < MAX_MESSAGE_BYTES
-    assert (large.total.jobs.idle, large.notes) == (1, ["the report is too large for `finished`"])
+    assert (large.total.jobs.idle, large.notes) == (
+        1,
+        ["`finished` is left out: the report is too large"],
+    )
 
 
 def test_a_sample_keeps_the_count():

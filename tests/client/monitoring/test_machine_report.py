@@ -101,7 +101,7 @@ def test_a_site_that_opts_in_reads_in_detail_once_an_hour(table, tmp_path, monke
         reader = Reader(settings)  # as after a restart
         reader.scheduler.read_in_detail = read_in_detail
         report, tally, _ = reader.next_report(tally)
-        assert any("must wait: " in note for note in report.notes) == bool(table and minute == 60)
+        assert any("postponed: " in note for note in report.notes) == bool(table and minute == 60)
         if b'"usage"' in msgspec.json.encode(report):
             carried.append(minute)
     assert (carried, reads) == (([30, 61, 120], [30, 60, 61, 120]) if table else ([], []))
