@@ -1,21 +1,25 @@
-"""Describes one job in one situation as a case and a few numbers, all logarithms."""
+"""Turns a job and the state of the queue into the numbers from which its wait is predicted."""
 
 from math import exp, inf, log2, sqrt
 
 from glideway.server.prediction.queue_state import QueueState, level
 
 CASES = 4  # whether the job fits now, and whether a lesser job waits
-OPEN = 0  # it fits, and none does
+OPEN = 0  # the case in which the job fits, and no lesser job waits
 FEATURES = 18  # the first two are estimates of the wait, and the last is a constant
 _AT_ONCE = 10  # seconds that a scheduler takes to start a job for which it has room
-_NEXT_ROUND = 60
-_NEVER = 2 * 86400  # stands for the age of a start that is not remembered
+_NEXT_ROUND = 60  # seconds until the scheduler looks at a waiting job again
+_NEVER = 2 * 86400  # the age that is assumed when no such start is remembered
 
 
 def describe(
     at: QueueState, cpus: int, gpus: int, walltime: float, minutes: int
 ) -> tuple[int, list[float]]:
-    """For a job that arrives so many whole minutes after the report."""
+    """Returns the case and the features of a job that arrives `minutes` after the report.
+
+    The case is `2 * (the job does not fit now) + (a lesser job is waiting)`. Every feature but the
+    constant is a logarithm.
+    """
     cpus, walltime, elapsed = cpus or 1, walltime or at.usual_walltime, 60 * minutes + 30
     lacking_gpus = 0 if at.free_gpus is None else max(0, gpus - at.free_gpus)
     fits = cpus <= at.free_cpus and not lacking_gpus
@@ -52,9 +56,11 @@ def describe(
 
 
 class _Queue:
-    """Sums over the waiting jobs, seen from a new one. Work is in requested CPU seconds.
+    """Sums over the waiting jobs, as they compare with a new job. Work is in CPU seconds.
 
-    A *narrow* job needs no more than the new one, and a *lesser* one is no longer either.
+    A *narrow* job needs no more CPUs than the new one. A *lesser* job is narrow, and asks for no
+    more time either. A *same* job has about the same CPUs and time, and a *similar* one is within a
+    factor of two in both.
     """
 
     def __init__(self, at: QueueState, cpus: int, gpu: bool, walltime: float) -> None:
@@ -79,7 +85,7 @@ class _Queue:
                 continue
             self.narrow_cpus += wanted
             self.narrow_work += work
-            if length > 1.25:  # a group tells only its mean
+            if length > 1.25:  # with some slack, since a group gives only its mean walltime
                 continue
             self.lesser_work += work
             if group.min_age < self.youngest_lesser:
@@ -92,7 +98,10 @@ class _Queue:
 
 
 def _until_free(at: QueueState, cpus: int) -> float:
-    """When so many CPUs are free, if the running jobs use all their time and no other starts."""
+    """Returns the time until so many CPUs are free, on the scale of `level`.
+
+    It assumes that the running jobs use all of their time, and that no other job starts.
+    """
     lacking, seconds = cpus - at.free_cpus, 45
     if lacking <= 0:
         return 0
@@ -107,7 +116,15 @@ def _until_free(at: QueueState, cpus: int) -> float:
 def _starts(
     at: QueueState, cpus: int, gpu: bool, walltime: float, elapsed: float, default: float
 ) -> tuple[float, float, float]:
-    """The recent waits' mean, by likeness and age; the time since a greater, and an equal, job."""
+    """Returns three numbers about the jobs that started recently.
+
+    The first is their mean wait, in which jobs that are alike and recent count most:
+
+        weight = exp(-|log2(CPU ratio)| - 0.7 * |log2(walltime ratio)|) / sqrt(1 + age / 60)
+
+    The second is the seconds since a job started that was at least as large and as long as this
+    one. The third is the seconds since one of the same shape started.
+    """
     size, length, now = log2(cpus), log2(walltime), at.time + elapsed
     weights = 1e-4
     total = weights * default

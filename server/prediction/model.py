@@ -1,4 +1,7 @@
-"""Learns the median and the p95 of the wait's level, one start at a time."""
+"""Learns the median and the p95 of the wait, from one job start at a time.
+
+All waits here are on the logarithmic scale of `level`.
+"""
 
 import struct
 from itertools import product, starmap
@@ -12,23 +15,24 @@ from glideway.server.prediction.features import FEATURES
 from glideway.server.prediction.queue_state import level
 
 LONGEST = level(365 * 86400)
-_DOUBT = 0.01  # the variance of each weight before any start
-_DRIFT = 1e-6  # added to it with each start, so that old habits of a site fade
+_INITIAL_VARIANCE = 0.01  # of each weight, before any start
+_DRIFT = 1e-6  # added to that variance with each start, so that old evidence fades
 _NOISE = 0.5  # errors below this count by their square, and larger ones by their size
 _AT_ONCE = level(5)
 _MATRIX = struct.Struct(f"<{FEATURES**2}d")  # a quarter of the size of a list of floats
 _DIAGONAL = range(0, FEATURES**2, FEATURES + 1)
 _ROWS = [slice(at, at + FEATURES) for at in range(0, FEATURES**2, FEATURES)]
-_UNTRAINED = tuple(_DOUBT * (index in _DIAGONAL) for index in range(FEATURES**2))
-_MISSES = 0.05
-_BANDS = 5
+_UNTRAINED = tuple(_INITIAL_VARIANCE * (index in _DIAGONAL) for index in range(FEATURES**2))
+_MISSES = 0.05  # the share of waits that may exceed the p95
+_BANDS = 5  # ranges of the median, each with a margin of its own
 _STEP = 0.06
-_MAX_SHIFT = 2
+_MAX_SHIFT = 2  # how far the margin may move from the one that a wait was predicted with
 _MAX_OWED = 30
 _LEAST_MARGIN = 0.1
 
 
 def median_of(weights: list[float], features: list[float]) -> float:
+    """Returns the predicted median: the weighted sum of the features, from 0 to LONGEST."""
     return min(LONGEST, max(0.0, _dot(weights, features)))
 
 
@@ -38,50 +42,60 @@ def _dot(left: list[float], right: list[float]) -> float:
 
 
 class Regression(Struct, array_like=True):
-    """A Kalman filter over linear weights. It trusts a start less the further off it is,
-    which makes it follow the median and not the mean."""
+    """The weights of the features in one case, learnt by a Kalman filter.
+
+    The filter takes a start's noise to be `max(_NOISE, |error|)`. Large errors so get less weight,
+    which makes it follow the median instead of the mean.
+    """
 
     weights: list[float]
     covariance: bytes = b""  # empty until the first start
 
     @classmethod
     def untrained(cls, trust_in_starts: float) -> Self:
+        """Returns weights that blend the first two features, which are estimates of the wait."""
         return cls([1 - trust_in_starts, trust_in_starts, *[0.0] * (FEATURES - 2)])
 
     def learn(self, features: list[float], wait: float) -> None:
+        """Updates the weights with the real wait of a job that had these features."""
         guess = _dot(self.weights, features)
         if guess < 0 and wait < _AT_ONCE:
-            return  # it says "at once" and is right; how far below zero does not matter
-        cells = _MATRIX.unpack(self.covariance) if self.covariance else _UNTRAINED
-        gains = [sum(map(mul, cells[row], features)) for row in _ROWS]
+            return  # a guess below 0 means no wait, which was right
+        covariance = _MATRIX.unpack(self.covariance) if self.covariance else _UNTRAINED
+        gains = [sum(map(mul, covariance[row], features)) for row in _ROWS]
         spread = max(0, _dot(gains, features)) + max(_NOISE, abs(wait - guess))
         step = (wait - guess) / spread
         self.weights = [w + gain * step for w, gain in zip(self.weights, gains, strict=True)]
         root = sqrt(spread)
         scaled = [gain / root for gain in gains]
-        after = list(map(sub, cells, starmap(mul, product(scaled, scaled))))  # less gain² / spread
+        # after[i][j] = covariance[i][j] - gains[i] * gains[j] / spread
+        after = list(map(sub, covariance, starmap(mul, product(scaled, scaled))))
         for index in _DIAGONAL:
-            if after[index] < _DOUBT:
+            if after[index] < _INITIAL_VARIANCE:
                 after[index] += _DRIFT
         self.covariance = _MATRIX.pack(*after)
 
 
 class Margin(Struct, array_like=True):
-    """How far the p95 lies above the median. Each miss widens it by 19 times as much as each
-    hit narrows it, so it rests where one wait in 20 is longer."""
+    """How far the p95 lies above the median.
+
+    A wait above its predicted p95 widens the margin 19 times as much as a shorter wait narrows it.
+    So the margin settles where 1 wait in 20 is longer than the p95.
+    """
 
     shared: float = 2.5
     by_band: list[float] = field(default_factory=lambda: [0.0] * _BANDS)
-    owed: float = 0  # widening that was held back; hits pay it off before they narrow
+    owed: float = 0  # widening that was held back; it is used up before the margin narrows
 
     def above(self, median: float) -> float:
         return max(_LEAST_MARGIN, self.shared + self.by_band[_band(median)])
 
     def learn(self, then: Self, median: float, wait: float) -> None:
-        """From a wait that was predicted with that median, and the margin as it was then."""
+        """Updates the margin with a real wait, which was predicted with `median` and `then`."""
         old, new = then.above(median), self.above(median)
         step = _STEP * ((wait > median + old) - _MISSES)
-        # Outcomes come late and in runs. Rather than overshoot, it then stays wide for longer.
+        # Waits become known late, and many long ones at once. So as not to overshoot, the margin
+        # stops widening at _MAX_SHIFT, and stays wide for longer instead.
         if (step > 0 and new > old + _MAX_SHIFT) or (step < 0 and self.owed > 0):
             self.owed = min(_MAX_OWED, self.owed + step)
         elif step > 0 or new > max(_LEAST_MARGIN, old - _MAX_SHIFT):

@@ -1,4 +1,4 @@
-"""The wait of a job at one site or partition."""
+"""Predicts a job's wait at one site or partition. docs/operator/prediction.md has the method."""
 
 import random
 import zlib
@@ -13,7 +13,6 @@ from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import Section
 from glideway.server.prediction.features import CASES, OPEN, describe
-from glideway.server.prediction.history import History, TrainingSample
 from glideway.server.prediction.model import LONGEST, Margin, Regression, median_of
 from glideway.server.prediction.queue_state import (
     QueueState,
@@ -22,42 +21,48 @@ from glideway.server.prediction.queue_state import (
     queue_state_of,
     remember,
 )
+from glideway.server.prediction.samples import TrainingSample, TrainingSamples
 
 FORMAT = 1  # raise it with any change to the state or to the meaning of a feature
 _MAX_ANSWERS = 64
-_SAMPLE_EVERY = 600  # seconds between the moments kept of a site that shows no arrivals
+_SAMPLE_EVERY = 600  # seconds between training samples, if a site's reports show no arrivals
 
 
 class Budget(NamedTuple):
-    """What a predictor may use. Less than AMPLE costs accuracy at a busy site."""
+    """The memory and the work that a predictor may use.
 
-    history_bytes: int
-    lessons: int  # starts learned from in one report
+    Less than AMPLE costs accuracy at a busy site.
+    """
+
+    history_bytes: int  # for training samples
+    starts_per_report: int  # the most job starts that it learns from
 
 
-AMPLE = Budget(history_bytes=120_000, lessons=16)
+AMPLE = Budget(history_bytes=120_000, starts_per_report=16)
 
 
 def _untrained() -> list[Regression]:
-    # Once there is room and nobody waits, the waits of a busier time say little.
+    # If the job fits and no lesser job waits, recent waits say little, so they get less weight.
     return [Regression.untrained(0.1 if case == OPEN else 0.5) for case in range(CASES)]
 
 
 class _State(Struct, array_like=True):
+    """All that is saved of a predictor."""
+
     time: float = 0
     section: Section | None = None
     recent: list[Recent] = []
-    history: History = field(default_factory=History)
+    history: TrainingSamples = field(default_factory=TrainingSamples)
     medians: list[Regression] = field(default_factory=_untrained)
     margin: Margin = field(default_factory=Margin)
 
 
 class Predictor:
-    """Learns from the reports of one site or partition. Asking it changes no later answer."""
+    """Learns waits from the reports of one site or partition. Predicting teaches it nothing."""
 
     def __init__(self) -> None:
         self._state = _State()
-        self._situation: QueueState | None = None
+        self._queue_state: QueueState | None = None
         self._answers: dict[tuple[int, int, float, float], tuple[float, float]] = {}
 
     @property
@@ -67,18 +72,19 @@ class Predictor:
     def observe(
         self, time: float, section: Section, starts: Sequence[Start], budget: Budget = AMPLE
     ) -> None:
+        """Takes in a report's section and job starts. Ignores a report that is out of order."""
         state = self._state
         if not time >= state.time:
             return
         arrivals = _shows_arrivals(section, time - state.time)
         if arrivals:
-            self._keep_moment()
+            self._keep_sample()
         if starts or section.jobs or section.glideins or state.section:
             state.time, state.section = time, section
-        self._situation = None
+        self._queue_state = None
         self._answers.clear()
         if starts:
-            self._learn(starts, budget.lessons)
+            self._learn(starts, budget.starts_per_report)
         if starts or arrivals:
             queue = section.jobs or section.glideins
             oldest_arrival = time - ((queue and queue.max_idle_time) or 0)
@@ -87,29 +93,33 @@ class Predictor:
     def predict(
         self, cpus: int, gpus: int, walltime: float, now: float
     ) -> tuple[float, float] | None:
-        """The p50 and the p95, in seconds. A walltime of 0 is unknown."""
+        """Returns the p50 and the p95 of the wait in seconds, or None before any report.
+
+        A walltime of 0 means unknown.
+        """
         state = self._state
-        question = cpus, gpus, walltime, (now - state.time) // 60
-        if answer := self._answers.get(question):
+        key = cpus, gpus, walltime, (now - state.time) // 60
+        if answer := self._answers.get(key):
             return answer
-        if not (situation := self._current()):
+        if not (queue_state := self._current()):
             return None
         job = _bounded(cpus), _bounded(gpus), _bounded(walltime)
-        case, features = describe(situation, *job, _bounded(question[-1]))
+        case, features = describe(queue_state, *job, _bounded(key[-1]))
         median = median_of(state.medians[case].weights, features)
         if len(self._answers) >= _MAX_ANSWERS:
             self._answers.clear()
         answer = 60 * expm1(median), 60 * expm1(median + state.margin.above(median))
-        self._answers[question] = answer
+        self._answers[key] = answer
         return answer
 
     def dump(self) -> bytes:
+        """Returns the state as bytes, after a header with the format and a checksum."""
         body = msgpack.encode(self._state)
         return _header(body) + body
 
     @classmethod
     def load(cls, data: bytes) -> Self:
-        """Raises StateError if the data is damaged, or in another release's format."""
+        """Reads what `dump` wrote. Raises StateError if it is damaged, or in another format."""
         header, body = data[:5], data[5:]
         if header != _header(body):
             raise StateError("a saved wait predictor is damaged, or from another release")
@@ -122,43 +132,45 @@ class Predictor:
 
     def _current(self) -> QueueState | None:
         state = self._state
-        if state.section and not self._situation:
-            self._situation = queue_state_of(state.time, state.section, state.recent)
-        return self._situation
+        if state.section and not self._queue_state:
+            self._queue_state = queue_state_of(state.time, state.section, state.recent)
+        return self._queue_state
 
-    def _keep_moment(self) -> None:
-        if situation := self._current():
+    def _keep_sample(self) -> None:
+        if queue_state := self._current():
             weights = [regression.weights for regression in self._state.medians]
-            self._state.history.add(TrainingSample(situation, weights, self._state.margin))
+            self._state.history.add(TrainingSample(queue_state, weights, self._state.margin))
 
     def _learn(self, starts: Sequence[Start], most: int) -> None:
-        state, count = self._state, min(len(starts), AMPLE.lessons)
-        sample = [starts[index * len(starts) // count] for index in range(count)]
-        sample.sort(key=lambda start: -start.ago)
-        for start in sample:
+        """Remembers an evenly spaced choice of the starts, and trains on `most` of them."""
+        state, count = self._state, min(len(starts), AMPLE.starts_per_report)
+        chosen = [starts[index * len(starts) // count] for index in range(count)]
+        chosen.sort(key=lambda start: -start.ago)
+        for start in chosen:
             state.recent = remember(state.recent, start, state.time)
-        for start in sample if count <= most else random.sample(sample, most):
+        for start in chosen if count <= most else random.sample(chosen, most):
             self._learn_from(start)
         if state.time > max(state.history.times[-1:], default=0) + _SAMPLE_EVERY:
-            self._keep_moment()
+            self._keep_sample()
 
     def _learn_from(self, start: Start) -> None:
         state = self._state
         arrival = state.time - start.ago - start.wait
         if not (then := state.history.before(arrival, start.wait)):
             return
-        minutes = int(arrival - then.situation.time) // 60
-        case, features = describe(then.situation, start.cpus, start.gpus, start.walltime, minutes)
+        minutes = int(arrival - then.queue_state.time) // 60
+        case, features = describe(then.queue_state, start.cpus, start.gpus, start.walltime, minutes)
         wait = min(LONGEST, level(start.wait))
         state.margin.learn(then.margin, median_of(then.weights[case], features), wait)
         state.medians[case].learn(features, wait)
 
 
 def _shows_arrivals(section: Section, interval: float) -> bool:
+    """Returns whether a job has entered the queue in the last `interval` seconds."""
     queue = section.jobs or section.glideins
     if not queue:
         return False
-    youngest = queue.min_idle_time if queue.idle else None  # a released job is not `submitted`
+    youngest = queue.min_idle_time if queue.idle else None  # `submitted` omits released jobs
     return bool(queue.submitted) or (youngest is not None and youngest < interval)
 
 

@@ -1,4 +1,4 @@
-"""What a job meets on arrival: the queue, the free room and the latest starts."""
+"""What a job finds on arrival: the waiting jobs, the free capacity and the latest starts."""
 
 from math import log1p, log2
 
@@ -13,11 +13,13 @@ _AMPLE_CPUS = 1024
 
 
 def level(seconds: float) -> float:
-    """The scale on which waits are learned and scored."""
+    """Returns `ln(1 + seconds / 60)`, the scale on which waits are learnt and scored."""
     return log1p(seconds / 60)
 
 
 class Waiting(Struct, array_like=True, gc=False):
+    """A group of waiting jobs of similar size. Times are in seconds."""
+
     max_cpus: int
     gpu: bool
     walltime: int
@@ -33,10 +35,12 @@ class Recent(Struct, array_like=True, gc=False):
     length: float  # log2 of its requested time
     gpu: bool
     time: int
-    wait: float  # as a level
+    wait: float  # on the scale of `level`
 
 
 class QueueState(Struct, array_like=True, gc=False):
+    """A site or partition at the time of one report, as the features need it."""
+
     time: float
     blind: bool  # other users' jobs are hidden
     cpus: int
@@ -45,12 +49,12 @@ class QueueState(Struct, array_like=True, gc=False):
     free_gpus: int | None  # None if unknown
     usual_walltime: int
     waiting: list[Waiting]
-    ending: list[int]
+    ending: list[int]  # entry n: the busy CPUs that reach their time limit within 2**n minutes
     recent: list[Recent]  # the oldest first
 
 
 def queue_state_of(time: float, section: Section, recent: list[Recent]) -> QueueState:
-    """Fills in what the site does not tell."""
+    """Returns the state that a section describes, with guesses for what it leaves out."""
     queue = section.jobs or section.glideins
     walltime = _usual_walltime(section, recent)
     waiting = [
@@ -63,7 +67,7 @@ def queue_state_of(time: float, section: Section, recent: list[Recent]) -> Queue
         waiting = [Waiting(max(1, each), False, walltime, queue.idle, *ages)]
     if capacity := section.capacity:
         cpus, free_cpus = capacity.cpus.total, capacity.cpus.free
-    else:  # a site is taken to be full just when jobs wait there
+    else:  # without a capacity, assume that the site is full if and only if jobs wait
         cpus = (queue.requested.running.cpus if queue.requested else queue.running) if queue else 0
         free_cpus = 0 if waiting else max(_AMPLE_CPUS, cpus)
     return QueueState(
@@ -81,7 +85,7 @@ def queue_state_of(time: float, section: Section, recent: list[Recent]) -> Queue
 
 
 def remember(recent: list[Recent], start: Start, time: float) -> list[Recent]:
-    """With that start in place of the previous one of its shape."""
+    """Returns the recent starts, with this one in place of the previous one of its shape."""
     size, length = log2(start.cpus or 1), log2(start.walltime or USUAL_WALLTIME)
     gpu = start.gpus > 0
     others = [old for old in recent if old.size != size or old.length != length or old.gpu != gpu]
@@ -90,6 +94,7 @@ def remember(recent: list[Recent], start: Start, time: float) -> list[Recent]:
 
 
 def _usual_walltime(section: Section, recent: list[Recent]) -> int:
+    """Returns the geometric mean of the time that waiting and recent jobs requested."""
     lengths = [log2(size.walltime) for size in section.waiting or () if size.walltime]
     lengths += [start.length for start in recent]
     return round(2 ** (sum(lengths) / len(lengths))) if lengths else USUAL_WALLTIME

@@ -1,4 +1,4 @@
-"""A predictor for each site and partition: fed by reports, and saved now and then."""
+"""The wait predictors of all sites and partitions: feeds them reports, and saves them."""
 
 import asyncio
 import contextlib
@@ -19,13 +19,17 @@ log = logging.getLogger(__name__)
 
 Place = tuple[str, str]  # a site, and a partition or "" for the whole
 SAVE_SECONDS = 600
-SHARED = Budget(history_bytes=300_000_000, lessons=10_000)  # for all predictors together
-_SAVE_AT_ONCE = 10  # each is encoded on the event loop
+SHARED = Budget(history_bytes=300_000_000, starts_per_report=10_000)  # for all predictors together
+_SAVE_AT_ONCE = 10  # few, since encoding them holds up the event loop
 
 
 class Predictors:
+    """A predictor for each site, and for each partition that a destination names.
+
+    Ranking never asks about other partitions.
+    """
+
     def __init__(self, store: Store, destinations: Mapping[str, Destination]) -> None:
-        """Of partitions, only those that a destination names are ever asked about."""
         self._partitions: dict[str, set[str]] = defaultdict(set)
         for site, partition in (place_of(name, destinations) for name in destinations):
             if partition:
@@ -37,7 +41,7 @@ class Predictors:
                 try:
                     self.by_place[site, partition] = Predictor.load(state)
                 except (GlidewayError, ValueError) as error:
-                    log.warning("the waits of %r are learnt anew: %s", site, error)
+                    log.warning("the wait predictor of %r starts again untrained: %s", site, error)
         self._count_bytes()
 
     def on_report(self, record: SiteRecord, report: Report) -> None:
@@ -57,13 +61,15 @@ class Predictors:
         self._count_bytes()
 
     async def keep_saved(self, store: StoreThread) -> None:
+        """Saves the predictors that have changed, every SAVE_SECONDS."""
         while True:
             await asyncio.sleep(SAVE_SECONDS)
-            with contextlib.suppress(StateError):  # the intake tells of a full disk
+            with contextlib.suppress(StateError):  # storing reports logs a full disk already
                 while self._unsaved:
                     await store.run(partial(_save, rows=self._take(_SAVE_AT_ONCE)))
 
     def save_rest(self, store: Store) -> None:
+        """Saves all that is unsaved, as the server stops."""
         with contextlib.suppress(StateError):
             _save(store, self._take(len(self._unsaved)))
 
@@ -82,16 +88,22 @@ class Predictors:
         self._bytes = sum(each.history_bytes for each in self.by_place.values())
 
     def _take(self, count: int) -> list[tuple[str, str, bytes]]:
+        """Returns the rows of up to `count` unsaved predictors, and marks those as saved."""
         places = [self._unsaved.pop() for _ in range(min(count, len(self._unsaved)))]
         return [(*place, self.by_place[place].dump()) for place in places if place in self.by_place]
 
 
 def share_of(predictors: int, used_bytes: int) -> Budget:
-    """Few sites need much memory, so it is rationed only once it runs out."""
+    """Returns the budget of each predictor, when there are so many and they use so much memory.
+
+    Few sites need much memory, so it is divided equally only once the shared limit is passed.
+    """
     history_bytes = AMPLE.history_bytes
     if used_bytes > SHARED.history_bytes:
         history_bytes = min(history_bytes, SHARED.history_bytes // predictors)
-    return Budget(history_bytes, max(1, min(AMPLE.lessons, SHARED.lessons // predictors)))
+    return Budget(
+        history_bytes, max(1, min(AMPLE.starts_per_report, SHARED.starts_per_report // predictors))
+    )
 
 
 def _save(store: Store, rows: list[tuple[str, str, bytes]]) -> None:

@@ -1,4 +1,4 @@
-"""Answers `rank` from memory: looks each candidate up, and leaves the order to rule.py."""
+"""Answers `rank` from memory: looks up each candidate, and leaves the order to ordering.py."""
 
 import functools
 import math
@@ -11,11 +11,10 @@ from glideway.common.messages.glideins import Downtime
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.ranking import Excluded, JobQuery, RankCall, Ranking
 from glideway.common.messages.statistics import Summary
-from glideway.server.ranking import facts, transfer
-from glideway.server.ranking.facts import JobRequest
-from glideway.server.ranking.loads import Loads
+from glideway.server.ranking import candidates, transfer
+from glideway.server.ranking.candidates import JobRequest
+from glideway.server.ranking.ordering import UNKNOWN_RUN, Load, Option, order
 from glideway.server.ranking.predictors import Place, Predictors
-from glideway.server.ranking.rule import UNKNOWN_RUN, Option, order
 from glideway.server.settings import Destination, Location, ServerSettings
 from glideway.server.sites.registry import Sites
 from glideway.server.sites.state import state_of
@@ -24,10 +23,30 @@ from glideway.server.statistics.rules import place_of
 from glideway.server.storage.store import SiteRecord
 
 _UNMAPPED = Destination()
-_UNREPORTED_LOAD_SECONDS = 60  # where no report will ever show what we sent
+_UNREPORTED_LOAD_SECONDS = 60  # how long a routed job counts at a destination without a client
+_MAX_PLACES = 50_000
+
+
+class _Loads:
+    """The jobs that were routed to each site or partition, kept until a report can show them."""
+
+    def __init__(self) -> None:
+        self._by_place: dict[Place, tuple[float, Load]] = {}  # each with the time of its first job
+
+    def since(self, place: Place, reported: float) -> Load | None:
+        began, load = self._by_place.get(place, (0, None))
+        return load if began >= reported else None
+
+    def begin(self, place: Place, now: float) -> Load:
+        if len(self._by_place) >= _MAX_PLACES:
+            self._by_place.clear()
+        self._by_place[place] = now, Load()
+        return self._by_place[place][1]
 
 
 class Router:
+    """Ranks destinations for a job, and remembers where it has sent jobs."""
+
     def __init__(
         self,
         settings: ServerSettings,
@@ -38,7 +57,7 @@ class Router:
     ) -> None:
         self._settings, self._sites, self._downtimes = settings, sites, downtimes
         self._statistics, self._predictors = statistics, predictors
-        self._loads = Loads()
+        self._loads = _Loads()
 
     def answer(
         self,
@@ -46,15 +65,18 @@ class Router:
         stores: Mapping[str, Location] | None = None,
         locations: Mapping[str, Location] | None = None,
     ) -> Ranking:
-        """A caller that gives `locations` vouches for those candidates, so they are ranked even
-        if we know nothing else of them."""
-        question, settings = self._question(call.job), self._settings
+        """Returns the ranking. Unless it is a dry run, counts the job at the first destination.
+
+        `stores` and `locations` take precedence over the places in the settings. If `locations` is
+        given, candidates that the server does not know are ranked instead of excluded.
+        """
+        request, settings = self._request(call.job), self._settings
         datasets = call.job.datasets or []
         listed = datasets.values() if isinstance(datasets, dict) else datasets
         data = transfer.sources(listed, {**settings.object_stores, **(stores or {})})
         options, excluded, expected = [], [], functools.cache(self._sites.expected)
         for name in dict.fromkeys(self._all() if call.candidates is None else call.candidates):
-            found = self._look_up(name, question, expected, vouched=locations is not None)
+            found = self._look_up(name, request, expected, rank_unknown=locations is not None)
             if isinstance(found, Excluded):
                 excluded.append(found)
                 continue
@@ -63,14 +85,14 @@ class Router:
                 if at := at or transfer.point(settings.destinations.get(name)):
                     found.transfer = transfer.seconds(data, at, settings.transfer_rate)
             options.append(found)
-        ranked = order(options, question.size, question.run)
+        ranked = order(options, request.size, request.run)
         if ranked and not call.dry_run:
-            place, reported = self._load_key(ranked[0].site, question.now)
-            load = self._loads.since(place, reported) or self._loads.begin(place, question.now)
-            load.add(question.size, ranked[0].run.p50)
+            place, reported = self._load_key(ranked[0].site, request.now)
+            load = self._loads.since(place, reported) or self._loads.begin(place, request.now)
+            load.add(request.size, ranked[0].run.p50)
         return Ranking(ranked, excluded)
 
-    def _question(self, job: JobQuery) -> JobRequest:
+    def _request(self, job: JobQuery) -> JobRequest:
         cpus, memory, gpus = (math.ceil(each or 0) for each in (job.cpus, job.memory_mb, job.gpus))
         tool, walltime = job.tool_id, job.walltime or 0
         run = self._statistics.typical_run(tool) if tool else None
@@ -83,6 +105,7 @@ class Router:
         )
 
     def _all(self) -> list[str]:
+        """Returns the candidates for a call that names none."""
         destinations = self._settings.destinations
         mapped = {each.site for each in destinations.values()}
         known = self._sites.keys() | self._statistics.destinations()
@@ -90,66 +113,71 @@ class Router:
         return sorted({*destinations, *own})
 
     def _look_up(
-        self, name: str, question: JobRequest, expected: Callable[[], set[str]], vouched: bool
+        self, name: str, request: JobRequest, expected: Callable[[], set[str]], rank_unknown: bool
     ) -> Option | Excluded:
         destination = self._settings.destinations.get(name, _UNMAPPED)
         site, partition = place_of(name, self._settings.destinations)
-        if (limit := destination.max_walltime) and question.walltime > limit:
+        if (limit := destination.max_walltime) and request.walltime > limit:
             return Excluded(name, f"it allows jobs of {format_duration(limit)} at most")
         if record := self._sites.get(site):
-            found = self._reported(name, partition or "", record, question)
+            found = self._reported(name, partition or "", record, request)
         elif destination.site or site in expected():
             return Excluded(name, f"offline: the site {site} has never reported")
         else:
-            found = self._unreported(name, question, vouched or destination is not _UNMAPPED)
+            configured = destination is not _UNMAPPED
+            found = self._unreported(name, request, rank_unknown or configured)
         if isinstance(found, Excluded):
             return found
         for plan in self._downtimes.get(site, ()):
-            start = question.now + (found.wait[0] if found.wait else 0)
-            finish = start + (question.walltime or question.run[1])
-            if plan.start < finish and (plan.end is None or plan.end > question.now):
+            start = request.now + (found.wait[0] if found.wait else 0)
+            finish = start + (request.walltime or request.run[1])
+            if plan.start < finish and (plan.end is None or plan.end > request.now):
                 return Excluded(name, describe_downtime(plan))
-        found.history = question.histories.get(name)
-        found.load = self._loads.since(*self._load_key(name, question.now))
+        found.tool_times = request.tool_times.get(name)
+        found.load = self._loads.since(*self._load_key(name, request.now))
         return found
 
     def _reported(
-        self, name: str, partition: str, record: SiteRecord, question: JobRequest
+        self, name: str, partition: str, record: SiteRecord, request: JobRequest
     ) -> Option | Excluded:
         report = record.latest
-        state, cause = state_of(report, question.now)
+        state, silence = state_of(report, request.now)
         if state == "offline":
-            return Excluded(name, f"offline: {cause}")
+            return Excluded(name, f"offline: {silence}")
         section = report.partitions.get(partition) if partition else report.total
         if not section:
             if report.total:
                 return Excluded(name, f"the site reports no partition {partition}")
-            return Option(name, "its queue is unreadable", doubtful=True)
-        if obstacle := facts.obstacle(section, question):
-            return Excluded(name, obstacle)
-        option = facts.from_section(name, section)
+            return Option(name, "its queue is unreadable", unreliable=True)
+        if cause := candidates.why_impossible(section, request):
+            return Excluded(name, cause)
+        option = candidates.from_section(name, section)
         if section.jobs and (predictor := self._predictors.by_place.get((record.name, partition))):
-            cpus, _, gpus = question.size
-            option.wait = predictor.predict(cpus, gpus, question.walltime, question.now)
+            cpus, _, gpus = request.size
+            option.wait = predictor.predict(cpus, gpus, request.walltime, request.now)
         if not option.wait:
-            past = self._past(name, question)
-            option.wait = facts.wait_without_queue(option, section, past, question)
+            past = self._past(name, request)
+            option.wait = candidates.wait_without_queue(option, section, past, request)
         if state == "stale":
-            option.doubtful, option.situation = True, f"{cause}; last seen with {option.situation}"
+            option.unreliable, option.reason = True, f"{silence}; last seen with {option.reason}"
         return option
 
-    def _unreported(self, name: str, question: JobRequest, vouched: bool) -> Option | Excluded:
-        past, queue = self._past(name, question), self._statistics.imported_queue(name)
-        if not (past or queue or vouched):
+    def _unreported(self, name: str, request: JobRequest, rank_unknown: bool) -> Option | Excluded:
+        past, queue = self._past(name, request), self._statistics.imported_queue(name)
+        if not (past or queue or rank_unknown):
             return Excluded(name, "no site or destination has this name", unknown=True)
         overall = self._statistics.overall(name)
-        return facts.from_statistics(name, past, overall, queue, question.now)
+        return candidates.from_statistics(name, past, overall, queue, request.now)
 
-    def _past(self, name: str, question: JobRequest) -> Summary | None:
-        return question.histories.get(name) or self._statistics.overall(name)
+    def _past(self, name: str, request: JobRequest) -> Summary | None:
+        """Returns the destination's past times for the job's tool, or else for all tools."""
+        return request.tool_times.get(name) or self._statistics.overall(name)
 
     def _load_key(self, name: str, now: float) -> tuple[Place, float]:
-        """Where a destination's jobs are counted, and since when no report shows them."""
+        """Returns the place at which a destination's routed jobs are counted, and a time.
+
+        Jobs that were routed after that time are in no report yet.
+        """
         site, partition = place_of(name, self._settings.destinations)
         partition = partition or ""
         if not (record := self._sites.get(site)):
@@ -157,5 +185,5 @@ class Router:
         report = record.latest
         section = report.partitions.get(partition)
         if section and report.total and section.capacity == report.total.capacity:
-            partition = ""  # it has all of the site's nodes
+            partition = ""  # the partition has all of the site's nodes, so count for the site
         return (site, partition), report.time

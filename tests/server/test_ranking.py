@@ -13,7 +13,7 @@ from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.job_events import Finished, Start
 from glideway.common.messages.report import Report
 from glideway.server.ranking import predictors
-from glideway.server.ranking.rule import Load, Option, order
+from glideway.server.ranking.ordering import Load, Option, order
 from glideway.server.settings import Destination, Location
 from tests.builders import NOW, job, node, report, request, snapshot
 from tests.support import glideway, glideway_json
