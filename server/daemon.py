@@ -1,4 +1,4 @@
-"""The server's life: listen, serve, stop."""
+"""The server's process: opens its sockets, serves until a signal, and stops."""
 
 import asyncio
 import contextlib
@@ -21,16 +21,17 @@ from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
 
 log = logging.getLogger(__name__)
-_STRANGERS_BYTES = 16384  # of a body; a POST raises the limit once it knows its caller
-_THREAD_TURN_SECONDS = 0.0005  # at Python's 5 ms, a call may wait that long for a busy thread
-_YOUNG_OBJECTS = 10_000  # at Python's 700, the collector keeps walking the calls in flight
+_UNAUTHENTICATED_BODY_BYTES = 16384  # a POST raises the limit once it knows its caller
+_THREAD_SWITCH_SECONDS = 0.0005  # with Python's 5 ms, a busy thread would delay each call
+_GC_THRESHOLD = 10_000  # with Python's 700, the collector keeps scanning the calls in progress
 
 
 def run(settings: ServerSettings) -> None:
+    """Runs the server until it is told to stop. Only one server can use a state folder."""
     tls = tls_context(settings)
-    gc.freeze()  # the modules are never garbage
-    gc.set_threshold(_YOUNG_OBJECTS)
-    sys.setswitchinterval(_THREAD_TURN_SECONDS)
+    gc.freeze()  # the collector need not scan what the imports made
+    gc.set_threshold(_GC_THRESHOLD)
+    sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
     with FolderLock(settings.state_dir):
         asyncio.run(_serve(settings, listen(settings.listen), tls))
 
@@ -45,6 +46,7 @@ def listen(address: Address) -> list[socket.socket]:
 
 
 def tls_context(settings: ServerSettings) -> ssl.SSLContext | None:
+    """Returns the TLS context for the configured certificate, or None if there is none."""
     if not settings.tls_cert:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
@@ -66,7 +68,7 @@ async def _serve(
         server = HTTPServer(
             service.application(),
             ssl_options=tls,
-            max_body_size=_STRANGERS_BYTES,
+            max_body_size=_UNAUTHENTICATED_BODY_BYTES,
             idle_connection_timeout=60,
             body_timeout=60,
         )
@@ -83,10 +85,11 @@ async def _serve(
 
 
 def _renew_tls(server: HTTPServer, settings: ServerSettings) -> None:
+    """Reads the certificate again, on SIGHUP."""
     try:
         server.ssl_options = tls_context(settings)
     except ConfigError as error:
-        log.error("%s; the old certificate stays", error)
+        log.error("%s; the old certificate stays in use", error)
 
 
 def _allow_many_sockets() -> None:

@@ -56,7 +56,8 @@ class Service:
 
         store = Store(settings.state_dir)  # used directly only here, before any task runs
         self.store = StoreThread(store)
-        # Connections of their own, so that neither a commit nor a chart delays the others.
+        # Each has its own database connection, so commits, token checks and charts do not queue
+        # behind each other.
         self._token_store = StoreThread(Store(settings.state_dir))
         self._page_store = StoreThread(Store(settings.state_dir))
         self._archive_store = StoreThread(Store(settings.state_dir))
@@ -138,7 +139,7 @@ class Service:
             self.pulsar.run(),
             self.standby.run(),
             self.connections.close_dead(),
-            self._keep_house(),
+            self._maintain(),
         ]
         if self.pool:
             tasks.append(self.pool.watch(self.coordinator.set_demand))
@@ -161,6 +162,7 @@ class Service:
         sites.forgotten.subscribe(self.coordinator.forget)
         sites.forgotten.subscribe(self.predictors.forget)
         sites.replay()
+        # The forwarders need no replay, since they resume from their own cursors.
         sites.reported.subscribe(lambda *_: self._wake_forwarders())
 
     def _wake_forwarders(self) -> None:
@@ -179,7 +181,7 @@ class Service:
         if self.standby.pause:
             self.connections.close_all("another server is active")
 
-    async def _keep_house(self) -> None:
+    async def _maintain(self) -> None:
         """Takes up changed tokens, and deletes the history that is past its limits."""
         database_error = ErrorLatch(log, "the database works again")
         while True:

@@ -31,11 +31,14 @@ def _network(value: object) -> Network:
 
 
 def _nested(one: str, other: str) -> bool:
+    """Returns whether two metric prefixes are equal, or one lies below the other."""
     return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
 
 
 @dataclass(frozen=True)
 class Location:
+    """A place on Earth, in degrees, from which ranking estimates transfer times."""
+
     latitude: Annotated[float, between(-90, 90)] | None = None
     longitude: Annotated[float, between(-180, 180)] | None = None
 
@@ -48,13 +51,17 @@ class Location:
 class Destination(Location):
     """A name by which a job router knows a site, or one partition of it."""
 
-    site: Annotated[str, check_name] | None = None  # None is the destination's own name
+    site: Annotated[str, check_name] | None = (
+        None  # None means the site with the destination's name
+    )
     partition: str | None = None
     max_walltime: Seconds | None = None
 
 
 @dataclass(frozen=True)
 class ServerSettings:
+    """All that the server's settings file and flags can set."""
+
     listen: HostPort = Address("127.0.0.1", 11001)  # noqa: RUF009
     state_dir: Path = field(default_factory=lambda: default_state_dir("server"))
     standby_for: HttpUrl | None = None
@@ -80,7 +87,7 @@ class ServerSettings:
     statistics_window: Annotated[Seconds, between(86400, 3660 * 86400)] = 90 * 86400
     destinations: dict[Annotated[str, check_name], Destination] = field(default_factory=dict)
     object_stores: dict[Annotated[str, check_name], Location] = field(default_factory=dict)
-    transfer_rate: Annotated[Megabytes, between(1, 1e9)] = 100  # a second, over a short distance
+    transfer_rate: Annotated[Megabytes, between(1, 1e9)] = 100  # per second, when nearby
     router_addresses: list[Annotated[Network, _network]] = field(default_factory=list)
     pyglidein_addresses: list[Annotated[Network, _network]] = field(default_factory=list)
     pyglidein_namespace: Annotated[str, _metric_prefix] = "pyglidein"

@@ -1,4 +1,7 @@
-"""Whether this server is the active one: the one that allocates, and reads the brokers."""
+"""Decides whether this server is active or a standby.
+
+Only the active server grants glideins and reads from the message brokers.
+"""
 
 import asyncio
 import logging
@@ -20,11 +23,17 @@ _ASK_SECONDS, _TIMEOUT_SECONDS = 1, 5
 
 
 class Health(msgspec.Struct):
+    """The reply to `/health`."""
+
     role: Literal["active", "standby"]
 
 
 class Standby:
-    """Without a `primary` we are always active. With one, from a promotion until it is back."""
+    """This server's role. Without a `primary`, it is always active.
+
+    With one, it is a standby, except from the time that an admin promotes it until the primary is
+    back. `on_change` is called after each change of role.
+    """
 
     def __init__(self, primary: str | None, on_change: Callable[[], None]) -> None:
         self._primary, self._on_change = primary, on_change
@@ -34,35 +43,41 @@ class Standby:
 
     @property
     def pause(self) -> str | None:
-        """Why no glidein is granted, if that is so."""
+        """Why no glideins are granted, or None while the server is active."""
         return None if self.active.is_set() else PAUSE
 
     async def promote(self, caller: Caller, _: NoParameters) -> None:
         caller.require_admin()
         if not self._primary:
-            raise RpcError(ErrorCode.FORBIDDEN, "this server is no standby; name the standby's URL")
+            problem = "this server is not a standby; give the standby's URL with --server"
+            raise RpcError(ErrorCode.FORBIDDEN, problem)
         if await role_of(self._primary) == "active":
             raise RpcError(ErrorCode.FORBIDDEN, f"{self._primary} is active; stop it first")
-        log.warning("promoted by %s: active until %s is", caller.name, self._primary)
+        log.warning(
+            "promoted by %s; this server is active until %s is back", caller.name, self._primary
+        )
         self.active.set()
         self._on_change()
 
     async def run(self) -> None:
-        trouble = ErrorLatch(log, f"{self._primary} is active")
+        """Watches the primary, and becomes a standby again once that is active."""
+        primary_error = ErrorLatch(log, f"{self._primary} is active")
         while self._primary:
             is_active = await role_of(self._primary) == "active"
-            trouble.update(None if is_active else f"{self._primary} does not answer as active")
+            primary_error.update(
+                None if is_active else f"{self._primary} does not answer as active"
+            )
             if is_active and self.active.is_set():
-                log.warning("standing back for %s", self._primary)
+                log.warning("%s is back, so this server is a standby again", self._primary)
                 self.active.clear()
                 self._on_change()
             await asyncio.sleep(_ASK_SECONDS)
 
 
 async def role_of(server: str) -> str | None:
-    """None if no Glideway server answers there."""
+    """Returns the role of the server at a URL, or None if no Glideway server answers there."""
     url = server.rstrip("/").removesuffix("/jsonrpc") + "/health"
-    # We send no secret, and an answer can only make us stand back. If certificates were checked,
+    # We send no secret, and an answer can only make us a standby. If certificates were checked,
     # an expired one would make a live server look dead, and both would allocate.
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE

@@ -29,19 +29,22 @@ log = logging.getLogger(__name__)
 
 # Another copy of a site's client takes over only when the first can no longer be submitting.
 TAKEOVER_SECONDS = 120
-_VALID_SECONDS = 30  # beyond two of the site's intervals
-_TICK_SECONDS = 5
-_REST = 3  # times as long as a round took
+_VALID_SECONDS = 30  # an allocation is valid for two of the site's intervals plus this
+_TICK_SECONDS = 5  # the longest time between two rounds
+_PAUSE_FACTOR = 3  # the pause after a round, as a multiple of the time that the round took
 _Call = tuple[str, Supply, asyncio.Future[Allocation]]
 
 
 @dataclass
 class _SiteSupply:
+    """The supply that a site last told of, and the allocation that was last pushed to it."""
+
     supply: Supply
     heard_at: float
     pushed: Allocation | None = None
 
     def silent_for(self, now: float) -> float:
+        """Returns the seconds since the site became stale. It is negative before that."""
         return now - self.heard_at - STALE_AFTER * self.supply.interval
 
     def is_live(self, now: float) -> bool:
@@ -49,6 +52,11 @@ class _SiteSupply:
 
 
 class Coordinator:
+    """Runs the allocator in rounds, answers the sites that ask, and pushes changes to the rest.
+
+    `other_waiting` returns the age and number of the waiting glideins of pyglidein's clients.
+    """
+
     def __init__(
         self,
         max_age: float,
@@ -63,16 +71,19 @@ class Coordinator:
         self._sites: dict[str, _SiteSupply] = {}
         self._asking: list[_Call] = []
         self._changed = asyncio.Event()
-        self._turn = asyncio.Lock()
+        self._allocating = asyncio.Lock()
 
     def wake(self) -> None:
+        """Asks for a new round."""
         self._changed.set()
 
     def current_demand(self) -> Demand | None:
+        """Returns the demand, or None if there is none or it is too old."""
         fresh = self.demand and abs(time.time() - self.demand.time) < self._max_age
         return self.demand if fresh else None
 
     def demand_to_serve(self) -> Demand | None:
+        """Returns the current demand, or None while allocation is paused."""
         return None if self.pause else self.current_demand()
 
     def set_demand(self, demand: Demand) -> None:
@@ -80,13 +91,17 @@ class Coordinator:
         self.wake()
 
     def set_needs(self, needs: list[Need]) -> None:
-        """Without a pool the jobs' ages are unknown, so they count from a shape's first mention."""
+        """Sets the demand that an admin has given.
+
+        Without a pool the jobs' ages are unknown, so each counts from when its shape first came.
+        """
         now, before = time.time(), self.current_demand()
         since = {need.shape: before.time - need.age for need in before.needs} if before else {}
         aged = [replace(n, age=max(n.age, now - since.get(n.shape, now - 1))) for n in needs]
         self.set_demand(Demand(now, [need for need in aged if need.count]))
 
     def is_duplicate_client(self, site: str, supply: Supply) -> bool:
+        """Returns whether another client, with a different ledger, is active for this site."""
         known = self._sites.get(site)
         active = known and known.silent_for(time.time()) < TAKEOVER_SECONDS
         return bool(known and active and known.supply.ledger != supply.ledger)
@@ -119,6 +134,7 @@ class Coordinator:
         self.downtimes.pop(site, None)
 
     async def ask(self, site: str, supply: Supply) -> Allocation:
+        """Takes a site's supply, and returns its allocation from the next round."""
         if self.is_duplicate_client(site, supply):
             return _paused(supply, "another client of this site is active")
         self._sites[site] = _SiteSupply(supply, time.time())
@@ -128,36 +144,39 @@ class Coordinator:
         return await answer
 
     async def dry_run(self, site: str, supply: Supply) -> Allocation:
-        async with self._turn:
+        """Returns the allocation that a site would get, and remembers nothing."""
+        async with self._allocating:
             return (await self._allocate(self._supplies({site: supply})))[site]
 
     async def run(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _TICK_SECONDS)
-            async with self._turn:
+            async with self._allocating:
                 self._changed.clear()
                 started = time.monotonic()
                 await self._round()
-            await asyncio.sleep(max(0.05, _REST * (time.monotonic() - started)))
+            await asyncio.sleep(max(0.05, _PAUSE_FACTOR * (time.monotonic() - started)))
 
     async def _round(self) -> None:
         asking, self._asking = self._asking, []
         supplies = self._supplies({site: supply for site, supply, _ in asking})
         allocations = await self._allocate(supplies)
         for site, supply, answer in asking:
-            allocation = allocations.pop(site, None) or _paused(supply, "the site asked twice")
-            self._book(site, supply, allocation)
+            allocation = allocations.pop(site, None) or _paused(
+                supply, "the site asked twice at once"
+            )
+            self._count_as_started(site, supply, allocation)
             if not answer.done():
                 answer.set_result(allocation)
-        news = {}
+        changed = {}
         for site, allocation in allocations.items():
-            known, essence = self._sites.get(site), _essence(allocation)
-            if known and known.supply.serial == allocation.serial and known.pushed != essence:
-                known.pushed, news[site] = essence, allocation
-        self._push(news)
+            known, comparable = self._sites.get(site), _comparable(allocation)
+            if known and known.supply.serial == allocation.serial and known.pushed != comparable:
+                known.pushed, changed[site] = comparable, allocation
+        self._push(changed)
 
-    def _book(self, site: str, supply: Supply, allocation: Allocation) -> None:
+    def _count_as_started(self, site: str, supply: Supply, allocation: Allocation) -> None:
         if (known := self._sites.get(site)) and any(grant.start for grant in allocation.grants):
             known.supply = _as_if_started(supply, allocation.grants)
 
@@ -165,12 +184,13 @@ class Coordinator:
         return self.pause or ("the demand is too old" if self.demand else "no demand is known")
 
     def _supplies(self, given: dict[str, Supply]) -> dict[str, Supply]:
+        """Returns the supplies of the sites that are live. Those in `given` take precedence."""
         now = time.time()
         return {site: s.supply for site, s in self._sites.items() if s.is_live(now)} | given
 
     async def _allocate(self, live: dict[str, Supply]) -> dict[str, Allocation]:
         now = time.time()
-        open_for = {
+        allowed = {
             site: downtimes.apply(supply, self.downtimes.get(site, []), now)
             for site, supply in live.items()
         }
@@ -178,12 +198,12 @@ class Coordinator:
             cause = self._why_no_demand()
             return {
                 site: _paused(supply, pause or cause, _closed_kinds(live[site], supply))
-                for site, (supply, pause) in open_for.items()
+                for site, (supply, pause) in allowed.items()
             }
-        supplies = {site: supply for site, (supply, _) in open_for.items()}
+        supplies = {site: supply for site, (supply, _) in allowed.items()}
         try:
             grants = await asyncio.to_thread(allocate, demand, supplies, self._other_waiting(now))
-        except Exception:  # monitoring must outlive a fault in allocation
+        except Exception:  # a bug in allocation must not stop the monitoring
             log.exception("allocation failed")
             return {site: _paused(each, "allocation failed") for site, each in live.items()}
         left = demand.time + self._max_age - time.time()
@@ -198,7 +218,7 @@ class Coordinator:
                 ],
                 pause=pause,
             )
-            for site, (supply, pause) in open_for.items()
+            for site, (supply, pause) in allowed.items()
         }
 
 
@@ -207,7 +227,10 @@ def _closed_kinds(offered: Supply, allowed: Supply) -> set[str]:
 
 
 def _paused(supply: Supply, reason: str, closed: Container[str] = ()) -> Allocation:
-    """Starts nothing. Waiting glideins stay, unless a downtime has closed their kind."""
+    """Returns an allocation that starts nothing.
+
+    Waiting glideins stay in the queue, unless a downtime has closed their kind.
+    """
     return Allocation(
         ledger=supply.ledger,
         serial=supply.serial,
@@ -217,14 +240,17 @@ def _paused(supply: Supply, reason: str, closed: Container[str] = ()) -> Allocat
     )
 
 
-def _essence(allocation: Allocation) -> Allocation:
-    """Without what changes merely because time passes."""
+def _comparable(allocation: Allocation) -> Allocation:
+    """Returns the allocation without the values that change merely because time passes."""
     grants = [replace(grant, demand_age=bool(grant.demand_age)) for grant in allocation.grants]
     return replace(allocation, valid_for=0, grants=grants)
 
 
 def _as_if_started(supply: Supply, grants: list[Grant]) -> Supply:
-    """Until the site reports, nobody else must be given the same jobs."""
+    """Returns the supply as it will be once the site has submitted what it was granted.
+
+    It stands in until the site's next report, so that no other site is granted the same jobs.
+    """
     cohorts = {(cohort.kind, cohort.shape): cohort for cohort in supply.cohorts}
     for grant in grants:
         if grant.start:

@@ -1,4 +1,4 @@
-"""Drains and planned downtimes: what they close, and how they are kept."""
+"""Drains and planned downtimes: which kinds of glidein they stop, and how they are stored."""
 
 from collections.abc import Sequence
 
@@ -12,11 +12,15 @@ MAX_PER_SITE = 20
 
 
 def upcoming(plans: Sequence[Downtime], now: float) -> list[Downtime]:
+    """Returns the downtimes that have not ended, including those that have begun."""
     return [plan for plan in plans if plan.end is None or plan.end > now]
 
 
 def apply(supply: Supply, plans: Sequence[Downtime], now: float) -> tuple[Supply, str | None]:
-    """Without the kinds whose glideins would run into a downtime, and the reason for that."""
+    """Returns the supply without the kinds whose glideins would run into a downtime.
+
+    If it leaves any out, the second value describes the downtime.
+    """
     if not (first := min(upcoming(plans, now), key=lambda plan: plan.start, default=None)):
         return supply, None
     offers = [each for each in supply.offers if now + each.sizing.largest.walltime <= first.start]

@@ -16,8 +16,10 @@ SILENCE_SECONDS = 30
 
 
 class Connection(Protocol):
+    """What `Connections` needs of an open WebSocket."""
+
     caller: Caller
-    heard_at: float  # monotonic
+    heard_at: float  # by time.monotonic()
 
     def probe(self) -> None: ...
 
@@ -27,12 +29,16 @@ class Connection(Protocol):
 
 
 class Connections(set[Connection]):
-    _swept_for: object = None
+    """The set of open WebSockets."""
+
+    _checked_tokens: object = None
 
     def sites(self) -> set[str | None]:
+        """Returns the sites that are connected."""
         return {connection.caller.site for connection in self}
 
     def push(self, allocations: dict[str, Allocation]) -> None:
+        """Sends each allocation to the connections of its site."""
         for connection in list(self) if allocations else ():
             if allocation := allocations.get(connection.caller.site or ""):
                 connection.notify(notification("allocation", allocation))
@@ -42,7 +48,10 @@ class Connections(set[Connection]):
             connection.close(GOING_AWAY, reason)
 
     async def close_dead(self) -> None:
-        """Pings only the silent. Tornado would ping all, though our clients ping us anyway."""
+        """Pings the connections that have been silent, and closes those that do not answer.
+
+        Tornado's own pings would go to all connections, although our clients ping us anyway.
+        """
         while True:
             began = time.monotonic()
             silent = [each for each in self if began - each.heard_at > SILENCE_SECONDS]
@@ -53,9 +62,10 @@ class Connections(set[Connection]):
                 connection.close(GOING_AWAY, "a ping went unanswered")
 
     def close_revoked(self, auth: Authenticator) -> None:
-        if auth.tokens is self._swept_for:  # each change makes a new dict
+        """Closes the connections whose token has been revoked since the last call."""
+        if auth.tokens is self._checked_tokens:  # each change makes a new dict
             return
-        self._swept_for = auth.tokens
+        self._checked_tokens = auth.tokens
         for connection in [each for each in self if auth.is_revoked(each.caller)]:
             log.info("closing a connection of the revoked token %s", connection.caller.name)
             self.discard(connection)

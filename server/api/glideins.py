@@ -1,4 +1,4 @@
-"""The RPC methods of the glidein loop."""
+"""The RPC methods for glideins: allocation, demand and downtimes."""
 
 import time
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ from glideway.server.storage.store import StoreThread
 
 @dataclass
 class GlideinMethods:
+    """The handlers of `allocation`, `set_demand`, `drain` and `undrain`."""
+
     settings: ServerSettings
     coordinator: Coordinator
     store: StoreThread
@@ -30,7 +32,8 @@ class GlideinMethods:
     async def set_demand(self, caller: Caller, call: DemandCall) -> None:
         caller.require_admin()
         if self.settings.collector:
-            raise RpcError(ErrorCode.FORBIDDEN, "this server takes its demand from its `collector`")
+            problem = "this server takes its demand from its `collector`, so it cannot be set"
+            raise RpcError(ErrorCode.FORBIDDEN, problem)
         self.coordinator.set_needs(call.needs)
 
     async def drain(self, caller: Caller, call: DrainCall) -> list[Downtime]:
@@ -38,11 +41,13 @@ class GlideinMethods:
         require_known(self.sites, call.site)
         now, plan = time.time(), Downtime(call.start, call.end, call.reason)
         if plan.end is not None and plan.end <= max(now, plan.start):
-            raise RpcError(ErrorCode.INVALID_PARAMS, "the end must lie after the start, and ahead")
+            problem = "the end must be after the start, and in the future"
+            raise RpcError(ErrorCode.INVALID_PARAMS, problem)
         plans = downtimes.upcoming(self.coordinator.downtimes.get(call.site, []), now)
         plans = [each for each in plans if (each.start, each.end) != (plan.start, plan.end)]
         if len(plans) >= downtimes.MAX_PER_SITE:
-            raise RpcError(ErrorCode.INVALID_PARAMS, f"a site has at most {len(plans)} downtimes")
+            problem = f"a site can have at most {len(plans)} downtimes"
+            raise RpcError(ErrorCode.INVALID_PARAMS, f"{problem}; `glideway undrain` removes them")
         return await self._plan(call.site, [*plans, plan])
 
     async def undrain(self, caller: Caller, call: SiteCall) -> list[Downtime]:

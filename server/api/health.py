@@ -1,4 +1,4 @@
-"""`/health` and `/ready`. They need no token, so they tell nothing of sites or of this host."""
+"""`/health` and `/ready`. They need no token, so they reveal nothing about sites or this host."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ _REUSE_SECONDS, _TIMEOUT_SECONDS = 1, 5
 
 
 class DiskProbe:
-    """Commits a row, at most once a second however many ask."""
+    """Checks that the disk takes a commit. However many ask, it commits at most once a second."""
 
     def __init__(self, store: StoreThread) -> None:
         self._store = store
@@ -36,6 +36,8 @@ class DiskProbe:
 
 
 class HealthHandler(RequestHandler):
+    """`/health`: says that the server is running, and in which role."""
+
     def initialize(self, standby: Standby) -> None:
         self.set_header("Cache-Control", "no-store")
         self._role = "standby" if standby.pause else "active"
@@ -47,6 +49,8 @@ class HealthHandler(RequestHandler):
 
 
 class ReadyHandler(RequestHandler):
+    """`/ready`: answers 200 if the server is active and can use its disk, and otherwise 503."""
+
     def initialize(self, standby: Standby, disk: DiskProbe) -> None:
         self.set_header("Cache-Control", "no-store")
         self._standby, self._disk = standby, disk

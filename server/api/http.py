@@ -36,7 +36,7 @@ class GuardedHandler(RequestHandler):
     caller: Caller
 
     def initialize(self, **parts: object) -> None:
-        """Takes the parts that routes.py gives it as the attributes that the class declares."""
+        """Sets the attributes that a subclass declares, from the values given in routes.py."""
         vars(self).update(parts)
 
     async def prepare(self) -> None:
@@ -73,7 +73,7 @@ class GuardedHandler(RequestHandler):
 
 @stream_request_body
 class GuardedPost(GuardedHandler):
-    """A handler for a POST. It refuses a stranger or an oversized body before reading the body."""
+    """A POST handler. It refuses an unknown caller or too large a body before reading the body."""
 
     body: bytearray | None = None  # None until the caller is let in
 

@@ -26,7 +26,7 @@ Method = Callable[..., Awaitable[Result]]
 Methods = dict[str, Method]
 MAX_DEPTH = 32
 MAX_BATCH = 100
-COSTS = {"rank": 1 / 50}  # in calls; a router asks for every job
+COSTS = {"rank": 1 / 50}  # against the rate limit, in calls; a router calls once for every job
 NO_DISK = "the server cannot use its disk; try later"  # callers are not told our paths
 SEE_LOG = "the server's log has the cause"
 _TOO_DEEP = f"nesting is limited to {MAX_DEPTH} levels"
@@ -52,16 +52,21 @@ class _Request(msgspec.Struct):
 
 
 def error_reply(code: int, cause: str, request_id: object = None) -> dict[str, Any]:
+    """Returns a JSON-RPC error, with the code's title as `message` and the cause as `data`."""
     error = {"code": code, "message": _TITLES[ErrorCode(code)], "data": cause}
     return {"jsonrpc": "2.0", "error": error, "id": request_id}
 
 
 def notification(method: str, params: object) -> bytes:
+    """Returns the JSON of a call that expects no reply."""
     return msgspec.json.encode({"jsonrpc": "2.0", "method": method, "params": params})
 
 
 def typed(handler: Callable[[Caller, P], Awaitable[object]], params: type[P]) -> Method:
-    """Makes a method of a handler that takes checked parameters and raises RpcError."""
+    """Wraps a handler as a JSON-RPC method.
+
+    The wrapper checks the parameters against `params`, and turns exceptions into error replies.
+    """
     names = params.__struct_fields__
     disk = ErrorLatch(log, "")  # logs a cause once, however many calls it fails
 
@@ -83,12 +88,12 @@ def typed(handler: Callable[[Caller, P], Awaitable[object]], params: type[P]) ->
             log.exception("a method failed")
             return _failure(ErrorCode.INTERNAL_ERROR, SEE_LOG)
 
-    vars(method)["__signature__"] = inspect.signature(method)  # else worked out at each call
+    vars(method)["__signature__"] = inspect.signature(method)  # or each call computes it
     return method
 
 
 async def respond(methods: Methods, caller: Caller, message: str | bytes) -> bytes | None:
-    """The answer to one message, or None where it held only notifications."""
+    """Returns the reply to one message, or None if the message held only notifications."""
     reply: object
     try:
         content = _decode(message)
@@ -105,6 +110,7 @@ async def respond(methods: Methods, caller: Caller, message: str | bytes) -> byt
 
 
 def _decode(message: str | bytes) -> Any:
+    """Parses a message, and refuses one that is nested too deeply or is too large a batch."""
     try:
         content = msgspec.json.decode(message)
     except RecursionError:
@@ -130,6 +136,7 @@ def _decode(message: str | bytes) -> Any:
 
 
 async def _answer(methods: Methods, caller: Caller, request: Any) -> object:
+    """Checks one call, counts it against the rate limit, and returns its reply, if any."""
     try:
         checked = msgspec.convert(request, _Request)
     except msgspec.ValidationError as error:
@@ -145,6 +152,7 @@ async def _answer(methods: Methods, caller: Caller, request: Any) -> object:
 
 
 def _as_it_is(request: Any) -> Any:
+    """Replaces the library's parsing and checking, which have been done already."""
     return request
 
 

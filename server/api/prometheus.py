@@ -20,12 +20,25 @@ from glideway.server.api.status import StatusMethods
 from glideway.server.sites.state import state_of
 from glideway.server.storage.store import SiteRecord, Store
 
+Labels = dict[str, str]
+Samples = Iterable[tuple[Labels, float]]
+
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
-_NO_SITE = StatusQuery("")  # listing thousands of sites would hold up the event loop
-_renderer = ThreadPoolExecutor(1, "metrics")  # one, so that scrapes cannot crowd out the loop
+_MB = 1024 * 1024
+# Each resource's field in a report, its name in a metric and in help text, and its factor to
+# Prometheus's base unit.
+_RESOURCES = [
+    ("cpus", "cpus", "CPUs", 1),
+    ("memory_mb", "memory_bytes", "Memory", _MB),
+    ("gpus", "gpus", "GPUs", 1),
+]
+_NO_SITE = StatusQuery("")  # matches none: listing thousands would hold up the event loop
+_renderer = ThreadPoolExecutor(1, "metrics")  # one thread, so scrapes cannot starve the loop
 
 
 class MetricsHandler(GuardedHandler):
+    """`/metrics`: the numbers of the server and of all sites, for a reader's token."""
+
     status: StatusMethods
 
     async def get(self) -> None:
@@ -40,10 +53,10 @@ class MetricsHandler(GuardedHandler):
         self.write(body)
 
     def compute_etag(self) -> None:
-        """No answer repeats, so Tornado need not hash it."""
+        """Sends no ETag. No reply repeats, so hashing it would be wasted work."""
 
     async def _families(self) -> Iterator[Metric]:
-        """Copies what the event loop changes. The work is left to whoever iterates."""
+        """Returns a lazy iterator over a copy of the state, for the rendering thread to run."""
         source = self.status
         stored = await source.store.run(Store.count_stored)
         status = await source.status(self.caller, _NO_SITE)
@@ -53,7 +66,7 @@ class MetricsHandler(GuardedHandler):
         )
 
 
-class _One(Collector):
+class _OneFamily(Collector):
     def __init__(self, metric: Metric) -> None:
         self._metric = metric
 
@@ -62,8 +75,11 @@ class _One(Collector):
 
 
 def render(families: Iterable[Metric], *, zipped: bool = False) -> bytes:
-    """A family at a time, which keeps the memory and the garbage collector's pauses small."""
-    text = b"".join(generate_latest(_One(each)) for each in families if each.samples)
+    """Returns the metrics in Prometheus's text format.
+
+    It renders one family at a time, which keeps memory use and garbage collection pauses small.
+    """
+    text = b"".join(generate_latest(_OneFamily(each)) for each in families if each.samples)
     return gzip.compress(text, compresslevel=1) if zipped else text
 
 
@@ -85,17 +101,9 @@ def _server_families(status: Status, stored: int, connections: int) -> Iterator[
             yield family("demand_idle_jobs", "The pool's idle jobs.", [({}, idle)])
 
 
-Labels = dict[str, str]
-Samples = Iterable[tuple[Labels, float]]
-_MB = 1024 * 1024
-_RESOURCES = [  # its field, its name here, its name for people, and the base units in one
-    ("cpus", "cpus", "CPUs", 1),
-    ("memory_mb", "memory_bytes", "Memory", _MB),
-    ("gpus", "gpus", "GPUs", 1),
-]
+class _SectionMetric(NamedTuple):
+    """A metric that is read from a report's section, for each site and each partition."""
 
-
-class _Number(NamedTuple):
     name: str
     meaning: str
     path: str  # within a section; {} stands for each of the states
@@ -104,6 +112,7 @@ class _Number(NamedTuple):
 
 
 def family(name: str, meaning: str, samples: Samples) -> Metric:
+    """Returns the metric `glideway_<name>`: a counter if it ends in `_total`, else a gauge."""
     kind = "counter" if name.endswith("_total") else "gauge"
     metric = Metric(f"glideway_{name.removesuffix('_total')}", meaning, kind)
     for labels, value in samples:
@@ -112,10 +121,13 @@ def family(name: str, meaning: str, samples: Samples) -> Metric:
 
 
 def site_families(
-    records: Mapping[str, SiteRecord], invited: Collection[str], now: float
+    records: Mapping[str, SiteRecord], expected: Collection[str], now: float
 ) -> Iterator[Metric]:
-    """`invited` sites have a token or a queue. Only a site that is online shows numbers."""
-    states = dict.fromkeys(invited, "offline")
+    """Yields the sites' metrics. Only a site that is online shows the numbers of its queue.
+
+    `expected` are the sites that have a token or a queue. Until they report, they are offline.
+    """
+    states = dict.fromkeys(expected, "offline")
     states |= {name: state_of(record.latest, now)[0] for name, record in records.items()}
     flags = (
         ({"site": site, "state": each}, each == state)
@@ -126,20 +138,21 @@ def site_families(
     ages = (({"site": r.name}, max(0, now - r.latest.time)) for r in records.values())
     yield family("site_report_age_seconds", "Time since the site's latest report.", ages)
     online = [record for record in records.values() if states[record.name] == "online"]
-    yield from _glidein_trouble(records.values(), online)
+    yield from _glidein_failures(records.values(), online)
     totals = [({"site": r.name}, r.latest.total) for r in online if r.latest.total]
     partitions = [
         ({"site": record.name, "partition": name}, section)
         for record in online
         for name, section in record.latest.partitions.items()
     ]
-    # Levels and scopes overlap, so each has its own names: a sum never counts a job twice.
+    # A site includes its partitions, and its jobs include its glideins. Each of these has metric
+    # names of its own, so that a sum over one metric never counts a job twice.
     for level, sections in (("site", totals), ("partition", partitions)):
-        for number in _numbers():
+        for number in _section_metrics():
             yield family(f"{level}_{number.name}", number.meaning, _samples(number, sections))
 
 
-def _glidein_trouble(
+def _glidein_failures(
     records: Iterable[SiteRecord], online: Iterable[SiteRecord]
 ) -> Iterator[Metric]:
     failed = (
@@ -156,41 +169,47 @@ def _glidein_trouble(
 def _back_offs(records: Iterable[SiteRecord]) -> Samples:
     for record in records:
         if supply := record.latest.supply:
-            braked = {cohort.kind for cohort in supply.cohorts if cohort.allowed is not None}
-            for kind in sorted(braked | {offer.kind for offer in supply.offers}):
-                yield {"site": record.name, "kind": kind}, kind in braked
+            backing_off = {cohort.kind for cohort in supply.cohorts if cohort.allowed is not None}
+            for kind in sorted(backing_off | {offer.kind for offer in supply.offers}):
+                yield {"site": record.name, "kind": kind}, kind in backing_off
 
 
-def _numbers() -> Iterator[_Number]:
+def _section_metrics() -> Iterator[_SectionMetric]:
     for scope in ("jobs", "glideins"):
-        yield from _queue_numbers(scope)
+        yield from _queue_metrics(scope)
     meaning = "The share of ended glideins' CPU time in which they ran jobs."
-    yield _Number("glideins_useful_ratio", meaning, "glideins.useful_share")
+    yield _SectionMetric("glideins_useful_ratio", meaning, "glideins.useful_share")
     for field, name, words, scale in _RESOURCES:
         path = f"capacity.{field}"
-        yield _Number(name, f"{words} of all nodes.", f"{path}.total", scale=scale)
-        yield _Number(f"free_{name}", f"{words} free for a job now.", f"{path}.free", scale=scale)
+        yield _SectionMetric(name, f"{words} of all nodes.", f"{path}.total", scale=scale)
+        yield _SectionMetric(
+            f"free_{name}", f"{words} free for a job now.", f"{path}.free", scale=scale
+        )
 
 
-def _queue_numbers(scope: str) -> Iterator[_Number]:
-    yield _Number(scope, f"The {scope} by state.", f"{scope}.{{}}", ("running", "idle", "held"))
+def _queue_metrics(scope: str) -> Iterator[_SectionMetric]:
+    yield _SectionMetric(
+        scope, f"The {scope} by state.", f"{scope}.{{}}", ("running", "idle", "held")
+    )
     meaning = f"The {scope} that have entered the queue."
-    yield _Number(f"{scope}_submitted_total", meaning, f"{scope}.submitted_total")
+    yield _SectionMetric(f"{scope}_submitted_total", meaning, f"{scope}.submitted_total")
     for figure, word in (("min", "shortest"), ("avg", "average"), ("max", "longest")):
         meaning = f"The {word} wait so far of the idle {scope}."
-        yield _Number(f"{scope}_{figure}_idle_seconds", meaning, f"{scope}.{figure}_idle_time")
+        yield _SectionMetric(
+            f"{scope}_{figure}_idle_seconds", meaning, f"{scope}.{figure}_idle_time"
+        )
     for field, name, words, scale in _RESOURCES:
         meaning, path = f"{words} that the {scope} ask for.", f"{scope}.requested.{{}}.{field}"
-        yield _Number(f"{scope}_requested_{name}", meaning, path, ("running", "idle"), scale)
+        yield _SectionMetric(f"{scope}_requested_{name}", meaning, path, ("running", "idle"), scale)
 
 
-def _samples(number: _Number, sections: Collection[tuple[Labels, Section]]) -> Samples:
+def _samples(number: _SectionMetric, sections: Collection[tuple[Labels, Section]]) -> Samples:
     for state in number.states:
         read = attrgetter(number.path.format(state))
         for labels, section in sections:
             try:
                 value = read(section)
-            except AttributeError:  # a part on the way is unknown
+            except AttributeError:  # some struct along the path is None
                 continue
             if value is not None:
                 yield {**labels, "state": state} if state else labels, value * number.scale

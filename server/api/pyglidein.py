@@ -23,13 +23,13 @@ from glideway.server.sites.registry import Sites
 from glideway.server.sites.state import STALE_AFTER
 from glideway.server.storage.store import SiteRecord
 
-MAX_CLIENTS = 200  # counted over `retention`
+MAX_CLIENTS = 200  # that have called within `retention`
 MAX_PARTITIONS = 32
 
 _DEFAULT_PARTITION = "Cluster"
 _DEFAULT_MEMORY_MB, _DEFAULT_DISK_MB = 2000, 10_000  # pyglidein's, for a job that states none
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 300, 3600
-_MAX_VALUE = 10**9  # far below the `min_idle_time` that stands for "none"
+_MAX_VALUE = 10**9  # a client with no idle glidein sends a far larger `min_idle_time`
 _FIELDS = {
     "glideins_launched": "submitted",
     "glideins_running": "running",
@@ -53,13 +53,18 @@ class _Metrics(Struct, kw_only=True):
 
 
 class Monitoring(_Metrics):
-    """Its `timestamp` is ignored: the client's is off by its time zone."""
+    """The parameters of `monitoring`.
+
+    The client's `timestamp` is ignored, because it is wrong by the offset of its time zone.
+    """
 
     uuid: Text
-    metrics: _Metrics | None = None  # before 1.1 they sit beside `uuid`
+    metrics: _Metrics | None = None  # clients before version 1.1 send them beside `uuid`
 
 
 class PyglideinMethods:
+    """The handlers of `get_state` and `monitoring`."""
+
     def __init__(self, settings: ServerSettings, sites: Sites, coordinator: Coordinator) -> None:
         self._sites, self._coordinator = sites, coordinator
         self._clients = _Clients(sites.values(), settings.retention)
@@ -79,7 +84,10 @@ class PyglideinMethods:
 
 
 def waiting_glideins(sites: Mapping[str, SiteRecord], now: float) -> list[tuple[float, int]]:
-    """The average age and the count of the idle glideins of each client that is not silent."""
+    """Returns the average age and the number of each pyglidein client's idle glideins.
+
+    Clients that have stopped reporting are left out.
+    """
     waiting = []
     for report in (sites[name].latest for name in sites if name.startswith(PYGLIDEIN_SITE)):
         silence, glideins = max(0, now - report.time), report.total and report.total.glideins
@@ -89,15 +97,21 @@ def waiting_glideins(sites: Mapping[str, SiteRecord], now: float) -> list[tuple[
 
 
 class _Clients:
-    """When each last called. The intake's records would miss calls that wait for the disk."""
+    """When each pyglidein client last called, so that their number can be limited.
+
+    The sites' records would not do, since they lack the calls that still wait for the disk.
+    """
 
     def __init__(self, records: Iterable[SiteRecord], retention: float) -> None:
         self._retention = retention
         self._heard = {r.name: r.latest.time for r in records if r.name.startswith(PYGLIDEIN_SITE)}
 
     def admit(self, site: str, now: float) -> float:
-        """Returns the client's interval, which it does not state."""
-        if now - self._heard.get(site, -math.inf) >= self._retention:  # it needs a place
+        """Notes a call, or refuses one client too many. Returns the client's report interval.
+
+        A client does not state its interval, so this is the time since its previous call.
+        """
+        if now - self._heard.get(site, -math.inf) >= self._retention:  # new, so drop the expired
             self._heard = {s: at for s, at in self._heard.items() if now - at < self._retention}
         if site not in self._heard and len(self._heard) >= MAX_CLIENTS:
             problem = f"the server knows {MAX_CLIENTS} pyglidein clients already; reuse a `uuid`"
@@ -107,7 +121,10 @@ class _Clients:
 
 
 def _state(needs: Iterable[Need]) -> list[dict[str, Any]]:
-    """One row a size: the client cannot sort rows that differ only in a null `os`."""
+    """Returns the demand as pyglidein's clients expect it, with one row for each size.
+
+    Needs that differ only in `os` are merged, because a client cannot sort a null `os`.
+    """
     by_size = defaultdict(list)
     for need in (each for each in needs if each.count):
         job = need.shape
@@ -121,8 +138,9 @@ def _state(needs: Iterable[Need]) -> list[dict[str, Any]]:
 
 
 def _common_os(needs: list[Need]) -> str | None:
+    """Returns the operating system that all of the needs ask for, or None."""
     first, *others = {need.shape.os for need in needs}
-    # Users write it, and we do not know how a client quotes it.
+    # Users write this value, and we do not know how a client quotes it, so only plain words pass.
     return first if not others and re.fullmatch(r"\w[\w.-]*", first, re.ASCII) else None
 
 
@@ -152,7 +170,10 @@ def _report(metrics: _Metrics, now: float, interval: float) -> Report:
 
 
 def _total(partitions: list[dict[str, int]]) -> dict[str, int]:
-    """A client gives the idle times of all its glideins under one partition."""
+    """Returns the site's total. Counts are added up, but idle times are not.
+
+    A client gives the idle times of all of its glideins under one partition.
+    """
     if len(partitions) == 1:
         return partitions[0]
     rules: dict[str, Callable[[list[int]], int]] = {
@@ -171,7 +192,7 @@ def _section(numbers: dict[str, Any]) -> Section:
 
 
 def _whole(value: _Scalar) -> int:
-    """As in pyglidein, what is no number counts as 0."""
+    """Returns the value rounded down. As in pyglidein, anything but a number counts as 0."""
     try:
         number = float(value or 0)
     except ValueError:

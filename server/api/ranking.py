@@ -9,6 +9,8 @@ from glideway.server.ranking.router import Router
 
 @dataclass
 class RankMethods:
+    """The handler of `rank`."""
+
     router: Router
 
     async def rank(self, caller: Caller, call: RankCall) -> Ranking:

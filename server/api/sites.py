@@ -22,6 +22,8 @@ from glideway.server.standby import Standby
 
 @dataclass
 class SiteMethods:
+    """The handlers of `hello`, `report` and `forget`."""
+
     sites: Sites
     standby: Standby
 

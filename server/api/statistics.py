@@ -27,6 +27,8 @@ from glideway.server.storage.store import SiteRecord, Store, StoreThread
 
 
 class StatisticsMethods:
+    """The handlers of `stats`, `add_jobs`, `import_times` and `import_queue`."""
+
     def __init__(
         self,
         settings: ServerSettings,
@@ -36,7 +38,7 @@ class StatisticsMethods:
     ) -> None:
         self._settings, self._statistics = settings, statistics
         self._store, self._sites = store, sites
-        self._upload: TimesImport | None = None  # the rows so far
+        self._upload: TimesImport | None = None  # the import whose parts are still arriving
 
     async def stats(self, caller: Caller, query: StatsQuery) -> Stats:
         if caller.pyglidein_only or not self._may_read(caller, query.destination):
@@ -49,7 +51,7 @@ class StatisticsMethods:
             caller.require_admin()
         for name in {job.destination for job in call.jobs}:
             if not self._may_read(caller, name):
-                problem = f"{name!r} is no destination of the site `{caller.name}`"
+                problem = f"{name!r} is not a destination of the site `{caller.name}`"
                 raise RpcError(ErrorCode.FORBIDDEN, f"{problem}; see the server's `destinations`")
 
         def add(store: Store) -> JobsReceipt:
@@ -59,7 +61,7 @@ class StatisticsMethods:
         return await self._store.run(add)
 
     async def import_times(self, caller: Caller, part: TimesImport) -> bool:
-        """Says whether the import is complete."""
+        """Takes one part of an import. Once all are here, stores them and returns True."""
         caller.require_admin()
         upload = self._upload = self._continued(part)
         if len(upload.rows) < upload.total:
@@ -73,6 +75,7 @@ class StatisticsMethods:
         await self._store.run(lambda store: self._statistics.import_queue(store, call, time.time()))
 
     def _continued(self, part: TimesImport) -> TimesImport:
+        """Returns the import so far with this part added. Refuses a part that is out of order."""
         if part.offset + len(part.rows) > part.total:
             raise RpcError(ErrorCode.INVALID_PARAMS, "there are more rows than `total`")
         if part.offset == 0:

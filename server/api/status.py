@@ -1,4 +1,4 @@
-"""The RPC methods that tell how things stand. They change nothing."""
+"""The RPC methods that read the state of the sites and the server. They change nothing."""
 
 import time
 from collections.abc import Callable
@@ -21,6 +21,8 @@ from glideway.server.storage.store import StoreThread
 
 @dataclass
 class StatusMethods:
+    """The handlers of `status`, `demand` and `history`. The pages and `/metrics` use them too."""
+
     store: StoreThread
     sites: Sites
     connections: Connections

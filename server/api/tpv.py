@@ -1,4 +1,4 @@
-"""The request of the TPV metascheduler, in its present form and its earlier one."""
+"""The TPV metascheduler's API, with both its current and its earlier field names."""
 
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -73,7 +73,10 @@ class ProcessDataPost(GuardedPost):
 
 
 def sorted_destinations(router: Router, body: bytes) -> list[str]:
-    """Raises ValueError for a bad request. With no fit it lists all, or TPV would fail the job."""
+    """Returns the request's destinations, the best first. Raises ValueError for a bad request.
+
+    If all are excluded it returns them all, because an empty list would make TPV fail the job.
+    """
     given = msgspec.json.decode(body, type=dict[str, Any])
     renamed = {_EARLIER_NAMES.get(key, key): value for key, value in given.items()}
     request = msgspec.convert(renamed, _Request, strict=False)

@@ -22,20 +22,20 @@ class RpcSocket(GuardedHandler, WebSocketHandler):
     _notice: asyncio.Future[None] | None = None
 
     def check_origin(self, origin: str) -> bool:
-        return True  # prepare() has
+        return True  # prepare() has checked it already
 
     def open(self, *_: Any, **__: Any) -> None:
         self.set_nodelay(True)
         self._note_life()
         self.connections.add(self)
-        if self.auth.is_revoked(self.caller):  # during the handshake, so before the sweep
+        if self.auth.is_revoked(self.caller):  # during the handshake, where close_revoked missed it
             self.close()
 
     async def on_message(self, message: str | bytes) -> None:
         # Tornado reads on only when this returns, so a peer that does not read stalls itself.
         if self.auth.is_revoked(self.caller):
             return
-        self.heard_at = math.inf  # no pong is read while we work
+        self.heard_at = math.inf  # pongs are not read during a call, so this is no silence
         reply = await jsonrpc.respond(self.methods, self.caller, message)
         self._note_life()
         if reply:
@@ -53,7 +53,7 @@ class RpcSocket(GuardedHandler, WebSocketHandler):
             self.ping()
 
     def notify(self, message: bytes) -> None:
-        if self._notice and not self._notice.done():  # it does not read, and would miss this one
+        if self._notice and not self._notice.done():  # the peer has not read the previous one
             self.close()
             return
         with contextlib.suppress(WebSocketClosedError):

@@ -1,1 +1,1 @@
-"""Tokens, and who may call what, how fast."""
+"""Tokens, what each role may call, and rate limits."""

@@ -15,6 +15,7 @@ class RateLimit:
         self._checked = clock()
 
     def allows(self, cost: float = 1) -> bool:
+        """Takes `cost` out of the bucket, or returns False if the bucket holds less."""
         now = self._clock()
         self._level = min(self._size, self._level + (now - self._checked) * self.per_second)
         self._checked = now

@@ -1,4 +1,7 @@
-"""Bearer tokens. Each is 256 random bits, so a plain hash keeps it safe at rest."""
+"""Makes, stores and revokes bearer tokens.
+
+Only a hash of each is stored. A token is 256 random bits, so the hash needs no salt.
+"""
 
 import hashlib
 import secrets
@@ -17,17 +20,20 @@ _COUNT_CHANGE = "UPDATE token_version SET changes = changes + 1"
 
 
 class Token(Struct, frozen=True):
+    """What the server knows of a token. It does not hold the secret."""
+
     name: str  # for a site's token, the site
     role: Role
     created: float
 
 
 def digest(secret: str) -> str:
+    """Returns the hash under which a token is stored."""
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
 
 
 def add(store: Store, name: str, role: Role) -> str:
-    """Returns the secret, which cannot be had again."""
+    """Makes a token, and returns its secret. The secret is not stored, so it is seen only once."""
     try:
         check_name(name)
     except ValueError as error:
@@ -44,20 +50,21 @@ def add(store: Store, name: str, role: Role) -> str:
 def revoke(store: Store, name: str) -> None:
     names = [token.name for token in by_digest(store).values()]
     if name not in names:
-        mend = suggest(name, names) if names else f"{store.file} holds none"
-        raise ConfigError(f"no token is named {name!r}; {mend}")
+        fix = suggest(name, names) if names else f"{store.file} holds no tokens"
+        raise ConfigError(f"no token is named {name!r}; {fix}")
     with store.transaction() as database:
         database.execute("DELETE FROM tokens WHERE name = ?", (name,))
         database.execute(_COUNT_CHANGE)
 
 
 def by_digest(store: Store) -> dict[str, Token]:
+    """Returns all tokens, by the hash of their secrets."""
     with store.transaction() as database:
         rows = database.execute("SELECT digest, name, role, created FROM tokens ORDER BY name")
         return {key: Token(*fields) for key, *fields in rows}
 
 
 def version(store: Store) -> int:
-    """Changes whenever a token is added or revoked."""
+    """Returns a number that changes whenever a token is added or revoked."""
     with store.transaction() as database:
         return int(database.execute("SELECT changes FROM token_version").fetchone()[0])

@@ -1,1 +1,1 @@
-"""The server's own pages: HTML and SVG made here, and one small script for live updates."""
+"""The server's web pages. They are rendered here, and one small script keeps them up to date."""

@@ -14,7 +14,7 @@ from glideway.server.api.status import StatusMethods
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
 from glideway.server.dashboard import charts
-from glideway.server.dashboard.history import Histories
+from glideway.server.dashboard.history import ChartDataCache
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.ranking.router import Router
 from glideway.server.settings import ServerSettings
@@ -45,22 +45,26 @@ class Dashboard:
     watched_jobs: WatchedJobs
     page_store: StoreThread
     archive_store: StoreThread  # for the charts of days and months, which take longer
-    histories: Histories = field(default_factory=Histories)
+    chart_cache: ChartDataCache = field(default_factory=ChartDataCache)
 
 
 class PageError(HTTPError):
+    """An error that is shown as a page, with a sentence for the visitor."""
+
     def __init__(self, status: int, text: str) -> None:
         super().__init__(status)
         self.text = text
 
 
 def link(page: str, /, **query: object) -> str:
-    """Relative, so that a proxy may serve us below a path."""
+    """Returns the URL of a page. It is relative, so that a proxy can serve us below a path."""
     given = urlencode({name: value for name, value in query.items() if value})
     return (page or ".") + (f"?{given}" if given else "")
 
 
-class Template(RequestHandler):
+class BasePage(RequestHandler):
+    """The base of all pages: security headers, template functions and the error page."""
+
     def initialize(self, dashboard: Dashboard) -> None:
         self.dashboard = dashboard
 
@@ -84,7 +88,9 @@ class Template(RequestHandler):
     def write_error(self, status_code: int, **details: Any) -> None:
         error = details.get("exc_info", (None, None))[1]
         if isinstance(error, StateError):
-            error = PageError(status_code := 503, "The server cannot use its disk.")
+            error = PageError(
+                status_code := 503, "The server cannot use its disk. Try again later."
+            )
             self.set_status(status_code)
         text = error.text if isinstance(error, PageError) else self._reason
         self.render("error.html", status=status_code, text=text)
@@ -102,6 +108,7 @@ class Template(RequestHandler):
             raise PageError(403, str(error)) from None
 
     async def reader(self, authorization: str) -> Caller | None:
+        """Returns the caller if the token is a reader's or an admin's, and otherwise None."""
         try:
             caller = await self.dashboard.auth.check_token(authorization)
         except RpcError:
@@ -109,11 +116,14 @@ class Template(RequestHandler):
         return None if caller.role == "site" else caller
 
 
-class Page(Template):
-    """The cookie opens pages only, and no page changes anything."""
+class ReaderPage(BasePage):
+    """A page that needs a reader's token, in a header or a cookie, unless pages are public.
+
+    The cookie opens only pages, not the API, and no page changes anything.
+    """
 
     caller: Caller
-    trusted = True  # False for the public, who see no glidein's log
+    trusted = True  # False on public pages, which show no glidein's log
 
     async def prepare(self) -> None:
         self.check_origin()
@@ -122,7 +132,7 @@ class Page(Template):
         if caller := await self.reader(given):
             self.caller = caller
         elif settings.no_auth or settings.public_pages:
-            # All strangers share one rate, so that they cannot crowd out the sites.
+            # Visitors without a token share one rate limit, so they cannot crowd out the sites.
             self.caller, self.trusted = auth.anyone("pages"), settings.no_auth
         else:
             self.set_status(401)
@@ -132,7 +142,9 @@ class Page(Template):
             raise PageError(429, "Too many requests. Wait a moment.")
 
 
-class SignIn(Template):
+class SignInPage(BasePage):
+    """The form that puts a reader's token into a cookie, and signs out again."""
+
     async def get(self) -> None:
         await self.render("sign-in.html", problem=None)
 

@@ -12,13 +12,15 @@ _ROUND_DURATIONS = (10, 60, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)
 
 @dataclass(frozen=True)
 class Chart:
+    """A chart that is ready for its template: all values are text."""
+
     title: str
-    line: str
-    area: str
-    top: str
+    line: str  # an SVG path
+    area: str  # an SVG path that fills the space below the line
+    top: str  # the label at the top of the axis
     peak: str
     span: str
-    limit: str  # the height of a line to compare with, if there is one
+    limit: str  # the y coordinate of a dashed line to compare with, or ""
 
 
 def number(value: float | None) -> str:
@@ -53,6 +55,7 @@ def draw(
     label: Callable[[float | None], str] = number,
     limit: float = 0,
 ) -> Chart:
+    """Returns the chart of a series. `label` formats a value, and `limit` adds a dashed line."""
     values = [value for run in series for _, value in run]
     top = _ceiling(max([*values, limit]), label)
     line, area = [], []
@@ -68,6 +71,7 @@ def draw(
 
 
 def _ceiling(value: float, label: object) -> float:
+    """Returns a round number for the top of the axis, at or above the value."""
     if label is duration and value <= _ROUND_DURATIONS[-1]:
         return next(step for step in _ROUND_DURATIONS if step >= value)
     unit = 86400 if label is duration else 1024 if label is size and value > 1000 else 1

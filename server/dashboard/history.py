@@ -1,4 +1,4 @@
-"""A site's stored reports, thinned out for charts. Read on a thread and connection of its own."""
+"""Reads a site's stored reports, and merges them into at most about BINS points for a chart."""
 
 import bisect
 import time
@@ -21,14 +21,14 @@ WAIT_LIMITS = (60, 300, 900, 3600, 4 * 3600, 86400)
 BINS = 180
 _DECISIONS_KEPT = 6
 _CACHED = 500
-_REST = 50  # a result is reused for this many times as long as it took
+_REUSE_FACTOR = 50  # a result is reused for this many times as long as it took to read
 
 
 def _mean(values: list[float]) -> float:
     return sum(values) / len(values)
 
 
-# How the reports of one bin merge, so that a peak stays a peak.
+# How the values in one bin are merged. Taking the maximum keeps short peaks visible.
 METRICS: dict[str, Callable[[list[float]], float]] = {
     "submitted": sum,
     "running": max,
@@ -45,7 +45,7 @@ class _Section(msgspec.Struct):
 
 
 class _Report(msgspec.Struct):
-    """Only what charts need, so that a month decodes quickly."""
+    """The parts of a report that charts need. Leaving out the rest makes a month decode quickly."""
 
     time: float
     interval: float
@@ -60,7 +60,13 @@ _decode_section = msgspec.json.Decoder(_Section).decode
 
 
 @dataclass
-class History:
+class ChartData:
+    """What the charts of one site or partition show for one span of time.
+
+    `waits` counts job starts in the bands of WAIT_LIMITS, and `actions` holds the latest decisions
+    to start or cancel glideins.
+    """
+
     since: float
     until: float
     series: dict[str, Series] = field(default_factory=dict)
@@ -70,11 +76,13 @@ class History:
     )
 
 
-class Histories:
-    def __init__(self) -> None:
-        self._cache: dict[tuple[str, str, str, float], tuple[float, History]] = {}
+class ChartDataCache:
+    """Reuses chart data for a while: the longer it took to read, the longer it is kept."""
 
-    def get(self, store: Store, site: str, partition: str, scope: str, span: float) -> History:
+    def __init__(self) -> None:
+        self._cache: dict[tuple[str, str, str, float], tuple[float, ChartData]] = {}
+
+    def get(self, store: Store, site: str, partition: str, scope: str, span: float) -> ChartData:
         key, started = (site, partition, scope, span), time.monotonic()
         good_until, history = self._cache.get(key, (0, None))
         if not history or good_until < started:
@@ -82,14 +90,15 @@ class Histories:
                 self._cache.clear()
             with explained(store.file):
                 history = read(store, site, partition, scope, time.time() - span, time.time())
-            self._cache[key] = started + _REST * (time.monotonic() - started), history
+            self._cache[key] = started + _REUSE_FACTOR * (time.monotonic() - started), history
         return history
 
 
 def read(
     store: Store, site: str, partition: str, scope: str, since: float, until: float
-) -> History:
-    history, step = History(since, until), (until - since) / BINS
+) -> ChartData:
+    """Returns the chart data of a site or partition. `scope` is "jobs" or "glideins"."""
+    history, step = ChartData(since, until), (until - since) / BINS
     runs: list[dict[int, list[tuple[float, QueueMetrics]]]] = []  # each by bin
     due = 0.0  # a report after this time, or after one without numbers, begins a new run
     for body in store.bodies(site, since):
@@ -118,7 +127,7 @@ def _metrics(report: _Report, partition: str, scope: str) -> QueueMetrics | None
     return getattr(section, scope, None)
 
 
-def _note_events(history: History, report: _Report, partition: str) -> None:
+def _note_events(history: ChartData, report: _Report, partition: str) -> None:
     for start in report.starts:
         if partition in ("", start.partition):
             history.waits[bisect.bisect(WAIT_LIMITS, start.wait)] += start.count

@@ -7,71 +7,79 @@ from typing import NamedTuple
 
 from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.status import SiteStatus, Status
-from glideway.server.dashboard import charts
-from glideway.server.dashboard import problems as triage
-from glideway.server.dashboard.history import History
-from glideway.server.dashboard.site import LONGEST_TREND, TITLES, WithHistory, queue_of, scope_of
+from glideway.server.dashboard import charts, problems
+from glideway.server.dashboard.history import ChartData
+from glideway.server.dashboard.site import LONGEST_TREND, TITLES, ChartPage, queue_of, scope_of
 
 PER_PAGE = 50
 _TREND_REPORTS = 60
-_REST = 20  # a survey is reused for this many times as long as it took
-_WORTH_KEEPING = 0.05  # seconds that it took
+_REUSE_FACTOR = 20  # a summary is reused for this many times as long as it took to make
+_REUSE_ABOVE_SECONDS = 0.05  # one that took less is made anew for each viewer
 
 
-class _Survey(NamedTuple):
+class _Summary(NamedTuple):
+    """The status of all sites, before it is searched and split into pages."""
+
     status: Status
-    judged: list[tuple[SiteStatus, list[triage.Problem]]]
-    troubled: int
+    worst_first: list[tuple[SiteStatus, list[problems.Problem]]]
+    needing_attention: int
     totals: dict[str, int]
 
 
-class Overview(WithHistory):
+class OverviewPage(ChartPage):
+    """`/`: the totals, and a row for each site, with the worst problems first."""
+
     async def get(self) -> None:
-        survey, wanted = await self._survey(), self.get_query_argument("find", "")
+        summary, wanted = await self._summary(), self.get_query_argument("find", "")
         part = wanted.casefold()
-        found = [pair for pair in survey.judged if part in pair[0].site.casefold()]
+        found = [pair for pair in summary.worst_first if part in pair[0].site.casefold()]
         pages = max(1, math.ceil(len(found) / PER_PAGE))
         asked = self.get_query_argument("page", "1")[:9]
         page = min(pages, max(1, int(asked))) if asked.isdecimal() else 1
         shown = found[(page - 1) * PER_PAGE : page * PER_PAGE]
-        pasts = await self.histories([(site, _trend_span(site)) for site, _ in shown])
+        pasts = await self.chart_data([(site, _trend_span(site)) for site, _ in shown])
         rows = [
-            (site, problems, queue_of(site.total, scope_of(site)), _trends(past))
-            for (site, problems), past in zip(shown, pasts, strict=True)
+            (site, its_problems, queue_of(site.total, scope_of(site)), _trends(past))
+            for (site, its_problems), past in zip(shown, pasts, strict=True)
         ]
         await self.render(
             "overview.html",
-            status=survey.status,
-            troubled=survey.troubled,
-            server_problems=triage.of_server(survey.status),
-            totals=survey.totals,
+            status=summary.status,
+            needing_attention=summary.needing_attention,
+            server_problems=problems.of_server(summary.status),
+            totals=summary.totals,
             rows=rows,
             wanted=wanted,
             page=page,
             pages=pages,
         )
 
-    async def _survey(self) -> _Survey:
-        """With thousands of sites it holds up the event loop, so all viewers share one."""
-        survey: _Survey | None = self.settings.get("survey")
-        if survey:
-            return survey
+    async def _summary(self) -> _Summary:
+        """Returns the summary of all sites.
+
+        With thousands of sites, making it holds up the event loop, so viewers then share one.
+        """
+        summary: _Summary | None = self.settings.get("summary")
+        if summary:
+            return summary
         started = time.thread_time()
         status = await self.dashboard.status.status(self.caller, StatusQuery())
-        judged = triage.worst_first(status)
-        troubled = sum(triage.is_trouble(problems) for _, problems in judged)
-        survey = _Survey(status, judged, troubled, _totals(status.sites))
-        if (took := time.thread_time() - started) >= _WORTH_KEEPING:
-            self.settings["survey"] = survey
-            asyncio.get_running_loop().call_later(_REST * took, self.settings.pop, "survey")
-        return survey
+        worst_first = problems.worst_first(status)
+        needing_attention = sum(problems.is_trouble(found) for _, found in worst_first)
+        summary = _Summary(status, worst_first, needing_attention, _totals(status.sites))
+        if (took := time.thread_time() - started) >= _REUSE_ABOVE_SECONDS:
+            self.settings["summary"] = summary
+            asyncio.get_running_loop().call_later(
+                _REUSE_FACTOR * took, self.settings.pop, "summary"
+            )
+        return summary
 
 
 def _trend_span(site: SiteStatus) -> float:
     return min(_TREND_REPORTS * (site.interval or 60), LONGEST_TREND)
 
 
-def _trends(past: History) -> list[charts.Chart]:
+def _trends(past: ChartData) -> list[charts.Chart]:
     return [
         charts.draw(TITLES[name], past.series[name], past.since, past.until)
         for name in ("running", "idle")
@@ -79,7 +87,7 @@ def _trends(past: History) -> list[charts.Chart]:
 
 
 def _totals(sites: list[SiteStatus]) -> dict[str, int]:
-    """Of the sites that are online: old numbers are not added to new ones."""
+    """Returns the sums over the sites that are online. The others' numbers are out of date."""
     live = [site.total for site in sites if site.state == "online" and site.total]
     jobs = [each.jobs for each in live if each.jobs]
     glideins = [each.glideins for each in live if each.glideins]

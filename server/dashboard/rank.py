@@ -6,14 +6,16 @@ from typing import TypeVar
 from glideway.common.config.units import parse_duration, parse_size
 from glideway.common.messages.fields import MAX_TOOL
 from glideway.common.messages.ranking import Dataset, JobQuery, RankCall
-from glideway.server.dashboard.base import Page
+from glideway.server.dashboard.base import ReaderPage
 from glideway.server.statistics.rules import place_of
 
 T = TypeVar("T")
 _MOST_SHOWN = 50
 
 
-class Rank(Page):
+class RankPage(ReaderPage):
+    """`/rank`: ranks the job that the form describes, as a dry run."""
+
     async def get(self) -> None:
         self._errors: dict[str, str] = {}
         data = self._field("data", parse_size)
@@ -42,6 +44,7 @@ class Rank(Page):
         return place_of(name, self.dashboard.settings.destinations)[0]
 
     def _field(self, name: str, parse: Callable[[str], T]) -> T | None:
+        """Returns a field's value. If it is empty or invalid returns None, and notes any error."""
         try:
             return parse(text) if (text := self.get_query_argument(name, "")) else None
         except ValueError as error:

@@ -1,28 +1,28 @@
-"""Where the pages are."""
+"""The table of the pages' routes."""
 
 from pathlib import Path
 from typing import Any
 
 from tornado.web import StaticFileHandler
 
-from glideway.server.dashboard.base import Dashboard, SignIn
-from glideway.server.dashboard.jobs import Job
-from glideway.server.dashboard.overview import Overview
-from glideway.server.dashboard.rank import Rank
-from glideway.server.dashboard.site import Site
+from glideway.server.dashboard.base import Dashboard, SignInPage
+from glideway.server.dashboard.job import JobPage
+from glideway.server.dashboard.overview import OverviewPage
+from glideway.server.dashboard.rank import RankPage
+from glideway.server.dashboard.site import SitePage
 
 PAGES = {
-    "/": Overview,
-    "/site": Site,
-    "/job": Job,
-    "/rank": Rank,
-    "/sign-in": SignIn,
+    "/": OverviewPage,
+    "/site": SitePage,
+    "/job": JobPage,
+    "/rank": RankPage,
+    "/sign-in": SignInPage,
 }
 
 
 class _Static(StaticFileHandler):
     def set_extra_headers(self, path: str) -> None:
-        self.set_header("Cache-Control", "no-cache")  # asks again, so an upgrade shows at once
+        self.set_header("Cache-Control", "no-cache")  # so that an upgrade shows at once
 
 
 def page_routes(dashboard: Dashboard) -> list[Any]:

@@ -5,10 +5,9 @@ from itertools import pairwise
 from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.report import QueueMetrics, Section
 from glideway.common.messages.status import SiteStatus
-from glideway.server.dashboard import charts
-from glideway.server.dashboard import problems as triage
-from glideway.server.dashboard.base import Page, PageError
-from glideway.server.dashboard.history import BINS, WAIT_LIMITS, History
+from glideway.server.dashboard import charts, problems
+from glideway.server.dashboard.base import PageError, ReaderPage
+from glideway.server.dashboard.history import BINS, WAIT_LIMITS, ChartData
 from glideway.server.storage.store import Store
 
 SPANS = {"hour": 3600, "day": 86400, "month": 30 * 86400}
@@ -25,7 +24,7 @@ TITLES = {
 
 
 def scope_of(site: SiteStatus) -> str:
-    """A site that hides its queue still shows its glideins."""
+    """Returns which numbers to show: "jobs", or "glideins" if the site hides its queue."""
     return "glideins" if site.total and not site.total.jobs and site.total.glideins else "jobs"
 
 
@@ -33,14 +32,19 @@ def queue_of(section: Section | None, scope: str) -> QueueMetrics | None:
     return getattr(section, scope, None)
 
 
-class WithHistory(Page):
-    async def histories(
-        self, spans: list[tuple[SiteStatus, float]], partition: str = ""
-    ) -> list[History]:
-        """In one trip to the thread, since each trip waits its turn on a busy server."""
-        cache = self.dashboard.histories
+class ChartPage(ReaderPage):
+    """A page that draws charts from stored reports."""
 
-        def read(store: Store) -> list[History]:
+    async def chart_data(
+        self, spans: list[tuple[SiteStatus, float]], partition: str = ""
+    ) -> list[ChartData]:
+        """Returns the chart data of each site, for its span in seconds.
+
+        All are read in one call to the store's thread, since each call queues on a busy server.
+        """
+        cache = self.dashboard.chart_cache
+
+        def read(store: Store) -> list[ChartData]:
             return [cache.get(store, s.site, partition, scope_of(s), span) for s, span in spans]
 
         is_short = all(span <= LONGEST_TREND for _, span in spans)
@@ -50,7 +54,9 @@ class WithHistory(Page):
         return await thread.run(read)
 
 
-class Site(WithHistory):
+class SitePage(ChartPage):
+    """`/site`: the state, charts, glideins and watched jobs of one site or partition."""
+
     async def get(self) -> None:
         name = self.get_query_argument("name", "", strip=False)
         status = await self.dashboard.status.status(self.caller, StatusQuery(name))
@@ -62,8 +68,8 @@ class Site(WithHistory):
             raise PageError(404, f"This site has no partition {partition[:200]}.")
         span = self.get_query_argument("span", "hour")
         if span not in SPANS:
-            raise PageError(400, "The span is an hour, a day or a month.")
-        (past,) = await self.histories([(site, SPANS[span])], partition)
+            raise PageError(400, "The span must be hour, day or month.")
+        (past,) = await self.chart_data([(site, SPANS[span])], partition)
         watched = self.dashboard.watched_jobs
         jobs = await self.dashboard.page_store.run(lambda store: watched.recent(store, name, 20))
         labels = {name: charts.duration if "time" in name else charts.number for name in TITLES}
@@ -75,7 +81,7 @@ class Site(WithHistory):
             "site.html",
             now=status.time,
             site=site,
-            problems=triage.of_site(site, status.time),
+            problems=problems.of_site(site, status.time),
             scope=scope_of(site),
             partition=partition,
             section=site.partitions.get(partition) if partition else site.total,

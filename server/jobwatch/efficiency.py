@@ -8,11 +8,11 @@ from glideway.common.messages.jobwatch import Request, Sample
 
 
 class Efficiency(Struct):
-    """A share is of what was requested, where 1 is all of it. None is unknown."""
+    """What a job has used. A share of 1 is all that it requested, and None means unknown."""
 
     mean_cpus: float | None
     cpu_share: float | None
-    peak_memory_mb: float  # the nodes' peaks together
+    peak_memory_mb: float  # the sum of the nodes' peaks
     memory_share: float | None
     read_bytes: float | None
     written_bytes: float | None
@@ -27,7 +27,7 @@ class Consumption(Struct):
     first: float = 0
     last: float = 0
     ended: bool = False
-    charted: bool = False
+    charted: bool = False  # whether it has series in Graphite
     cpu_seconds: float = 0
     peak_memory_mb: float = 0
     read_bytes: float | None = None
@@ -47,13 +47,16 @@ class Consumption(Struct):
 
 
 def total(values: Iterable[float | None]) -> float | None:
-    """The sum of those that are known, if any is."""
+    """Returns the sum of the known values, or None if none is known."""
     known = [value for value in values if value is not None]
     return sum(known) if known else None
 
 
 def efficiency(nodes: Sequence[Consumption], requested: Request) -> Efficiency:
-    """Means are over the whole job, since a node that waits is held all the same."""
+    """Returns what a job has used on all of its nodes.
+
+    Means are over the whole job's time, since a node is held even while it does nothing.
+    """
     seconds = max(each.last for each in nodes) - min(each.first for each in nodes)
     cpus = _ratio(sum(each.cpu_seconds for each in nodes), seconds)
     gpus = _ratio(total(each.gpu_seconds for each in nodes), seconds)

@@ -1,4 +1,4 @@
-"""Keeps the samples of watched jobs, within bounds. What takes a Store runs in its thread."""
+"""Stores the samples of watched jobs, within limits."""
 
 import sqlite3
 import time
@@ -18,12 +18,14 @@ MAX_JOBS = 500  # of a site
 MAX_NODES = 128  # of a job
 MAX_KEPT_SAMPLES = 720  # of a job
 MAX_CHARTED_A_DAY = 100  # pairs of a job and a node that get series in Graphite, for each site
-SILENCE = 900  # a sampler that was killed cannot say that its job has ended
+SILENCE = 900  # seconds without a sample that end a job, since a killed sampler cannot say so
 
 _JOB = "site = ? AND cluster = ? AND id = ?"
 
 
 class WatchedJob(Struct):
+    """The summary of a watched job, as the pages show it."""
+
     site: str
     cluster: str
     id: str
@@ -36,17 +38,19 @@ class WatchedJob(Struct):
 
 
 class _Job(Struct):
-    shift: int  # from the site's clock to ours; fixed, so that the nodes' samples still meet
+    shift: int  # from the site's clock to the server's; fixed, so that the nodes' samples line up
     nodes: dict[str, Consumption] = {}
-    step: int = 1  # only samples at its multiples are kept
+    step: int = 1  # only samples whose time is a multiple of this are kept
 
 
 class WatchedJobs:
+    """Reads and writes watched jobs. Its methods must run in the thread of the given store."""
+
     def __init__(self, retention: float) -> None:
         self._retention = min(retention, RETENTION)
 
     def recent(self, store: Store, site: str, limit: int) -> list[WatchedJob]:
-        """Those with the latest samples come first."""
+        """Returns a site's watched jobs, those with the latest samples first."""
         with store.transaction() as database:
             rows = database.execute(
                 "SELECT cluster, id, state FROM watched_jobs WHERE site = ?"
@@ -58,13 +62,17 @@ class WatchedJobs:
     def load(
         self, store: Store, site: str, cluster: str, job_id: str
     ) -> tuple[WatchedJob, list[Sample]] | None:
-        """The samples are in order of time, and summed over the job's nodes."""
+        """Returns a job and its samples, which are in order of time and summed over its nodes."""
         with store.transaction() as database:
             found = _read(database, (site, cluster, job_id))
         return found and (_describe(site, cluster, job_id, found[0]), list(found[1].values()))
 
     def add(self, store: Store, site: str, report: Report, now: float) -> None:
-        """Leaves in the report what the sinks should get: new samples, on our clock."""
+        """Stores a report's samples.
+
+        It leaves in the report only what the sinks should get: the new samples of jobs that have
+        series in Graphite, on the server's clock.
+        """
         if not report.watched:
             return
         traces, report.watched, room = report.watched, [], MAX_SAMPLES
@@ -99,7 +107,7 @@ def _read(
 def _add_trace(
     database: sqlite3.Connection, site: str, trace: Trace, reported: float, now: float
 ) -> Trace | None:
-    """Returns the part of it that is new, if it has series in Graphite."""
+    """Stores one node's samples. Returns the new ones, if the node has series in Graphite."""
     key = (site, trace.cluster, trace.id)
     shift = round(reported - trace.collected)
     job, kept = _read(database, key) or (_Job(shift if abs(shift) >= CLOCK_TOLERANCE else 0), {})
@@ -107,7 +115,7 @@ def _add_trace(
     fresh = []
     for sample in trace.samples:
         at = sample.time + job.shift
-        if usage.last < at <= now + SILENCE:  # a repeat counts once
+        if usage.last < at <= now + SILENCE:  # skips a sample that was sent before
             fresh.append(replace(sample, time=at))
             usage.add(fresh[-1])
     if trace.node not in job.nodes:
@@ -125,6 +133,7 @@ def _add_trace(
 
 
 def _merge(kept: dict[int, Sample], fresh: Iterable[Sample]) -> list[Sample]:
+    """Adds one node's samples to the job's. Samples of the same time are summed."""
     for sample in fresh:
         if other := kept.get(sample.time):
             pairs = zip(astuple(sample)[2:], astuple(other)[2:], strict=True)
@@ -135,7 +144,7 @@ def _merge(kept: dict[int, Sample], fresh: Iterable[Sample]) -> list[Sample]:
 
 
 def _thin(job: _Job, samples: list[Sample]) -> list[Sample]:
-    """Keeps every second sample, then every fourth, and so on: the same ones for each node."""
+    """Drops every second sample until few enough are left. All nodes keep the same times."""
     while True:
         samples = [each for each in samples if (each.time - job.shift) % job.step == 0]
         if len(samples) <= MAX_KEPT_SAMPLES:
@@ -144,6 +153,7 @@ def _thin(job: _Job, samples: list[Sample]) -> list[Sample]:
 
 
 def _may_chart(database: sqlite3.Connection, site: str, now: float) -> bool:
+    """Counts a job's new node, and returns whether the site's daily limit allows it series."""
     database.execute(
         "INSERT INTO charted_jobs VALUES (?, ?, 1) ON CONFLICT (site) DO UPDATE"
         " SET count = CASE WHEN day = excluded.day THEN count + 1 ELSE 1 END, day = excluded.day",

@@ -58,7 +58,7 @@ class Sites(Mapping[str, SiteRecord]):
 
         # A valid report is about to be stored. A subscriber may take parts out of it.
         self.arriving: Event[[ReportCall]] = Event()
-        # A new report is on disk. Unless it came late, it is now the record's `latest`.
+        # A new report is on disk. Unless it came late, it is the record's `latest`.
         self.reported: Event[[SiteRecord, Report]] = Event()
         # An admin has removed the site of this name.
         self.forgotten: Event[[str]] = Event()

@@ -1,4 +1,4 @@
-"""What a report does to a site's record, and what state that leaves it in. Pure functions."""
+"""How a report changes a site's record, and which state a site is in. Pure functions."""
 
 from msgspec import inspect
 from msgspec.structs import replace
@@ -10,9 +10,10 @@ from glideway.common.messages.status import SiteState, SiteStatus
 from glideway.server.settings import ServerSettings
 from glideway.server.storage.store import SiteRecord
 
-STALE_AFTER, OFFLINE_AFTER = 3, 10  # intervals
+STALE_AFTER, OFFLINE_AFTER = 3, 10  # in report intervals
 _FAILURES_KEPT = 5
-_GRACE = 2  # seconds, for short intervals
+_GRACE = 2  # seconds that a report may be late, which matters for short intervals
+_ONCE_A_SITE = ("useful_share",)  # only the glideins of a site's total have these
 
 
 def _count_series(kind: inspect.Type) -> int:
@@ -27,14 +28,16 @@ def _count_series(kind: inspect.Type) -> int:
     return 0
 
 
-_ONCE_A_SITE = ("useful_share",)  # only the glideins of a site's total have these
 SERIES_PER_SECTION = _count_series(inspect.type_info(Section))
 
 
 def admit(
     before: SiteRecord | None, call: ReportCall, now: float, settings: ServerSettings
 ) -> tuple[SiteRecord, Report]:
-    """The site's new record, and the report as we store it: on our clock and within limits."""
+    """Returns the site's new record, and the report as it is to be stored.
+
+    The report's time is moved to the server's clock, and partitions over the limit are left out.
+    """
     report = call.report
     offset = max(call.clock_offset, report.time - now)  # no report is from the future
     if abs(offset) < CLOCK_TOLERANCE:
@@ -43,12 +46,11 @@ def admit(
 
     known = before.partitions_seen if before else {}
     seen = {name: at for name, at in known.items() if now - at < settings.retention}
-    room = (
-        settings.max_series_per_site - len(_ONCE_A_SITE)
-    ) // SERIES_PER_SECTION - 1  # less total
+    sections = (settings.max_series_per_site - len(_ONCE_A_SITE)) // SERIES_PER_SECTION
+    max_partitions = sections - 1  # the site's total takes one
     partitions = {}
     for name, section in report.partitions.items():
-        if name in seen or len(seen) < room:
+        if name in seen or len(seen) < max_partitions:
             seen[name], partitions[name] = now, section
     stored = replace(report, time=time, partitions=partitions)
     if report.error is not None:
@@ -59,7 +61,9 @@ def admit(
         direction = "ahead" if offset > 0 else "behind"
         notes.append(f"its clock is {format_duration(abs(offset))} {direction}; check its NTP")
     if left_out := len(report.partitions) - len(partitions):
-        notes.append(f"{left_out} partitions are left out (the server's `max_series_per_site`)")
+        notes.append(
+            f"{left_out} partitions are left out; raise the server's `max_series_per_site`"
+        )
     latest = before.latest if before and time < before.latest.time <= now else stored
     failures = ((before.failures if before else []) + report.failures)[-_FAILURES_KEPT:]
     record = SiteRecord(
@@ -69,7 +73,7 @@ def admit(
 
 
 def state_of(latest: Report, now: float) -> tuple[SiteState, str | None]:
-    """A site's state, and its cause."""
+    """Returns a site's state and, unless it is online, the cause."""
     age = now - latest.time
     if age <= (latest.lifetime or STALE_AFTER * latest.interval + latest.read_seconds + _GRACE):
         return "online" if latest.error is None else "unreadable", latest.error
@@ -78,6 +82,7 @@ def state_of(latest: Report, now: float) -> tuple[SiteState, str | None]:
 
 
 def status_of(record: SiteRecord, now: float, connected: bool) -> SiteStatus:
+    """Returns a site's entry in the reply to `status`."""
     report = record.latest
     state, cause = state_of(report, now)
     return SiteStatus(

@@ -15,7 +15,10 @@ _SQLITE_HEADER = b"SQLite format 3\0"
 
 
 def back_up(state_dir: Path, file: Path) -> str:
-    """`file` changes only once a checked copy is on disk. Says what the copy holds."""
+    """Writes the backup, and returns in words how many sites and tokens it holds.
+
+    An existing `file` is replaced only once the new copy is checked and on disk.
+    """
     source, file = Store.existing_file(state_dir), Path(os.path.realpath(file))
     try:
         _check_target(source, file)
@@ -40,7 +43,7 @@ def _check_target(source: Path, file: Path) -> None:
     if not file.parent.is_dir():
         raise ConfigError(f"cannot write {file}: there is no folder {file.parent}; create it")
     if file.name.startswith(source.name) and file.parent.samefile(source.parent):
-        raise ConfigError(f"{file} would take the place of the server's own files; name another")
+        raise ConfigError(f"{file} would overwrite the server's own files; name another file")
     if file.exists() and not (file.is_file() and _is_empty_or_database(file)):
         raise ConfigError(f"{file} exists and is not a backup; name another file")
 
@@ -51,7 +54,10 @@ def _is_empty_or_database(file: Path) -> bool:
 
 
 def _copy(source: Path, draft: Path) -> tuple[int, int]:
-    """Not through Store, which would migrate the database under an older release's server."""
+    """Copies and checks the database, and returns its numbers of sites and tokens.
+
+    It does not use Store, which would migrate the database while an older server is using it.
+    """
     check_not_empty(source)
     uri = source.absolute().as_uri() + "?mode=rw"
     with (
@@ -60,8 +66,8 @@ def _copy(source: Path, draft: Path) -> tuple[int, int]:
         closing(sqlite3.connect(draft)) as copy,
     ):
         try:
-            live.backup(copy)  # in one step, so it is of one moment, and no commit restarts it
-            copy.execute("PRAGMA journal_mode = DELETE")  # one file, also while it is read
+            live.backup(copy)  # in one step, so that it is consistent and no commit restarts it
+            copy.execute("PRAGMA journal_mode = DELETE")  # no WAL files beside the backup
             if (verdict := copy.execute("PRAGMA integrity_check(1)").fetchone()[0]) != "ok":
                 raise sqlite3.DatabaseError(verdict)
             counts = "SELECT (SELECT count(*) FROM sites), (SELECT count(*) FROM tokens)"

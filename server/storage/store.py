@@ -28,24 +28,29 @@ _decode_report = msgspec.json.Decoder(Report).decode
 
 
 class SiteRecord(msgspec.Struct):
-    """What we keep of a site however long it is silent."""
+    """A site's latest state, which is kept however long the site is silent."""
 
     name: str
-    latest: Report  # here and in the log, a report's `time` is by our clock
-    clock_offset: float = 0
-    partitions_seen: dict[str, float] = {}  # the names that have series, and when last used
+    latest: Report  # here and in the log, a report's `time` is by the server's clock
+    clock_offset: float = 0  # seconds by which the site's clock is ahead
+    partitions_seen: dict[str, float] = {}  # each partition that has series, and its last report
     notes: list[str] = []
     failures: list[Failure] = []  # the latest few
 
 
 class LoggedReport(msgspec.Struct):
+    """A stored report with its position in the log, as the sinks read it."""
+
     position: int  # rises by one with each report that is stored
     site: str
     report: Report
 
 
 class Store:
-    """One connection, for one thread at a time. Methods block, and raise StateError."""
+    """A connection to the database, for one thread at a time.
+
+    Its methods block, and raise StateError.
+    """
 
     FILE_NAME = "server.db"
 
@@ -56,7 +61,10 @@ class Store:
 
     @classmethod
     def existing_file(cls, state_dir: Path) -> Path:
-        """For commands that must not create a database in a mistyped folder."""
+        """Returns the database's path, or raises ConfigError if there is none.
+
+        It is for commands that must not create a database in a mistyped folder.
+        """
         if not os.access(file := state_dir / cls.FILE_NAME, os.F_OK):
             problem = f"no server's database is in {state_dir}"
             raise ConfigError(f"{problem}; check --state-dir and the user")
@@ -67,7 +75,7 @@ class Store:
 
     @contextmanager
     def transaction(self) -> Iterator[sqlite3.Connection]:
-        """One that is opened within another is part of it."""
+        """Opens a transaction. One that is opened inside another becomes part of that one."""
         outer, self._nested = self._nested, True
         try:
             with explained(self.file), nullcontext() if outer else self._database:
@@ -81,11 +89,11 @@ class Store:
             return [msgspec.json.decode(record, type=SiteRecord) for (record,) in rows]
 
     def append(self, entries: Sequence[tuple[SiteRecord, Report]], now: float) -> list[bool]:
-        """Commits reports, each with its site's new record. Says which were not known before."""
+        """Commits reports, each with its site's new record. Returns whether each was new."""
         keys = [(record.name, report.id) for record, report in entries]
         added, reports, records = [], [], {}
         with self.transaction() as database:
-            # Not INSERT OR IGNORE, which would use up a position.
+            # INSERT OR IGNORE would use up a position for each duplicate.
             known = set(_in_bulk(database, _KNOWN_REPORTS, keys))
             for key, (record, report) in zip(keys, entries, strict=True):
                 added.append(key not in known)
@@ -98,7 +106,7 @@ class Store:
         return added
 
     def forget(self, site: str) -> None:
-        """Its reports stay until they are pruned, since the sinks may yet need them."""
+        """Deletes a site. Its reports stay until pruned, since the sinks may still need them."""
         with self.transaction() as database:
             database.execute("DELETE FROM sites WHERE name = ?", (site,))
             database.execute("DELETE FROM predictors WHERE site = ?", (site,))
@@ -106,7 +114,7 @@ class Store:
             database.execute("DELETE FROM watched_jobs WHERE site = ?", (site,))
 
     def history(self, site: str, since: float, limit: int) -> list[msgspec.Raw]:
-        """Reports as JSON. A page ends early once it holds `_PAGE_BYTES`."""
+        """Returns a page of a site's reports as JSON. It ends early at `_PAGE_BYTES`."""
         page, size = [], 0
         with self.transaction() as database:
             rows = database.execute(
@@ -114,19 +122,22 @@ class Store:
                 (site, since, limit),
             )
             while size < _PAGE_BYTES and (row := rows.fetchone()):
-                page.append(msgspec.json.decode(row[0], type=msgspec.Raw))  # a garbled one fails
+                page.append(msgspec.json.decode(row[0], type=msgspec.Raw))  # checks the JSON
                 size += len(row[0])
             rows.close()
         return page
 
     def bodies(self, site: str, since: float) -> Iterator[bytes]:
-        """A site's reports as JSON, oldest first, however many."""
+        """Yields all of a site's reports after `since` as JSON, the oldest first."""
         with self.transaction() as database:
             query = "SELECT body FROM reports WHERE site = ? AND time > ? ORDER BY time"
             yield from (body for (body,) in database.execute(query, (site, since)))
 
     def prune(self, received_before: float, max_bytes: int) -> int:
-        """Drops some of the oldest reports if they are past a limit. Call until it returns 0."""
+        """Deletes a batch of the oldest reports if they are past a limit, and returns how many.
+
+        Call it again until it returns 0.
+        """
         with self.transaction() as database:
             (used_bytes,) = database.execute(
                 "SELECT (page_count - freelist_count) * page_size"
@@ -159,7 +170,7 @@ class Store:
             return int((found.fetchone() or [0])[0])
 
     def cursor(self, sink: str) -> int:
-        """The position up to which a sink has everything."""
+        """Returns the position of the last report that the sink has delivered, or 0."""
         with self.transaction() as database:
             row = database.execute("SELECT position FROM cursors WHERE sink = ?", (sink,))
             return int((row.fetchone() or [0])[0])
@@ -201,7 +212,7 @@ def _in_bulk(
 
 
 class StoreThread:
-    """Lets the event loop use a store without waiting for the disk."""
+    """A store with a thread of its own, so that the event loop never waits for the disk."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -216,6 +227,7 @@ class StoreThread:
             self.queued -= 1
 
     def close(self, last_work: Callable[[Store], None] = lambda _: None) -> None:
+        """Finishes the queued work, runs `last_work`, and closes the store."""
         self._thread.shutdown()
         last_work(self._store)
         self._store.close()

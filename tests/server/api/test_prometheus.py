@@ -25,9 +25,9 @@ def parse(body):
     return [sample for family in families for sample in family.samples]
 
 
-def samples_of(report, invited=(), now=NOW):
+def samples_of(report, expected=(), now=NOW):
     records = {"cedar": SiteRecord("cedar", report, failures=report.failures)}
-    return parse(prometheus.render(site_families(records, invited, now)))
+    return parse(prometheus.render(site_families(records, expected, now)))
 
 
 def by_name(samples, prefix):
@@ -100,7 +100,7 @@ def test_a_site_that_is_not_online_has_a_state_and_an_age_but_no_numbers(state, 
 
 def test_what_is_unknown_is_left_out():
     report = full_report([], time=NOW, total=Section(capacity=CAPACITY))
-    samples = samples_of(report, invited=["cedar", "new"])
+    samples = samples_of(report, expected=["cedar", "new"])
     assert by_name(samples, "glideway_site_free_cpus") == {"": 10}
     assert not by_name(samples, "glideway_site_jobs")
     new = [each for each in samples if each.labels["site"] == "new" and each.value]

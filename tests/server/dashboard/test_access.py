@@ -67,9 +67,9 @@ async def test_odd_addresses_get_an_answer(fetch, peer, path, code):
     assert (await fetch(path, **peer("r", "reader").headers)).code == code
 
 
-async def test_viewers_share_a_survey_that_was_slow_to_make(fetch, peer, monkeypatch):
-    monkeypatch.setattr(overview, "_WORTH_KEEPING", 0)
-    monkeypatch.setattr(overview, "_REST", 10**9)
+async def test_viewers_share_a_summary_that_was_slow_to_make(fetch, peer, monkeypatch):
+    monkeypatch.setattr(overview, "_REUSE_ABOVE_SECONDS", 0)
+    monkeypatch.setattr(overview, "_REUSE_FACTOR", 10**9)
     reader = peer("operator", "reader").headers
     assert (await fetch("", **reader)).code == 200
     await peer("cedar").ask(request("report", {"site": "cedar", "report": report()}))

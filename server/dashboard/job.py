@@ -5,17 +5,19 @@ from itertools import pairwise
 
 from glideway.common.messages.jobwatch import Sample
 from glideway.server.dashboard import charts
-from glideway.server.dashboard.base import Page, PageError
+from glideway.server.dashboard.base import PageError, ReaderPage
 from glideway.server.dashboard.charts import number, share, size
 from glideway.server.dashboard.history import Series
 from glideway.server.jobwatch.watched_jobs import WatchedJob
 
-_WASTEFUL = 0.5  # of what was requested
-_LONG_ENOUGH = 600  # seconds; before that a job may only be getting ready
+_WASTEFUL = 0.5  # a job that uses less than this share of its request gets advice
+_LONG_ENOUGH = 600  # seconds; a younger job may still be starting up, so it gets no advice
 _MB = 2**20
 
 
-class Job(Page):
+class JobPage(ReaderPage):
+    """`/job`: what a watched job has used, beside what it requested."""
+
     async def get(self) -> None:
         key = [self.get_query_argument(name, "", strip=False) for name in ("site", "cluster", "id")]
         watched = self.dashboard.watched_jobs
@@ -58,8 +60,8 @@ def _charts(job: WatchedJob, samples: Sequence[Sample]) -> Iterator[charts.Chart
         ("Memory", "memory_mb", 1, size, asked.memory_mb),
         ("GPUs", "gpus", 1, number, asked.gpus),
         ("GPU memory", "gpu_memory_mb", 1, size, 0),
-        ("Read a second", "read_rate", _MB, size, 0),
-        ("Written a second", "write_rate", _MB, size, 0),
+        ("Read per second", "read_rate", _MB, size, 0),
+        ("Written per second", "write_rate", _MB, size, 0),
     ]
     for title, field, unit, label, limit in plots:
         if series := _series(samples, field, unit):
@@ -67,7 +69,10 @@ def _charts(job: WatchedJob, samples: Sequence[Sample]) -> Iterator[charts.Chart
 
 
 def _series(samples: Sequence[Sample], field: str, unit: float) -> Series:
-    """Long jobs are thinned out, so a gap is measured against the usual distance."""
+    """Returns one field of the samples as a series, broken where samples are missing.
+
+    A long job's samples are thinned out, so a gap is judged by their median distance.
+    """
     distances = sorted(b.time - a.time for a, b in pairwise(samples))
     longest = 2.5 * distances[len(distances) // 2] if distances else 0
     runs: Series = []
