@@ -3,8 +3,6 @@
 The parent calls `ask`, and the child's `main` calls `serve`. Requests and answers are JSON.
 """
 
-import os
-import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -15,14 +13,6 @@ from glideway.common.errors import SchedulerError
 from glideway.common.runner import Runner
 
 T = TypeVar("T")
-
-# A variable `_CONDOR_X` overrides HTCondor's setting X. The child gets only those that find a
-# daemon or authenticate to it, since others could change or break its answer.
-_WITHHELD_VARIABLE = re.compile(
-    r"_CONDOR_(?!(TOOL[._])?(SEC_|AUTH_SSL_|KERBEROS_|SCITOKENS_|TRUST_DOMAIN|UID_DOMAIN|NETWORK_"
-    r"|ENABLE_IPV|CONDOR_HOST|COLLECTOR_HOST|SCHEDD_(HOST|NAME|(SUPER_)?ADDRESS_FILE)))",
-    re.IGNORECASE,
-)
 
 
 def module_command(module: str) -> tuple[str, ...]:
@@ -38,16 +28,17 @@ def ask(
     *,
     name: str,
     as_argument: bool = False,
+    unset: tuple[str, ...] = (),
 ) -> T:
     """Runs a child and returns its answer, or raises a SchedulerError that begins with `name`.
 
     The request goes to the child's input or, with `as_argument`, on its command line, where
-    `glideway doctor` shows it.
+    `glideway doctor` shows it. `unset` names the variables that the child must not inherit.
     """
     encoded = msgspec.json.encode(request).decode()
     output = runner.run(
         [*command, encoded] if as_argument else command,
-        unset=tuple(filter(_WITHHELD_VARIABLE.match, os.environ)),
+        unset=unset,
         name=name,
         stdin="" if as_argument else encoded,
     )

@@ -1,6 +1,7 @@
 """The HTCondor adapter. The bindings run in its child processes, query.py and change.py."""
 
 import os
+import re
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -27,6 +28,13 @@ from glideway.common.htcondor import child
 
 QUERY_COMMAND = child.module_command("glideway.client.schedulers.htcondor.query")
 CHANGE_COMMAND = child.module_command("glideway.client.schedulers.htcondor.change")
+# A variable `_CONDOR_X` overrides HTCondor's setting X. The child gets only those that find a
+# daemon or authenticate to it, since others could change or break its answer.
+_WITHHELD_VARIABLE = re.compile(
+    r"_CONDOR_(?!(TOOL[._])?(SEC_|AUTH_SSL_|KERBEROS_|SCITOKENS_|TRUST_DOMAIN|UID_DOMAIN|NETWORK_"
+    r"|ENABLE_IPV|CONDOR_HOST|COLLECTOR_HOST|SCHEDD_(HOST|NAME|(SUPER_)?ADDRESS_FILE)))",
+    re.IGNORECASE,
+)
 CONFIG_FILES = ("/etc/condor/condor_config", "/usr/local/etc/condor_config")
 
 T = TypeVar("T")
@@ -142,11 +150,19 @@ class HTCondor(Scheduler):
     ) -> T:
         request, name = self._request(topic, since, in_detail), f"HTCondor's {topic} query"
         return child.ask(
-            self.runner, QUERY_COMMAND, request, answer_type, name=name, as_argument=True
+            self.runner,
+            QUERY_COMMAND,
+            request,
+            answer_type,
+            name=name,
+            as_argument=True,
+            unset=_withheld(),
         )
 
     def _change(self, name: str, change: ChangeRequest) -> ChangeResult:
-        return child.ask(self.runner, CHANGE_COMMAND, change, ChangeResult, name=name)
+        return child.ask(
+            self.runner, CHANGE_COMMAND, change, ChangeResult, name=name, unset=_withheld()
+        )
 
 
 def with_ended(queue: JobList, history: JobList) -> list[Job]:
@@ -187,3 +203,7 @@ def _ended_earlier(sibling: Job, count: int) -> Job:
         own=sibling.own,
         label=sibling.label,
     )
+
+
+def _withheld() -> tuple[str, ...]:
+    return tuple(filter(_WITHHELD_VARIABLE.match, os.environ))

@@ -122,11 +122,11 @@ async def test_watching_outlasts_a_failed_collector_and_ends_its_children(daemon
     await asyncio.to_thread(eventually, lambda: is_gone(int(pid.read_text())))
 
 
-def test_only_overrides_that_lead_to_a_daemon_are_passed_on(daemons_of, source, monkeypatch):
+def test_the_operators_overrides_are_passed_on(daemons_of, source, monkeypatch):
     monkeypatch.setenv("_CONDOR_SEC_TOKEN_DIRECTORY", "kept")
-    monkeypatch.setenv("_condor_LOCAL_CONFIG_FILE", "withheld")
+    monkeypatch.setenv("_condor_LOCAL_CONFIG_FILE", "too")
     daemons_of(collector="echo $_CONDOR_SEC_TOKEN_DIRECTORY $_condor_LOCAL_CONFIG_FILE >&2; exit 1")
-    with pytest.raises(SchedulerError, match=r": kept$"):
+    with pytest.raises(SchedulerError, match=r": kept too$"):
         source.read()
 
 
