@@ -119,7 +119,7 @@ def _server_finding(settings: ClientSettings, url: str) -> Finding:
 async def _server(settings: ClientSettings, url: str) -> str:
     rpc = RpcClient(replace(settings, server=url))
     await rpc.connect()
-    summary = f"{url} answers by {rpc.link_name}" + (" as a standby" if rpc.standby else "")
+    summary = f"{url} answers by {rpc.transport_name}" + (" as a standby" if rpc.standby else "")
     rpc.close()
     if Endpoint.read(settings, url).exposes_token:
         raise Advice(f"{summary}, but the token travels unencrypted; use a wss:// URL")

@@ -58,7 +58,7 @@ class Client:
         )
         self.settings = GlideinSettings({KIND: kind}, collector="pool", idle_exit=IDLE_EXIT)
         self.shape = size_for(kind.sizing, JOB)
-        self.brakes = BackoffRules(self.ledger, self.settings, CYCLE)
+        self.backoff = BackoffRules(self.ledger, self.settings, CYCLE)
         self.submissions: dict[float, Entry] = {}  # by their time
 
     def observe(self) -> None:
@@ -86,11 +86,11 @@ class Client:
 
     def supply(self) -> Supply:
         self.caps = Caps(self.settings, self.ledger, [])
-        return describe_supply(self.ledger, self.settings, self.caps, self.brakes, CYCLE)
+        return describe_supply(self.ledger, self.settings, self.caps, self.backoff, CYCLE)
 
     def act(self, grants: list[Grant]) -> None:
         allocation = Allocation(ledger=self.ledger.id, serial=0, valid_for=CYCLE, grants=grants)
-        for decision in plan(self.ledger, self.settings, self.caps, self.brakes, allocation):
+        for decision in plan(self.ledger, self.settings, self.caps, self.backoff, allocation):
             if decision.cancel:
                 self._cancel(list(self.site.waiting)[-decision.cancel :])
             if decision.start:

@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from glideway.cli.backtest.replay import replay
 from glideway.cli.backtest.scores import baseline, compare
-from glideway.cli.backtest.swf import LoggedJob, Trace, read_trace
+from glideway.cli.backtest.swf import LoggedJob, WorkloadLog, read_trace
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.messages.job_events import Start
@@ -26,7 +26,7 @@ TRACES = Path(__file__).resolve().parents[2] / "shared" / "data" / "traces"
 SLICE = 3000
 
 
-def schedule(jobs: list[LoggedJob], cpus: int, *, backfill: bool) -> Trace:
+def schedule(jobs: list[LoggedJob], cpus: int, *, backfill: bool) -> WorkloadLog:
     """The waits under first come, first served, with or without EASY backfilling."""
     coming, done = jobs[::-1], []
     queue: list[LoggedJob] = []
@@ -56,18 +56,18 @@ def schedule(jobs: list[LoggedJob], cpus: int, *, backfill: bool) -> Trace:
                 reserved, spare = next(
                     (at, free + n - job.cpus) for at, n in room if free + n >= job.cpus
                 )
-    return Trace(sorted(done, key=lambda job: (job.submit, job.number)), cpus)
+    return WorkloadLog(sorted(done, key=lambda job: (job.submit, job.number)), cpus)
 
 
-def copies(trace: Trace) -> Iterator[tuple[str, Trace]]:
+def copies(trace: WorkloadLog) -> Iterator[tuple[str, WorkloadLog]]:
     jobs, cpus = trace.jobs, trace.cpus or max(job.cpus for job in trace.jobs)
     size = min(SLICE, len(jobs) // 2)
     for first in range(0, len(jobs) - size + 1, size):
-        yield f"jobs {first + 1} to {first + size}", Trace(jobs[first : first + size], cpus)
+        yield f"jobs {first + 1} to {first + size}", WorkloadLog(jobs[first : first + size], cpus)
     last = jobs[-2 * SLICE :]
-    yield "every third job", Trace(jobs[::3], cpus)
-    yield "no requested times", Trace([replace(job, walltime=0) for job in last], cpus)
-    yield "4 times as fast, 64 times as wide", Trace([*map(rescaled, last)], 64 * cpus)
+    yield "every third job", WorkloadLog(jobs[::3], cpus)
+    yield "no requested times", WorkloadLog([replace(job, walltime=0) for job in last], cpus)
+    yield "4 times as fast, 64 times as wide", WorkloadLog([*map(rescaled, last)], 64 * cpus)
     yield "simulated backfilling", schedule(last, cpus, backfill=True)
     yield "simulated strict order", schedule(last, cpus * 5 // 4, backfill=False)
 
@@ -79,7 +79,7 @@ def rescaled(job: LoggedJob) -> LoggedJob:
     )
 
 
-def busy_site() -> Trace:
+def busy_site() -> WorkloadLog:
     """Bursts of small jobs, some 20 a minute, that keep 1,000 CPUs nearly full."""
     chance, now = random.Random(1), 0.0
     jobs: list[LoggedJob] = []
@@ -92,7 +92,7 @@ def busy_site() -> Trace:
     return schedule(jobs, 1000, backfill=True)
 
 
-def print_score(name: str, trace: Trace) -> None:
+def print_score(name: str, trace: WorkloadLog) -> None:
     scores = compare(trace.jobs, list(replay(trace)), baseline(trace.jobs))
     if (ours := scores.glideway) and scores.ratio:
         print(f"{name:56} {ours.score:5.2f} {scores.ratio:5.2f} {ours.p95_coverage:8.1%}")

@@ -25,13 +25,13 @@ def best(work: Callable[[], object], number: int = 1) -> float:
 
 def measure(folder: Path, tools: list[str]) -> None:
     settings, store, seeded = ServerSettings(state_dir=folder), Store(folder), random.Random(1)
-    keeper = StatisticsStore(settings, store)
+    statistics_store = StatisticsStore(settings, store)
 
     def report(site: str, names: list[str]) -> None:
         jobs = [
             Finished(seeded.lognormvariate(4, 2), seeded.lognormvariate(6, 2), n) for n in names
         ]
-        with keeper.editing(store, time.time()) as edit:
+        with statistics_store.editing(store, time.time()) as edit:
             edit.add_report(site, Report(id="r", time=time.time(), finished=jobs))
 
     report("site0", tools)
@@ -46,7 +46,7 @@ def measure(folder: Path, tools: list[str]) -> None:
             )
     print(f"disk: {store.file.stat().st_size >> 20} MB")
     before = psutil.Process().memory_info().rss
-    keeper = StatisticsStore(settings, store)
+    statistics_store = StatisticsStore(settings, store)
     print(f"memory: {(psutil.Process().memory_info().rss - before) >> 20} MB")
     for count in (10, 2000):
         took = best(lambda names=tools[:count]: report("site0", names))
@@ -60,7 +60,7 @@ def measure(folder: Path, tools: list[str]) -> None:
     plain, tool = dict.fromkeys(tools), tools[0]
     bare = best(lambda: plain.get(tool), 100_000)
     for what, asked in (("a known tool", tool), ("a new version", f"{tool}.1")):
-        took = best(lambda asked=asked: keeper.statistics.summaries(asked), 100_000)
+        took = best(lambda asked=asked: statistics_store.statistics.summaries(asked), 100_000)
         print(f"summaries of {what}: {took * 1e6:.2f} µs, {took / bare:.1f} times dict.get")
 
 

@@ -46,9 +46,6 @@ class WorkloadLog(Struct):
     undated: int = 0  # jobs left out, as they have no time of submission
 
 
-Trace = WorkloadLog  # the name that scripts/bench_prediction.py imports
-
-
 def read_trace(path: Path) -> WorkloadLog:
     """Reads a log file, plain or gzip. Raises TraceError."""
     try:

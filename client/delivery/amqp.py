@@ -35,7 +35,7 @@ class BrokerClient(RpcClient):
     _queue: SiteQueue | None = None
 
     @property
-    def link_name(self) -> str | None:
+    def transport_name(self) -> str | None:
         return "AMQP" if self._queue else None
 
     async def connect(self) -> None:

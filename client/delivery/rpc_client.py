@@ -51,7 +51,7 @@ class RpcClient:
         self._server_epoch = time.time() - time.monotonic()
 
     @property
-    def link_name(self) -> str | None:
+    def transport_name(self) -> str | None:
         """The name of the transport in use, or None while not connected."""
         return self._transport.name if self._transport else None
 

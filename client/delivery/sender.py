@@ -47,14 +47,14 @@ class Sender:
                 self.failure.update(None)
                 self._backoff.reset()
                 await self._work.wait()
-            if not self.rpc_client.link_name:
+            if not self.rpc_client.transport_name:
                 await asyncio.sleep(self._backoff.pause())
 
     async def deliver(self) -> None:
         """Sends reports until the spool is empty. The server ignores one that it already has."""
         await self.rpc_client.connect()
-        if self.rpc_client.link_name != self._connected_by:
-            self._connected_by = self.rpc_client.link_name
+        if self.rpc_client.transport_name != self._connected_by:
+            self._connected_by = self.rpc_client.transport_name
             log.info("connected by %s", self._connected_by)
         while batch := await asyncio.to_thread(self._spool.oldest, _BATCH):
             delivered = 0

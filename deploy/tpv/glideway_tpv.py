@@ -206,8 +206,8 @@ def _tls(ca_file: str | None, _changed_at: int) -> ssl.SSLContext:
 
 def _read_reply(response: http.client.HTTPResponse) -> dict[str, Any]:
     if response.status != 200:
-        mend = "`token_file`" if response.status in (401, 403) else "`server`"
-        raise RankError(f"the server answered HTTP {response.status}; check {mend}")
+        setting = "`token_file`" if response.status in (401, 403) else "`server`"
+        raise RankError(f"the server answered HTTP {response.status}; check {setting}")
     with contextlib.suppress(ValueError):
         reply = json.loads(response.read(MAX_REPLY_BYTES))
         if isinstance(reply, dict) and ("result" in reply or "error" in reply):

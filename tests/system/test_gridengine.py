@@ -16,7 +16,7 @@ from glideway.common.errors import RejectedError
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.report import Amount, Resources
 from tests.client.schedulers.launches import launch, logs, queued
-from tests.support import eventually, write_command
+from tests.support import eventually, glideway_json, write_command
 from tests.system.htcondor import USER, as_user, pool, slots  # noqa: F401
 from tests.system.htcondor import condor as run
 from tests.system.loop import loop as loop
@@ -98,6 +98,20 @@ def engine(folder):
     habits = {"TZ": "Asia/Tokyo", "SGE_LONG_QNAMES": "-1", "SECRET": "leak"}
     with AsPilot("gridengine", PATH=f"{folder}/bin:{os.environ['PATH']}", **habits) as adapter:
         yield adapter
+
+
+@pytest.mark.parametrize(("name", "result"), [("smp", "ok"), ("absent", "failed")])
+def test_doctor_checks_the_parallel_environment(tmp_path, name, result):
+    (tmp_path / "site.toml").write_text(f"""
+        scheduler = "gridengine"
+        transport = "none"
+        gridengine.parallel_environment = "{name}"
+        glideins = {{ start_script = "start.sh", partitions.main.max_cpus = 4 }}
+    """)
+    findings = glideway_json("doctor", "--config", tmp_path / "site.toml", check=False)
+    [finding] = [each for each in findings if each["check"] == "scheduler settings"]
+    assert finding["result"] == result
+    assert f"parallel environment {name}" in finding["detail"]
 
 
 def test_counts_equal_those_of_qstat(engine):

@@ -178,19 +178,19 @@ def test_a_message_stays_with_the_broker_until_it_is_stored(galaxy):
 
 def test_a_report_that_the_broker_does_not_have_is_an_error(galaxy, tmp_path):
     app = write_app(tmp_path / "app.yml", galaxy.broker.url("de01"))
-    uplink = BrokerClient(ClientSettings(pulsar_config=app, network_timeout=3))
+    client = BrokerClient(ClientSettings(pulsar_config=app, network_timeout=3))
 
     async def send_through_faults():
-        await uplink.connect()
+        await client.connect()
         galaxy.broker.delete_queue("de01")
         with pytest.raises(LinkError, match="NO_ROUTE"):
-            await uplink.send(report())
-        await uplink.send(report())
+            await client.send(report())
+        await client.send(report())
         assert galaxy.broker.waiting("de01") == 1
         galaxy.broker.process.send_signal(signal.SIGSTOP)
         try:
             with pytest.raises(LinkError, match="no answer in 3 s"):
-                await uplink.send(report())
+                await client.send(report())
         finally:
             galaxy.broker.process.send_signal(signal.SIGCONT)
 

@@ -147,6 +147,12 @@ class GridEngine(CommandScheduler):
 
     def doctor_check(self) -> str:
         """Checks that the cluster has what [gridengine] names, as far as the site needs it."""
+        try:
+            return self._check_names()
+        except SchedulerError as error:  # a site can do without qconf
+            raise Advice(f"the names in [gridengine] could not be checked: {error}") from None
+
+    def _check_names(self) -> str:
         options, glideins = self.options, self.settings.glideins
         kinds = glideins.partitions.values() if glideins else ()
         sizes = [kind.sizing.largest for kind in kinds if kind.size_directives is None]

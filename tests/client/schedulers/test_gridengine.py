@@ -329,3 +329,11 @@ def test_doctor_checks_the_names_that_the_site_needs(
     finding = doctor_finding(system, tmp_path, kind, **options)
     assert finding.result == result
     assert words in finding.detail
+
+
+def test_doctor_only_warns_if_qconf_is_refused(system, tmp_path):
+    def refuse(command, env, stdin):
+        raise CommandError("qconf", "failed", 1, "denied")
+
+    system.answer = refuse
+    assert doctor_finding(system, tmp_path, Kind()).result == "warning"
