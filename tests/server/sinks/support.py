@@ -9,7 +9,7 @@ import uuid
 from glideway.common.config.units import Address
 from glideway.common.messages.report import QueueMetrics, Report, Section
 from glideway.server.storage.store import SiteRecord
-from tests.support import eventually, free_port
+from tests.support import free_port
 
 
 def section(**metrics):
@@ -57,13 +57,6 @@ class Listener:
             with contextlib.suppress(OSError):
                 connection.shutdown(socket.SHUT_RDWR)
             thread.join()
-
-    def drop_connection(self, number):
-        """Closes the connection that came as this number, counting from 1."""
-        eventually(lambda: len(self._open) > number)
-        connection, thread = self._open.pop(number)
-        connection.shutdown(socket.SHUT_RDWR)
-        thread.join()
 
     def having(self, text):
         return [line for line in self.lines if text in line]

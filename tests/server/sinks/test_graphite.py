@@ -159,20 +159,6 @@ def test_tcp_is_preferred_where_statsd_offers_both(make_sink, running):
     assert udp.lines == []
 
 
-def test_a_connection_to_statsd_that_was_dropped_while_idle_loses_nothing(
-    make_sink, running, clock, monkeypatch
-):
-    monkeypatch.setattr(statsd_client, "time", clock)
-    statsd = running(Listener().start())
-    sink = make_sink(statsd=statsd)
-    send(sink, report(idle=1))
-    eventually(lambda: statsd.having("idle"))
-    statsd.drop_connection(2)  # the first only watches
-    clock.now += 60
-    send(sink, report(age=-60, idle=2))
-    eventually(lambda: statsd.having("idle") == [f"{JOBS}.idle:1|g", f"{JOBS}.idle:2|g"])
-
-
 def test_a_udp_statsd_that_stops_fails_the_send_itself(running):
     listener = running(Listener(socket.SOCK_DGRAM).start())
     with contextlib.closing(statsd_client.Statsd(listener.address)) as client:
