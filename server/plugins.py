@@ -1,29 +1,8 @@
 """The table of sinks: the name of each, and the class behind it."""
 
-import dataclasses
-from typing import Any
-
 from glideway.common.config.plugins import Plugins
-from glideway.common.errors import ConfigError
 
-
-class _Sinks(Plugins):
-    """Turns every fault in loading another package's sink into an error that names the sink."""
-
-    def load(self, name: str) -> Any:
-        fix = f"fix or reinstall its package, or remove [{name}] from the settings"
-        try:
-            sink = super().load(name)
-        except ConfigError:
-            raise
-        except Exception as error:  # importing a module can raise anything
-            raise ConfigError(f"cannot load the sink {name} ({error!r}); {fix}") from None
-        if sink.settings_class is not None and not dataclasses.is_dataclass(sink.settings_class):
-            raise ConfigError(f"the `settings_class` of the sink {name} is not a dataclass; {fix}")
-        return sink
-
-
-SINKS = _Sinks(
+SINKS = Plugins(
     "sink",
     base="glideway.server.sinks.base:Sink",
     group="glideway.sinks",

@@ -106,7 +106,8 @@ def _hints(kind: type) -> tuple[dict[str, Any], Plugins | None]:
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Returns a hint for a misspelt word: the closest choice, or else all of them."""
-    names = sorted(choices)
+    if not (names := sorted(choices)):
+        return "remove it"
     close = difflib.get_close_matches(word.lower(), names, n=1, cutoff=0.5)
     return f"did you mean `{close[0]}`?" if close else f"choose from {', '.join(names)}"
 

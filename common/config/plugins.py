@@ -1,5 +1,6 @@
 """Finds a scheduler or a sink by its name, whether it is built in or from another package."""
 
+import dataclasses
 import pkgutil
 from collections.abc import Iterator, Mapping
 from functools import cached_property
@@ -27,16 +28,20 @@ class Plugins:
 
     def load(self, name: str) -> Any:
         """Returns the class, which is a subclass of `base`."""
+        fix = "fix or reinstall its package, or remove it from the settings"
         try:
             found = pkgutil.resolve_name(self.built_in.get(name) or self._installed[name])
-        except (ImportError, AttributeError) as error:
-            problem = f"cannot load the {self.noun} {name} ({error})"
-            raise ConfigError(f"{problem}; reinstall it") from None
+        except Exception as error:  # importing another package's module can raise anything
+            raise ConfigError(f"cannot load the {self.noun} {name} ({error!r}); {fix}") from None
         base = pkgutil.resolve_name(self._base)
         if not (isinstance(found, type) and issubclass(found, base)):
             raise ConfigError(
                 f"the entry point of the {self.noun} {name} names no subclass of {base.__name__}"
             )
+        table = getattr(found, "settings_class", None)
+        if table is not None and not dataclasses.is_dataclass(table):
+            problem = f"the `settings_class` of the {self.noun} {name} is not a dataclass"
+            raise ConfigError(f"{problem}; {fix}")
         return found
 
     @cached_property
