@@ -6,7 +6,7 @@ from collections import Counter
 
 from msgspec import Struct
 
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.snapshot import Snapshot, State
 from glideway.common import VERSION
 from glideway.common.runner import Exchange

@@ -12,7 +12,7 @@ from glideway.client.delivery.spool import Spool
 from glideway.client.delivery.transports import Endpoint
 from glideway.client.glideins.cycle import GlideinCycle
 from glideway.client.jobwatch.collector import Collector
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import BusyError, GlidewayError, LinkError, SchedulerError, StateError
 from glideway.common.eventloop import until_signalled

@@ -18,7 +18,7 @@ from glideway.client.glideins.worker import pool_token
 from glideway.client.jobwatch import drop
 from glideway.client.monitoring.job_events import OVERLAP
 from glideway.client.monitoring.metrics import summarize
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.demand_file import read_needs
 from glideway.common.amqp import check_queue

@@ -8,7 +8,7 @@ import pytest
 import trustme
 
 from glideway.client import schedulers
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.retry import Backoff
 from tests.relay import Relay

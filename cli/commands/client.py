@@ -7,7 +7,7 @@ import click
 from glideway.cli import options, output
 from glideway.client import daemon
 from glideway.client.glideins.cycle import dry_run_cycle
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.wording import describe_decision
 from glideway.common.config.loader import load

@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from glideway.cli import options
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 from glideway.common.config.machine_reports import MachineReportSettings

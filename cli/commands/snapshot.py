@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from glideway.cli import options, output
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 

@@ -6,7 +6,7 @@ import click
 
 from glideway.cli import options
 from glideway.client.glideins.stop import remove_all, set_stopped
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 from glideway.common.errors import SchedulerError

@@ -1,1 +1,1 @@
-"""Reads the queue, and computes the numbers of a report."""
+"""Computes the numbers of a report from a snapshot of the queue. Only pure functions."""

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import asdict
 
 from glideway.client.bug_report import bug_report
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.runner import Exchange
 from tests.client.schedulers.standins import Cluster, Machine, stand_in

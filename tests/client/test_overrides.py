@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.schedulers.command import run_each
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import ConfigError

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.monitoring.machine_report import measure
-from glideway.client.monitoring.reader import Reader
+from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import SchedulerError
