@@ -274,6 +274,8 @@ def record_kubernetes() -> None:
         cluster.add_node("n1")
         cluster.add_node("n2", cpu="4", memory="8Gi", **{gpu: "4"})
         cluster.add_node("cordoned", cpu="2", memory="4Gi", spec={"unschedulable": True})
+        taints = [{"key": "team", "value": "physics", "effect": "NoSchedule"}]
+        cluster.add_node("tainted", labels={"pool": "batch"}, spec={"taints": taints})
         small = container(cpu="1", memory="512Mi")
         sidecar = container("sidecar", cpu="1", memory="1Gi") | {"restartPolicy": "Always"}
         cluster.create(

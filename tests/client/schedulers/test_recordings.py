@@ -206,7 +206,7 @@ def test_the_queue_is_read_whole_and_adds_up(name):
         ("htcondor", None, (12, 24576, 4), (4, 16128, 1)),
         ("htcondor", "main", (8, 16384, 0), (1, 11008, 0)),
         ("htcondor", "gpu", (4, 8192, 4), (3, 5120, 1)),
-        ("kubernetes", None, (14, 28672, 4), (6, 17176, 1)),
+        ("kubernetes", None, (22, 45056, 4), (6, 17176, 1)),
         ("lsf", None, (32, 131072, 4), (15, 81768, 1)),
         ("lsf", "normal", (24, 98304, 0), (9, 61288, 0)),
         ("lsf", "gpu", (8, 32768, 4), (6, 20480, 1)),
@@ -274,6 +274,20 @@ def test_finished_jobs_have_their_tool_and_run_time(name):
 def test_idle_times(name, shortest, longest):
     jobs = sections(name)[0].jobs
     assert (jobs.min_idle_time, jobs.max_idle_time) == (shortest, longest)
+
+
+@pytest.mark.parametrize(
+    ("table", "usable"),
+    [
+        ('tolerations = ["team"]', {"n1", "n2", "tainted"}),
+        ('tolerations = ["other", "team=physics:NoSchedule"]', {"n1", "n2", "tainted"}),
+        ('tolerations = ["team=biology", "team:NoExecute"]', {"n1", "n2"}),
+        ('tolerations = ["team"]\nnode_selector = { pool = "batch" }', {"tainted"}),
+    ],
+)
+def test_tolerations_and_selectors_choose_the_kubernetes_nodes(tmp_path, table, usable):
+    (file := tmp_path / "site.toml").write_text(f'scheduler = "kubernetes"\n[kubernetes]\n{table}')
+    assert {node.name for node in replay("kubernetes", file).nodes if node.usable} == usable
 
 
 def test_pbs_history_agrees_with_the_accounting_log():
