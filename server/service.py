@@ -92,9 +92,9 @@ class Service:
             self.store, self.sites, self.connections, self._sink_status, self.coordinator, self.pool
         )
         self.methods = method_table(
-            SiteMethods(self.sites, self.standby),
+            SiteMethods(self.sites, self.auth, self.standby),
             self._status,
-            GlideinMethods(settings, self.coordinator, self.store, self.sites),
+            GlideinMethods(settings, self.coordinator, self.store, self.sites, self.auth),
             RankMethods(self.router),
             StatisticsMethods(settings, self.statistics_store, self.store, self.sites),
             PyglideinMethods(settings, self.sites, self.coordinator),

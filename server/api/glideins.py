@@ -9,6 +9,7 @@ from glideway.common.messages.glideins import Allocation, AllocationCall, Downti
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.api.sites import require_known
+from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.registry import Sites
@@ -23,6 +24,7 @@ class GlideinMethods:
     coordinator: Coordinator
     store: StoreThread
     sites: Sites
+    auth: Authenticator
 
     async def allocation(self, caller: Caller, call: AllocationCall) -> Allocation:
         caller.require_site(call.site)
@@ -38,7 +40,7 @@ class GlideinMethods:
 
     async def drain(self, caller: Caller, call: DrainCall) -> list[Downtime]:
         caller.require_admin()
-        require_known(self.sites, call.site)
+        require_known(self.sites, self.auth, call.site)
         now, plan = time.time(), Downtime(call.start, call.end, call.reason)
         if plan.end is not None and plan.end <= max(now, plan.start):
             problem = "the end must be after the start, and in the future"
@@ -52,7 +54,7 @@ class GlideinMethods:
 
     async def undrain(self, caller: Caller, call: SiteCall) -> list[Downtime]:
         caller.require_admin()
-        require_known(self.sites, call.site)
+        require_known(self.sites, self.auth, call.site)
         return await self._plan(call.site, [])
 
     async def _plan(self, site: str, plans: list[Downtime]) -> list[Downtime]:

@@ -77,6 +77,9 @@ class GuardedPost(GuardedHandler):
 
     body: bytearray | None = None  # None until the caller is let in
 
+    def set_default_headers(self) -> None:
+        self.clear_header("Server")  # a caller has no use for Tornado's version
+
     async def prepare(self) -> None:
         await super().prepare()
         length = self.request.headers.get("Content-Length", "")

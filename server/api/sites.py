@@ -15,6 +15,7 @@ from glideway.common.messages.calls import (
     SiteCall,
     Welcome,
 )
+from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
 from glideway.server.sites.registry import Sites
 from glideway.server.standby import Standby
@@ -25,6 +26,7 @@ class SiteMethods:
     """The handlers of `hello`, `report` and `forget`."""
 
     sites: Sites
+    auth: Authenticator
     standby: Standby
 
     async def hello(self, caller: Caller, hello: Hello) -> Welcome:
@@ -38,12 +40,12 @@ class SiteMethods:
 
     async def forget(self, caller: Caller, call: SiteCall) -> None:
         caller.require_admin()
-        require_known(self.sites, call.site)
+        require_known(self.sites, self.auth, call.site)
         await self.sites.forget(call.site)
 
 
-def require_known(sites: Sites, name: str) -> None:
-    """Refuses a name that no site has, so that an admin's typing error does not pass unseen."""
-    if name not in (known := sites.known()):
+def require_known(sites: Sites, auth: Authenticator, name: str) -> None:
+    """Refuses a site that has neither a token nor a report, so that a typing error is noticed."""
+    if name not in (known := auth.site_names() | sites.keys()):
         hint = suggest(name, known) if 0 < len(known) < 100 else "see `glideway status`"
         raise RpcError(ErrorCode.INVALID_PARAMS, f"no site is named {name!r}; {hint}")

@@ -118,6 +118,33 @@ async def test_an_early_refusal_says_that_the_connection_ends(peer, http_port):
     assert b"\r\nConnection: close\r\n" in reply
 
 
+async def test_the_reply_to_a_post_names_no_server_software(peer):
+    for caller, status in (peer("cedar"), 200), (peer(), 401):
+        response = await caller.post(report_call())
+        assert (response.code, response.headers.get("Server")) == (status, None)
+
+
+async def test_a_report_is_stored_though_its_sender_hangs_up(peer, service, http_port):
+    stored = asyncio.Event()
+    service.sites.reported.subscribe(lambda *_: stored.set())
+    body, token = json.dumps(report_call()), peer("cedar").secret
+    head = f"POST /jsonrpc HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {token}\r\n"
+    stream = await TCPClient().connect("127.0.0.1", http_port)
+    await stream.write(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
+    stream.close()
+    await stored.wait()
+    assert list(service.sites) == ["cedar"]
+
+
+@pytest.mark.parametrize("method", ["drain", "undrain", "forget"])
+async def test_a_site_with_only_a_queue_is_managed_once_it_has_reported(peer, service, method):
+    service.pulsar.sites.add("cedar")
+    admin, call = peer("operator", "admin"), request(method, {"site": "cedar"})
+    assert "no site is named 'cedar'" in (await admin.ask(call))["error"]["data"]
+    await service.sites.accept(ReportCall("cedar", report()))
+    assert "result" in await admin.ask(call)
+
+
 async def test_a_body_that_never_ends_is_cut_off(peer, http_port, monkeypatch):
     monkeypatch.setattr(http, "BODY_SECONDS", 0.1)
     token = peer("cedar").secret
