@@ -60,7 +60,7 @@ def understood(snapshot: Snapshot) -> list[str]:
 
 
 def bug_report(reader: Reader, snapshot: Snapshot | None) -> str:
-    """Returns the commands that ran and their output, with every possible name replaced.
+    """Returns the commands that ran and their output, with words that may be names replaced.
 
     Numbers, punctuation and the words of the adapter's `vocabulary` stay. Any other word may be a
     name, and becomes `name1`, `name2` and so on, the same each time.

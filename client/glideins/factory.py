@@ -80,7 +80,7 @@ class Factory:
         twice.
         """
         if (allocation.ledger, allocation.serial) != (self.ledger.id, self.ledger.serial):
-            pause = "the server's allocation answers an earlier request, and is ignored"
+            pause = "the allocation answers an earlier request, and is ignored"
             allocation = replace(allocation, grants=[], claimed=[], pause=pause)
         if self._blocker:
             grants = [replace(grant, start=0, demand_age=0) for grant in allocation.grants]
@@ -187,7 +187,7 @@ class Factory:
         if self._scheduler.runner.stopping:
             return "the client is stopping"
         return (
-            "the server's allocation expired before all glideins were submitted"
+            "the allocation expired before all glideins were submitted"
             if time.monotonic() > deadline
             else None
         )

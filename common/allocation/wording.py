@@ -66,7 +66,7 @@ def _reason(decision: Decision) -> str:
         return "because the pool needs fewer from this site"
     if decision.start:
         return "because the pool needs that many from this site"
-    return "because the pool needs no more from this site"
+    return "because no idle job that fits this kind and the site's caps is left for this site"
 
 
 def describe_failure(failure: Failure) -> str:

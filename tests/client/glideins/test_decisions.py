@@ -6,12 +6,14 @@ from glideway.common.allocation.wording import describe_decision
 from glideway.common.messages.glideins import Decision, Shape
 from tests.client.glideins.world import World
 
+NONE_LEFT = "no idle job that fits this kind and the site's caps is left for this site"
+
 
 @pytest.mark.parametrize(
     ("limit", "fields", "sentence"),
     [
         ("demand", {"granted": 1, "start": 1}, "starting 1 glidein, because the pool needs that"),
-        ("demand", {}, "starting no glideins, because the pool needs no more from this site"),
+        ("demand", {}, f"starting no glideins, because {NONE_LEFT}"),
         ("demand", {"cancel": 3}, "cancelling 3 waiting glideins, because the pool needs fewer"),
         ("max_idle", {"granted": 9, "start": 2}, "starting 2 of 9 granted glideins, because max_"),
         ("max_total", {"cancel": 1}, "cancelling 1 waiting glidein, because max_total is exceeded"),
