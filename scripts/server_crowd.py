@@ -17,8 +17,8 @@ from tornado.websocket import WebSocketError
 
 from glideway.client.settings import ClientSettings
 from glideway.common.retry import Backoff
+from glideway.server.prediction.by_site import share_of
 from glideway.server.prediction.predictor import Predictor
-from glideway.server.ranking.predictors import share_of
 from glideway.server.storage.store import Store
 
 INTERVAL = 60

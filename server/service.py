@@ -14,19 +14,19 @@ from glideway.common.retry import ErrorLatch
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.api.connections import Connections
-from glideway.server.api.glideins import GlideinMethods
-from glideway.server.api.methods import method_table
-from glideway.server.api.pyglidein import PyglideinMethods, waiting_glideins
-from glideway.server.api.ranking import RankMethods
+from glideway.server.api.methods.glideins import GlideinMethods
+from glideway.server.api.methods.pyglidein import PyglideinMethods, waiting_glideins
+from glideway.server.api.methods.ranking import RankMethods
+from glideway.server.api.methods.sites import SiteMethods
+from glideway.server.api.methods.statistics import StatisticsMethods
+from glideway.server.api.methods.status import StatusMethods
+from glideway.server.api.methods.table import method_table
 from glideway.server.api.routes import api_routes
-from glideway.server.api.sites import SiteMethods
-from glideway.server.api.statistics import StatisticsMethods
-from glideway.server.api.status import StatusMethods
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.dashboard.base import Dashboard
 from glideway.server.dashboard.routes import page_routes
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
-from glideway.server.ranking.predictors import Predictors
+from glideway.server.prediction.by_site import Predictors
 from glideway.server.ranking.router import Router
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders

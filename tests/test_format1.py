@@ -21,7 +21,7 @@ from glideway.common.storage.lock import FolderLock
 from glideway.server.allocation import downtimes
 from glideway.server.auth import tokens
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
-from glideway.server.ranking.predictors import Predictors
+from glideway.server.prediction.by_site import Predictors
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.store import StatisticsStore
 from glideway.server.statistics.tables import Tables

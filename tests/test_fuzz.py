@@ -27,7 +27,7 @@ from glideway.common.messages import calls, statistics
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode, ReportCall
 from glideway.common.messages.glideins import AllocationCall
 from glideway.common.messages.ranking import RankCall
-from glideway.server.api import pyglidein
+from glideway.server.api.methods import pyglidein
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
 from glideway.server.sources.pulsar.galaxy import read_job_conf

@@ -16,7 +16,7 @@ from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.report import Section
 from glideway.common.messages.status import SiteState, Status
 from glideway.server.api.http import GuardedHandler
-from glideway.server.api.status import StatusMethods
+from glideway.server.api.methods.status import StatusMethods
 from glideway.server.sites.state import state_of
 from glideway.server.storage.store import SiteRecord, Store
 

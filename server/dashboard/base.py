@@ -10,7 +10,7 @@ from tornado.web import Finish, HTTPError, RequestHandler
 
 from glideway.common.allocation import wording
 from glideway.common.errors import RpcError, StateError
-from glideway.server.api.status import StatusMethods
+from glideway.server.api.methods.status import StatusMethods
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
 from glideway.server.dashboard import charts

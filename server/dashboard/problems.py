@@ -55,6 +55,6 @@ def worst_first(status: Status) -> list[tuple[SiteStatus, list[Problem]]]:
     return sorted(judged, key=lambda pair: _SEVERITIES.index(pair[1][0].level) if pair[1] else 3)
 
 
-def is_trouble(problems: list[Problem]) -> bool:
+def needs_attention(problems: list[Problem]) -> bool:
     """Whether a site with these problems needs attention. Notes alone do not count."""
     return bool(problems) and problems[0].level != "note"

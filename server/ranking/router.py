@@ -11,10 +11,10 @@ from glideway.common.messages.glideins import Downtime
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.ranking import Excluded, JobQuery, RankCall, Ranking
 from glideway.common.messages.statistics import Summary
+from glideway.server.prediction.by_site import Place, Predictors
 from glideway.server.ranking import candidates, transfer
 from glideway.server.ranking.candidates import JobRequest
 from glideway.server.ranking.ordering import UNKNOWN_RUN, Load, Option, order
-from glideway.server.ranking.predictors import Place, Predictors
 from glideway.server.settings import Destination, Location, ServerSettings
 from glideway.server.sites.registry import Sites
 from glideway.server.sites.state import state_of

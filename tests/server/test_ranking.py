@@ -12,7 +12,7 @@ from glideway.client.monitoring.metrics import summarize
 from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.job_events import Finished, Start
 from glideway.common.messages.report import Report
-from glideway.server.ranking import predictors
+from glideway.server.prediction import by_site
 from glideway.server.ranking.ordering import Load, Option, order
 from glideway.server.settings import Destination, Location
 from tests.builders import NOW, job, node, report, request, snapshot
@@ -59,7 +59,7 @@ def rank(peer):
 @online
 @configured()
 async def test_predictors_share_one_budget_of_memory(service, monkeypatch):
-    monkeypatch.setattr(predictors, "SHARED", predictors.SHARED._replace(history_bytes=40_000))
+    monkeypatch.setattr(by_site, "SHARED", by_site.SHARED._replace(history_bytes=40_000))
     service.predictors.observe("quiet", site_report())
     for minute in range(100):
         busy = site_report(free=0, idle=5, time=NOW + 60 * minute)

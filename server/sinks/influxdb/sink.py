@@ -21,7 +21,7 @@ from glideway.server.settings import Destination, ServerSettings
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.http import HttpTarget, basic_auth, excerpt
 from glideway.server.sinks.influxdb import line_protocol, site_lines
-from glideway.server.sites import state as sites
+from glideway.server.sites.state import state_of as site_state
 from glideway.server.statistics.paging import read_page
 from glideway.server.statistics.rules import destinations_of, place_of
 from glideway.server.statistics.tables import Key, Tables
@@ -223,7 +223,7 @@ def current_states(
     expected = {token.name for token in tokens.by_digest(store).values() if token.role == "site"}
     expected |= {each.site for each in destinations.values() if each.site}  # Pulsar sites: no token
     found: dict[str, SiteState] = dict.fromkeys(expected, "offline")
-    found |= {site: sites.state_of(report, now)[0] for site, report in reports.items()}
+    found |= {site: site_state(report, now)[0] for site, report in reports.items()}
     for site, state in found.items():
         age = round(max(0, now - reports[site].time), 1) if site in reports else None
         yield ("site", site), state, list(site_lines.state_lines(site, state, age, now))

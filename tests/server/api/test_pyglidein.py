@@ -14,7 +14,7 @@ from glideway.common.errors import ConfigError
 from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.glideins import Demand, Need, Shape
 from glideway.common.messages.report import Report
-from glideway.server.api import pyglidein
+from glideway.server.api.methods import pyglidein
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.graphite.series import pyglidein_gauges

@@ -8,7 +8,7 @@ from glideway.common.messages.calls import DemandCall, DrainCall, ErrorCode, Sit
 from glideway.common.messages.glideins import Allocation, AllocationCall, Downtime
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
-from glideway.server.api.sites import require_known
+from glideway.server.api.methods.sites import require_known
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
 from glideway.server.settings import ServerSettings

@@ -4,13 +4,13 @@ from glideway.common.messages import calls
 from glideway.common.messages.glideins import AllocationCall
 from glideway.common.messages.ranking import RankCall
 from glideway.common.messages.statistics import JobsCall, QueueImport, StatsQuery, TimesImport
-from glideway.server.api.glideins import GlideinMethods
 from glideway.server.api.jsonrpc import Methods, typed
-from glideway.server.api.pyglidein import Monitoring, PyglideinMethods
-from glideway.server.api.ranking import RankMethods
-from glideway.server.api.sites import SiteMethods
-from glideway.server.api.statistics import StatisticsMethods
-from glideway.server.api.status import StatusMethods
+from glideway.server.api.methods.glideins import GlideinMethods
+from glideway.server.api.methods.pyglidein import Monitoring, PyglideinMethods
+from glideway.server.api.methods.ranking import RankMethods
+from glideway.server.api.methods.sites import SiteMethods
+from glideway.server.api.methods.statistics import StatisticsMethods
+from glideway.server.api.methods.status import StatusMethods
 from glideway.server.standby import Standby
 
 PYGLIDEIN_METHODS = ("get_state", "monitoring")  # all that a caller without a token may call
