@@ -1,5 +1,6 @@
 """Runs a version of Glideway: this checkout, or a release from the git history."""
 
+import compileall
 import io
 import json
 import os
@@ -95,6 +96,7 @@ def install_release(commit, folder, repository=ROOT):
         # Python has had extraction filters since 3.11.4.
         files.extraction_filter = getattr(tarfile, "data_filter", None)
         files.extractall(packages / "glideway")
+    compileall.compile_dir(packages / "glideway", quiet=1)  # as pip would; processes start faster
     return Version(folder / "bin" / "python", packages / "glideway")
 
 
