@@ -117,3 +117,8 @@ def test_an_upgrade_in_place_loses_nothing_and_starts_nothing_twice(release, ser
     server.wait_for_glideins(running=2, idle=0)
     assert "Removed 2 glideins" in CURRENT.run("stop", *site.flags).stdout
     server.wait_for_glideins(running=0, idle=0)
+
+    server.stop()
+    going_back = release.run("token", "list", *server.flags, check=False)
+    assert going_back.returncode == 1
+    assert "format" in going_back.stderr

@@ -134,8 +134,11 @@ def test_graphite_series_keep_their_names(servers):
 
 
 def prometheus_series(fed):
+    def labels(sample):
+        return [(name, "any" if name == "version" else v) for name, v in sample.labels.items()]
+
     return {
-        (sample.name, family.type, *sorted(sample.labels.items()))
+        (sample.name, family.type, *sorted(labels(sample)))
         for family in text_string_to_metric_families(fed.server.request("/metrics").text)
         for sample in family.samples
     }
