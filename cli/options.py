@@ -6,6 +6,8 @@ from typing import TypeVar
 
 import click
 
+from glideway.common.messages.names import check_name
+
 Command = TypeVar("Command", bound=Callable[..., None])
 
 config = click.option(
@@ -30,6 +32,7 @@ ca_file = click.option(
     "--ca-file", metavar="FILE", help="The CA that signed the server's certificate, as PEM."
 )
 site = click.option("--site", metavar="NAME", help="This site's name.")
+site_argument = click.argument("site", type=check_name, metavar="SITE")
 pulsar_config = click.option(
     "--pulsar-config", metavar="FILE", help="Pulsar's app.yml, to report through its broker."
 )

@@ -14,13 +14,13 @@ from glideway.common.retry import ErrorLatch
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.api.connections import Connections
+from glideway.server.api.methods.all_methods import method_table
 from glideway.server.api.methods.glideins import GlideinMethods
 from glideway.server.api.methods.pyglidein import PyglideinMethods, waiting_glideins
 from glideway.server.api.methods.ranking import RankMethods
 from glideway.server.api.methods.sites import SiteMethods
 from glideway.server.api.methods.statistics import StatisticsMethods
 from glideway.server.api.methods.status import StatusMethods
-from glideway.server.api.methods.table import method_table
 from glideway.server.api.routes import api_routes
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.dashboard.base import Dashboard

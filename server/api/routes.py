@@ -9,8 +9,8 @@ from glideway.server.api.connections import Connections
 from glideway.server.api.health import DiskProbe, HealthHandler, ReadyHandler
 from glideway.server.api.http import RpcPost
 from glideway.server.api.jsonrpc import Methods
+from glideway.server.api.methods.all_methods import PYGLIDEIN_METHODS
 from glideway.server.api.methods.status import StatusMethods
-from glideway.server.api.methods.table import PYGLIDEIN_METHODS
 from glideway.server.api.prometheus import MetricsHandler
 from glideway.server.api.tpv import ProcessDataPost
 from glideway.server.api.websocket import RpcSocket

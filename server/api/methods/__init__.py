@@ -1,1 +1,1 @@
-"""The JSON-RPC methods. table.py lists them all, and the other modules hold their handlers."""
+"""The JSON-RPC methods. all_methods.py is their table, and the other modules hold handlers."""

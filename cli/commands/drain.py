@@ -1,4 +1,4 @@
-"""An operator's commands for one site: `drain`, `undrain` and `forget`."""
+"""`glideway drain` and `glideway undrain`."""
 
 import time
 from datetime import UTC, datetime
@@ -12,10 +12,7 @@ from glideway.common.allocation.wording import describe_downtime
 from glideway.common.config.units import parse_duration
 from glideway.common.messages.calls import DrainCall, SiteCall
 from glideway.common.messages.glideins import Downtime
-from glideway.common.messages.names import check_name
 from glideway.common.text import printable
-
-_site = click.argument("site", type=check_name, metavar="SITE")
 
 
 def _parse_time(text: str) -> float:
@@ -29,7 +26,7 @@ def _parse_time(text: str) -> float:
 
 
 @click.command()
-@_site
+@options.site_argument
 @click.option(
     "--from",
     "start",
@@ -65,21 +62,9 @@ def drain(
 
 
 @click.command()
-@_site
+@options.site_argument
 @options.calls_server
 def undrain(site: str, config: Path | None, **flags: object) -> None:
     """End a site's drain, and cancel its planned downtimes."""
     ask(config, flags, "undrain", SiteCall(site), object)
     click.echo(f"{site} takes glideins again.")
-
-
-@click.command()
-@_site
-@options.calls_server
-def forget(site: str, config: Path | None, **flags: object) -> None:
-    """Remove a retired site from the server's list.
-
-    This does not revoke the site's token; do that with `glideway token revoke`.
-    """
-    ask(config, flags, "forget", SiteCall(site), object)
-    click.echo(f"{site} is forgotten, unless it still has a token or reports again.")
