@@ -222,8 +222,9 @@ def test_the_tutorial_quotes_the_example():
     assert quotes and [quote for quote in quotes if quote not in code] == []
 
 
-def test_the_example_imports_only_the_names_that_the_tutorial_calls_public():
-    rows = re.findall(r"^\| `(glideway\.[\w.]+)` \| (.*) \|$", TUTORIAL, re.MULTILINE)
+def test_the_example_imports_only_the_names_that_are_public():
+    page = (ROOT / "docs/reference/compatibility.md").read_text()
+    rows = re.findall(r"^\| `(glideway\.[\w.]+)` \| (.*?) \|", page, re.MULTILINE)
     public = {f"{module}:{name}" for module, names in rows for name in re.findall(r"\w+", names)}
     for name in public:
         pkgutil.resolve_name(name)
