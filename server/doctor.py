@@ -43,7 +43,8 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
 def _database(settings: ServerSettings) -> str:
     site_count = token_count = 0
     if (settings.state_dir / Store.FILE_NAME).exists():
-        with closing(Store(settings.state_dir)) as store, store.transaction() as database:
+        store = Store(settings.state_dir, migrate=False)
+        with closing(store), store.transaction() as database:
             if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
                 raise StateError(f"{store.file} is damaged ({verdict}); restore a backup")
             site_count, token_count = len(store.sites()), len(tokens.by_digest(store))

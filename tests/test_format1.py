@@ -26,7 +26,7 @@ from glideway.server.settings import ServerSettings
 from glideway.server.statistics.store import StatisticsStore
 from glideway.server.statistics.tables import Tables
 from glideway.server.storage.store import Store
-from tests.support import ROOT
+from tests.support import ROOT, free_port, glideway, glideway_json
 
 THEN = 1_790_000_000  # when the files were written; nothing here prunes by today's date
 
@@ -146,3 +146,21 @@ def test_what_was_kept_among_the_cursors_moves_to_its_own_table(folder):
         assert store.last_period("logstash", "cedar") == 3600
         assert store.last_period("opensearch", "a/b") == 7200
         assert store.last_period("opensearch", "cedar") == 0
+
+
+def test_commands_leave_the_format_for_a_server_that_may_still_be_the_old_one(folder):
+    def stored_format():
+        with closing(sqlite3.connect(folder / "server.db")) as database:
+            return database.execute("PRAGMA user_version").fetchone()[0]
+
+    flags = ["--state-dir", folder]
+    glideway("token", "add", "oak", *flags)
+    glideway("token", "revoke", "grafana", *flags)
+    listed = glideway_json("token", "list", *flags)
+    assert [token["name"] for token in listed] == ["cedar", "oak", "operator"]
+    findings = glideway_json("doctor", "server", "--listen", f"127.0.0.1:{free_port()}", *flags)
+    assert {"check": "database", "result": "ok", "detail": "2 sites, 3 tokens"} in findings
+    glideway("backup", folder / "backup.db", *flags)
+    assert stored_format() == 1
+    Store(folder).close()
+    assert stored_format() == 2

@@ -38,7 +38,7 @@ def add(name: str, role: tokens.Role, config: Path | None, **flags: object) -> N
 
     The server keeps only its hash, so it cannot be shown again.
     """
-    with closing(Store(load(ServerSettings, config, flags).state_dir)) as store:
+    with closing(Store(load(ServerSettings, config, flags).state_dir, migrate=False)) as store:
         click.echo(tokens.add(store, name, role))
 
 
@@ -69,4 +69,4 @@ def revoke(name: str, config: Path | None, **flags: object) -> None:
 
 def _existing_store(config: Path | None, flags: dict[str, object]) -> closing[Store]:
     folder = load(ServerSettings, config, flags).state_dir
-    return closing(Store(Store.existing_file(folder).parent))
+    return closing(Store(Store.existing_file(folder).parent, migrate=False))

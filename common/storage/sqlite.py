@@ -57,7 +57,7 @@ def check_not_empty(file: Path) -> None:
 
 
 def open_database(
-    file: Path, migrations: Sequence[str], *, alone: bool = False
+    file: Path, migrations: Sequence[str], *, alone: bool = False, migrate: bool = True
 ) -> sqlite3.Connection:
     """Opens the file, creating or migrating it as needed. Raises StateError.
 
@@ -65,6 +65,8 @@ def open_database(
 
     Pass `alone` if you hold the folder's lock. SQLite then needs neither file locks nor shared
     memory, which network file systems may lack.
+
+    Without `migrate`, a file of an older format is opened as it is.
     """
     make_private_folder(file.parent)
     with explained(file):
@@ -82,7 +84,8 @@ def open_database(
         try:
             if not _version(database):
                 raise sqlite3.DatabaseError("it has no format version")
-            _migrate(database, file, migrations)
+            if migrate or _version(database) > len(migrations):  # a newer one is always refused
+                _migrate(database, file, migrations)
             _set_journal(database, "TRUNCATE" if alone else "WAL")
             database.execute("PRAGMA synchronous = FULL")
         except BaseException:

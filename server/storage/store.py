@@ -49,14 +49,16 @@ class LoggedReport(msgspec.Struct):
 class Store:
     """A connection to the database, for one thread at a time.
 
-    Its methods block, and raise StateError.
+    Its methods block, and raise StateError. Only the server migrates the file. A command passes
+    `migrate=False`, since a server of an older release may still be using it, and then uses only
+    the tables that every format has.
     """
 
     FILE_NAME = "server.db"
 
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, *, migrate: bool = True) -> None:
         self.file = state_dir / self.FILE_NAME
-        self._database = open_database(self.file, MIGRATIONS)
+        self._database = open_database(self.file, MIGRATIONS, migrate=migrate)
         self._nested = False
 
     @classmethod
