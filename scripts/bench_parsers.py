@@ -32,7 +32,7 @@ def record(name: str, size: int, folder: Path) -> Read:
     """Single jobs, which are the most work; a seventh are ours, and there is a node for 100."""
     cluster = Cluster(machines=[Machine("n0", 8 * size, 8192 * size, size)])
     system = stand_in(name, cluster)
-    if "machines" not in system.lacks:
+    if "several nodes" not in system.lacks:
         cluster.machines += [Machine(f"n{number}") for number in range(1, size // 100)]
     for number in range(size):
         state = STATES[number % len(STATES)]

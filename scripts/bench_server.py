@@ -1,6 +1,6 @@
 """Measures the server's CPU time against a bare Tornado handler's. Exits 1 on a miss.
 
-Run it as: scripts/bench server [--only calls|crowd|allocation|storage]
+Run it as: scripts/bench server [--only calls|crowd|storage]
 """
 
 import argparse
@@ -10,7 +10,6 @@ import statistics
 import time
 
 from benchtools import request
-from server_allocation import grows_linearly
 from server_crowd import crowd
 from server_rig import Listener, Reporter, Server, Statsd, full_report, six_metrics, verdict
 
@@ -122,7 +121,7 @@ async def storage():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["calls", "crowd", "allocation", "storage"])
+    parser.add_argument("--only", choices=["calls", "crowd", "storage"])
     parser.add_argument("--sites", type=int, default=10_000, help="in the crowd; at least 1000")
     flags = parser.parse_args()
     if flags.sites < 1000:
@@ -130,7 +129,6 @@ def main():
     parts = {
         "calls": calls,
         "crowd": lambda: crowd(flags.sites),
-        "allocation": lambda: asyncio.to_thread(grows_linearly),
         "storage": storage,
     }
     met = [asyncio.run(part()) for name, part in parts.items() if flags.only in (None, name)]

@@ -9,7 +9,7 @@ import statistics
 import time
 
 from benchtools import call
-from server_allocation import make_pool, with_grants_waiting
+from server_pool import make_pool, with_grants_waiting
 from server_rig import Listener, Reporter, Server, Statsd, full_report, verdict
 from tornado.httpclient import AsyncHTTPClient, HTTPClientError
 from tornado.iostream import StreamClosedError
