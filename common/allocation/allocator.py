@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from glideway.common.allocation.backlog import Backlog, JobGroup, usable
+from glideway.common.allocation.backlog import Backlog, UncoveredJobs, usable
 from glideway.common.allocation.sizing import by_priority, jobs_that_fit
 from glideway.common.messages.glideins import (
     Cohort,
@@ -31,7 +31,7 @@ MOST_PER_JOB = 16  # the most glideins that slow sites may hold, between them, f
 QUICKEST = 60  # seconds; the unit of the tiers, so quicker sites than this rank no higher
 
 # Jobs that a kind serves, each with the shape of the glidein that it would start for them.
-Candidates = list[tuple[JobGroup, Shape]]
+Candidates = list[tuple[UncoveredJobs, Shape]]
 
 
 @dataclass(slots=True, eq=False)
@@ -202,7 +202,7 @@ def _start(backlog: Backlog, kinds: list[_KindState], spend_gpus: bool) -> None:
     kinds = sorted((kind for kind in kinds if kind.has_room()), key=lambda kind: kind.room)
     preferences = [(kind.offer.sizing, kind.offer.priorities) for kind in kinds]
     candidates_by_preference: dict[tuple[Sizing, tuple[Priority, ...]], Candidates] = {}
-    competing_kinds: dict[JobGroup, int] = defaultdict(int)
+    competing_kinds: dict[UncoveredJobs, int] = defaultdict(int)
     for preference, number in Counter(preferences).items():
         candidates_by_preference[preference] = _candidates(backlog, *preference, spend_gpus)
         for jobs, _ in candidates_by_preference[preference]:
@@ -227,7 +227,7 @@ def _candidates(
 
 
 def _take(
-    backlog: Backlog, kind: _KindState, candidates: Candidates, shares: dict[JobGroup, float]
+    backlog: Backlog, kind: _KindState, candidates: Candidates, shares: dict[UncoveredJobs, float]
 ) -> None:
     """Grants a kind glideins for its share of each candidate, until it has no room left."""
     for jobs, shape in candidates:

@@ -22,7 +22,7 @@ SiteName = str | None  # None stands for all pyglidein clients
 
 
 @dataclass(slots=True, eq=False)
-class JobGroup:
+class UncoveredJobs:
     """The idle jobs of one shape."""
 
     shape: Shape
@@ -42,22 +42,22 @@ class Backlog:
         self.jobs = _largest_first(demand.needs)
         self._least_memory = min((jobs.shape.memory_mb for jobs in self.jobs), default=0)
         # How many jobs each site holds glideins for: (the plain number, the weighted number).
-        self._held: dict[tuple[SiteName, JobGroup], tuple[int, float]] = {}
-        self._runnable: dict[tuple[Sizing | None, Shape], list[JobGroup]] = {}
-        self._served: dict[Sizing, dict[JobGroup, Shape]] = {}
+        self._held: dict[tuple[SiteName, UncoveredJobs], tuple[int, float]] = {}
+        self._runnable: dict[tuple[Sizing | None, Shape], list[UncoveredJobs]] = {}
+        self._served: dict[Sizing, dict[UncoveredJobs, Shape]] = {}
         for slot in sorted(demand.free_slots, key=lambda slot: _by_size(slot.shape)):
             self._occupy(slot)
         for jobs in self.jobs:
             jobs.open = jobs.unmet
 
-    def served_by(self, sizing: Sizing) -> dict[JobGroup, Shape]:
+    def served_by(self, sizing: Sizing) -> dict[UncoveredJobs, Shape]:
         """The jobs that a kind serves, each with the glidein that it would start for them."""
         if sizing not in self._served:
             sizes = ((jobs, size_for(sizing, jobs.shape)) for jobs in self.jobs)
             self._served[sizing] = {jobs: shape for jobs, shape in sizes if shape}
         return self._served[sizing]
 
-    def runnable(self, sizing: Sizing | None, glidein: Shape) -> list[JobGroup]:
+    def runnable(self, sizing: Sizing | None, glidein: Shape) -> list[UncoveredJobs]:
         """The jobs that a glidein of this kind and shape could run, the largest first.
 
         `sizing` is None if the site no longer offers the kind.
@@ -68,7 +68,7 @@ class Backlog:
             found = self._runnable[sizing, glidein] = list(_that_fit(room, served))
         return found
 
-    def wanted(self, site: SiteName, jobs: JobGroup, weight: float) -> int:
+    def wanted(self, site: SiteName, jobs: UncoveredJobs, weight: float) -> int:
         """For how many more of these jobs a site may hold glideins of this weight.
 
         A site never holds two glideins for the same job.
@@ -77,7 +77,7 @@ class Backlog:
         untrusted = max(0, counted - _most_trusted(jobs)) if counted else 0
         return max(0, min(jobs.unmet - held, math.ceil((jobs.open - untrusted) / weight - 1e-6)))
 
-    def count(self, site: SiteName, jobs: JobGroup, number: int, weight: float) -> None:
+    def count(self, site: SiteName, jobs: UncoveredJobs, number: int, weight: float) -> None:
         """Records that a site's glideins will run `number` of these jobs."""
         held, before = self._held.get((site, jobs), (0, 0))
         after, most = before + number * weight, _most_trusted(jobs)
@@ -91,7 +91,7 @@ class Backlog:
         glidein: Shape,
         count: int,
         weight: float,
-        first: JobGroup | None = None,
+        first: UncoveredJobs | None = None,
     ) -> int:
         """Assigns open jobs to up to `count` equal glideins, and returns how many got a job.
 
@@ -127,10 +127,10 @@ class Backlog:
     def _pack(
         self,
         room: Shape,
-        candidates: Iterable[JobGroup],
-        wanted: Callable[[JobGroup], int],
+        candidates: Iterable[UncoveredJobs],
+        wanted: Callable[[UncoveredJobs], int],
         most: int,
-    ) -> tuple[list[tuple[JobGroup, int]], int]:
+    ) -> tuple[list[tuple[UncoveredJobs, int]], int]:
         """Fills one slot with jobs, each of which must fit the empty slot.
 
         Returns how many it takes of each group, and how many slots (up to `most`) can be filled in
@@ -164,7 +164,7 @@ def usable(glidein: Shape) -> Shape:
     return replace(glidein, walltime=usable_time(glidein.walltime))
 
 
-def _that_fit(room: Shape, candidates: Iterable[JobGroup]) -> Iterator[JobGroup]:
+def _that_fit(room: Shape, candidates: Iterable[UncoveredJobs]) -> Iterator[UncoveredJobs]:
     """The jobs for which `jobs_that_fit` is not 0.
 
     The comparisons are written out, because calling that function for every job triples the time
@@ -185,7 +185,7 @@ def _that_fit(room: Shape, candidates: Iterable[JobGroup]) -> Iterator[JobGroup]
             yield jobs
 
 
-def _most_trusted(jobs: JobGroup) -> float:
+def _most_trusted(jobs: UncoveredJobs) -> float:
     """How many of these jobs the glideins of a single site may count for."""
     if jobs.age < OVERDUE_AFTER:
         return jobs.unmet
@@ -196,13 +196,13 @@ def _by_size(shape: Shape) -> tuple[int, Shape]:
     return shape.gpus, shape
 
 
-def _largest_first(needs: Iterable[Need]) -> list[JobGroup]:
+def _largest_first(needs: Iterable[Need]) -> list[UncoveredJobs]:
     """Merges needs of equal shape, and sorts them: the most GPUs first, then the largest."""
     alike: dict[Shape, list[Need]] = defaultdict(list)
     for need in needs:
         if need.count:
             alike[need.shape if need.shape.cpus else replace(need.shape, cpus=1)].append(need)
     return [
-        JobGroup(shape, max(n.age for n in alike[shape]), sum(n.count for n in alike[shape]))
+        UncoveredJobs(shape, max(n.age for n in alike[shape]), sum(n.count for n in alike[shape]))
         for shape in sorted(alike, key=_by_size, reverse=True)
     ]
