@@ -148,7 +148,7 @@ class Kubernetes(Scheduler):
                 taken[pod.spec.node_name].update(asked, pods=1000)  # one, in thousandths
             if pods.is_service(pod):
                 continue
-            job = pods.to_job(pod, asked, settings, now)
+            job = pods.to_job(pod, asked, self.options, settings.tool_attribute, now)
             if job.own or not settings.own_jobs_only:
                 jobs.append(job)
             if job.state is State.HELD and job.label.startswith(tag_prefix(settings.site)):

@@ -14,7 +14,6 @@ from functools import lru_cache
 from msgspec import Struct, field
 
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings, Toleration
-from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Node, State
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Resources
@@ -208,9 +207,14 @@ def state_of(pod: Pod, now: float) -> State:
     return State.RUNNING if pod.status.phase in ("Pending", "Running") else State.UNKNOWN
 
 
-def to_job(pod: Pod, asked: Thousandths, settings: ClientSettings, now: float) -> Job:
+def to_job(
+    pod: Pod,
+    asked: Thousandths,
+    options: KubernetesSettings,
+    tool_attribute: str | None,
+    now: float,
+) -> Job:
     """Returns the pod as a job. `asked` is what `requests` gives for it."""
-    options = settings.table(KubernetesSettings)
     about, size = pod.metadata, rounded_up(asked, options.gpu_resource)
     created, own = (about.creation_timestamp, about.namespace == options.namespace)
     job = Job(
@@ -232,9 +236,9 @@ def to_job(pod: Pod, asked: Thousandths, settings: ClientSettings, now: float) -
         job.started_at = (pod.status.start_time or created).timestamp()
     if job.state is State.ENDED:
         job.ended_at = _ended_at(pod)
-        if attribute := settings.tool_attribute:
+        if tool_attribute:
             texts = {**about.annotations, **about.labels, "name": about.name}
-            job.tool_text = texts.get(attribute, "")
+            job.tool_text = texts.get(tool_attribute, "")
     return job
 
 
