@@ -241,6 +241,14 @@ def rejected_if(is_refusal: Callable[[CommandError], bool]) -> Iterator[None]:
         raise
 
 
+def forbidden_option(option: str, setting: str) -> RejectedError:
+    """Returns the error for an option of the site's that would hide glideins from the client."""
+    return RejectedError(
+        f"Glideway cannot keep track of glideins that are submitted with {option!r}; "
+        f"remove it from `{setting}`"
+    )
+
+
 def make_log_dir(launch: Launch) -> None:
     """Creates the folder for the launch's logs, or raises RejectedError."""
     with writing_to(launch.log_dir):

@@ -3,6 +3,7 @@
 import math
 import re
 
+from glideway.client.schedulers.command import forbidden_option
 from glideway.client.schedulers.gridengine.parse import Complexes
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
@@ -72,10 +73,7 @@ def _size_directives(launch: Launch, parallel_environment: str, complexes: Compl
 
 def _check(options: str, setting: str) -> None:
     if found := _FORBIDDEN.search(options):
-        raise RejectedError(
-            f"Glideway cannot keep track of glideins that are submitted with {found[0]!r}; "
-            f"remove it from `{setting}`"
-        )
+        raise forbidden_option(found[0], setting)
 
 
 def _check_for_a_script(arguments: list[str]) -> None:

@@ -3,6 +3,7 @@
 import re
 from itertools import pairwise
 
+from glideway.client.schedulers.command import forbidden_option
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 from glideway.common.runner import CommandError
@@ -76,10 +77,7 @@ def _site_arguments(arguments: list[str]) -> list[str]:
 
 def _check(words: list[str], setting: str) -> None:
     for word in filter(_FORBIDDEN.fullmatch, words):
-        raise RejectedError(
-            f"Glideway cannot keep track of glideins that are submitted with {word!r}; "
-            f"remove it from `{setting}`"
-        )
+        raise forbidden_option(word, setting)
 
 
 def _log_pattern(launch: Launch) -> str:

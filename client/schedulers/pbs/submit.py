@@ -5,6 +5,7 @@ import re
 import shlex
 from dataclasses import dataclass
 
+from glideway.client.schedulers.command import forbidden_option
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.pbs.parse import name_for
 from glideway.common.errors import RejectedError
@@ -74,10 +75,7 @@ class Qsub:
             waits = option == "-W" and re.search(r"(?i)\b(block|interactive)=[ty1]", value)
             if option[1] in self.forbidden or elsewhere or waits:
                 given = f"{option} {value}".strip()
-                raise RejectedError(
-                    f"Glideway cannot keep track of glideins that are submitted with {given!r}; "
-                    f"remove it from `{setting}`"
-                )
+                raise forbidden_option(given, setting)
         return options, operands
 
 

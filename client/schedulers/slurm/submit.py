@@ -3,6 +3,7 @@
 import re
 from itertools import pairwise
 
+from glideway.client.schedulers.command import forbidden_option
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 
@@ -70,10 +71,7 @@ def _check(words: list[str], setting: str) -> None:
         name = word[2:].partition("=")[0] if word.startswith("--") else ""
         abbreviates = name and any(option.startswith(name) for option in _FORBIDDEN)
         if abbreviates or _FORBIDDEN_WORD.fullmatch(word):
-            raise RejectedError(
-                f"Glideway cannot keep track of glideins that are submitted with {word!r}; "
-                f"remove it from `{setting}`"
-            )
+            raise forbidden_option(word, setting)
 
 
 def _log_pattern(launch: Launch) -> str:
