@@ -118,7 +118,7 @@ def share_demand(pool: Pool, clients: list[Client]) -> None:
         joined |= client.joined()
     needs = [Need(JOB, len(jobs), pool.now - jobs[0][0])] if (jobs := pool.idle_jobs) else []
     demand = Demand(pool.now, needs, [FreeSlot(JOB, pool.free_slots)], joined)
-    granted = allocate(demand, {client.site.name: client.supply() for client in clients})
+    granted = allocate(demand, {client.site.name: client.supply() for client in clients}).grants
     for client in clients:
         client.act(granted[client.site.name])
 

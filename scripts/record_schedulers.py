@@ -22,8 +22,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from glideway.client import schedulers
-from glideway.client.glidein_tags import new_tag
 from glideway.client.settings import ClientSettings
+from glideway.common.allocation.tags import new_tag
 from glideway.common.config.loader import load
 from glideway.common.messages.glideins import Shape
 from glideway.common.runner import Runner

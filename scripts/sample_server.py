@@ -11,9 +11,9 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from glideway.client.glidein_tags import tag_prefix
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.glideins import Decision, Failure, Shape
 from glideway.common.messages.job_events import Start

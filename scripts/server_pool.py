@@ -49,5 +49,5 @@ def with_grants_waiting(demand: Demand, supplies: dict[str, Supply]) -> dict[str
         site: replace(
             supplies[site], cohorts=[Cohort(g.kind, g.shape, ((60, g.start),)) for g in grants]
         )
-        for site, grants in allocate(demand, supplies).items()
+        for site, grants in allocate(demand, supplies).grants.items()
     }

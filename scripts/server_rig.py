@@ -17,9 +17,9 @@ from tornado.httpclient import HTTPRequest
 from tornado.netutil import Resolver
 from tornado.websocket import websocket_connect
 
-from glideway.client.glidein_tags import tag_prefix
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.job_events import Finished, Start
 from glideway.common.messages.report import QueueMetrics, Report, Resources, Section
 from glideway.server.auth import tokens

@@ -166,7 +166,7 @@ class AllocationSource:
             raise ConfigError(f"cannot read {file}: {error.strerror}") from None
         if (left := self._settings.demand_max_age - abs(age)) <= 0:
             raise ConfigError(f"{file} is older than `demand_max_age`; refresh it")
-        grants = allocate(Demand(time.time(), needs), {self._site: supply})[self._site]
+        grants = allocate(Demand(time.time(), needs), {self._site: supply}).grants[self._site]
         return Allocation(ledger=supply.ledger, serial=supply.serial, valid_for=left, grants=grants)
 
 

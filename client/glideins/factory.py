@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from glideway.client.glidein_tags import new_tag
 from glideway.client.glideins import ledger, stop, tracking
 from glideway.client.glideins.backoff import BackoffRules
 from glideway.client.glideins.caps import Caps, other_pilots
@@ -19,6 +18,7 @@ from glideway.client.glideins.worker import job_script, pool_token
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.launch import Launch
 from glideway.client.snapshot import Job, Snapshot, State
+from glideway.common.allocation.tags import new_tag
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.glideins import Allocation, Decision, Failure, Supply

@@ -15,7 +15,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from glideway.client.glidein_tags import tag_prefix
+from glideway.common.allocation.tags import tag_prefix
 
 KEEP_SECONDS = 3 * 86400
 KEEP_FILES = 1000

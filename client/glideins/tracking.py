@@ -6,10 +6,10 @@ from collections.abc import Container, Sequence
 from typing import Protocol
 
 from glideway.client.glidein_settings import GlideinSettings
-from glideway.client.glidein_tags import tag_prefix
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.logs import Ending
 from glideway.client.snapshot import Job, Snapshot, State
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.glideins import Shape
 
 # A submission that timed out may still reach the queue. It counts against the caps until both

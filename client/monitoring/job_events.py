@@ -8,9 +8,9 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from glideway.client.glidein_tags import tag_prefix
 from glideway.client.monitoring.metrics import reported_name
 from glideway.client.snapshot import Job, Snapshot, State
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.fields import MAX_COUNT, MAX_TOOL
 from glideway.common.messages.job_events import MAX_FINISHED, MAX_STARTS, Finished, Start
 

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from msgspec.structs import astuple
 
-from glideway.client.glidein_tags import tag_prefix
 from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.fields import MAX_COUNT, MAX_NAME
 from glideway.common.messages.names import escape
 from glideway.common.messages.report import (

@@ -26,12 +26,12 @@ import psutil
 import pytest
 
 from glideway.client.glidein_settings import Kind
-from glideway.client.glidein_tags import new_tag, tag_prefix
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, State
+from glideway.common.allocation.tags import new_tag, tag_prefix
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.report import Amount, QueueMetrics, Requested, Resources, Section

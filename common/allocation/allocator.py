@@ -9,6 +9,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -16,9 +17,11 @@ from glideway.common.allocation.backlog import Backlog, UncoveredJobs, usable
 from glideway.common.allocation.sizing import by_priority, jobs_that_fit
 from glideway.common.messages.glideins import (
     Cohort,
+    Counted,
     Demand,
     Grant,
     Headroom,
+    Match,
     Offer,
     Priority,
     Shape,
@@ -67,9 +70,19 @@ class _KindState:
         return shape in self.cohorts and self.cohorts[shape].allowed is not None
 
 
+class Shares(NamedTuple):
+    """The allocator's answer, by site."""
+
+    grants: dict[str, list[Grant]]
+    counted: dict[str, dict[str, Counted]]  # and then by kind
+
+
 def allocate(
-    demand: Demand, supplies: Mapping[str, Supply], other_waiting: Sequence[tuple[float, int]] = ()
-) -> dict[str, list[Grant]]:
+    demand: Demand,
+    supplies: Mapping[str, Supply],
+    other_waiting: Sequence[tuple[float, int]] = (),
+    matches: Mapping[str, Mapping[str, Match]] | None = None,
+) -> Shares:
     """Returns each site's grants.
 
     `other_waiting` holds (age, count) for the glideins that wait at pyglidein clients' sites.
@@ -81,7 +94,8 @@ def allocate(
             _count_starting(backlog, site, supplies[site], kinds, demand.joined)
         _share(backlog, [k for kinds in sites.values() for k in kinds.values()], other_waiting)
     ages: dict[tuple[Sizing | None, Shape], float] = {}
-    return {site: _grants(backlog, supplies[site], kinds, ages) for site, kinds in sites.items()}
+    grants = {site: _grants(backlog, supplies[site], kinds, ages) for site, kinds in sites.items()}
+    return Shares(grants, {})
 
 
 def _share(backlog: Backlog, kinds: list[_KindState], others: Sequence[tuple[float, int]]) -> None:

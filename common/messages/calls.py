@@ -100,3 +100,4 @@ class DrainCall(Struct):
     start: Time = 0
     end: Time | None = None
     reason: Text = ""
+    retire: bool = False

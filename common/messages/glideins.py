@@ -15,8 +15,14 @@ MAX_COHORTS = 1000
 MAX_SHAPES = 10_000
 MAX_EVENTS = 50
 MAX_LOG_TAIL = 2000
+MAX_ATTRIBUTES = 100
+MAX_START = 6000  # characters
 
 DEMAND = "demand"  # a decision's `limit` when the site did just what the server asked
+
+# Whether a worker would run a class of jobs. A string of verdicts has a letter for each `Need`.
+YES, NO = "y", "n"
+DOUBTFUL = "?"  # the kind's settings allow it, but no node of the kind is known to suit the jobs
 
 Priority = Literal[
     "cpus", "memory", "disk", "gpus", "walltime", "-cpus", "-memory", "-disk", "-gpus", "-walltime"
@@ -35,7 +41,7 @@ class Shape(Struct, frozen=True, order=True, omit_defaults=True, cache_hash=True
 
 
 class Need(Struct):
-    """The idle jobs of one shape."""
+    """Idle jobs of one shape. In a pool's demand they are a class: they also match alike."""
 
     shape: Shape
     count: Count
@@ -48,6 +54,7 @@ class FreeSlot(Struct):
     shape: Shape
     count: Count = 1
     glidein: bool = True  # False for a pool's other workers, which may refuse jobs for ever
+    verdicts: str | None = None  # None if they match every job that fits
 
 
 class Demand(Struct):
@@ -78,6 +85,26 @@ class Headroom(Struct):
     gpus: Count
 
 
+class WorkerProfile(Struct, kw_only=True):
+    """What a kind's settings say of its workers' ClassAd, before any of them has been seen."""
+
+    id: Name  # changes with the settings; workers advertise it as GlidewayProfile
+    attributes: Annotated[dict[Name, bool | int | float | Text], Meta(max_length=MAX_ATTRIBUTES)]
+    start: Annotated[str, Meta(max_length=MAX_START)]  # the worker's whole START expression
+    lifetime: Count  # seconds from a glidein's start until GlidewayRetireTime and GLIDEIN_ToDie
+    accepts_for: Count  # seconds from its start until GLIDEIN_ToRetire
+    arch: Text = "X86_64"  # the submit host's, as a guess at the nodes'
+    start_script: bool = False  # the site's own script runs, and not Glideway's worker
+
+
+class Match(Struct, frozen=True, gc=False):
+    """Which classes of the demand one kind's workers would run."""
+
+    verdicts: str
+    learnt: bool = False  # from real workers, so DOUBTFUL means that their nodes did not suit
+    probe_due: bool = False  # one glidein may be started for the DOUBTFUL classes
+
+
 class Offer(Struct):
     """A kind of glidein that a site can start."""
 
@@ -86,6 +113,8 @@ class Offer(Struct):
     room: Count  # how many more its caps allow in the next cycle
     start_delay: Time | None = None  # the median wait of its latest glideins, if it had any
     priorities: Annotated[tuple[Priority, ...], Meta(max_length=10)] = ()
+    worker: WorkerProfile | None = None  # None from a client that does not describe its workers
+    cap: Text = ""  # the name of the cap that sets `room`
 
 
 class Starting(Struct, array_like=True, gc=False):
@@ -119,6 +148,9 @@ class Supply(Struct, kw_only=True):
     room: Headroom
     offers: Annotated[list[Offer], Meta(max_length=MAX_KINDS)]
     cohorts: Annotated[list[Cohort], Meta(max_length=MAX_COHORTS)] = []
+    # The tags of which a running glidein has lately ended, each with how many still run. The
+    # collector keeps the ad of a killed glidein for a while.
+    ended: Annotated[dict[Name, Count], Meta(max_length=MAX_COHORTS)] = {}
 
 
 class Grant(Struct, gc=False):
@@ -131,6 +163,17 @@ class Grant(Struct, gc=False):
     demand_age: Time = 0  # how long jobs that such a glidein could run have been idle
 
 
+class Counted(Struct, omit_defaults=True, gc=False):
+    """The pool's idle jobs as one kind sees them, and what was counted against them."""
+
+    idle: Count = 0  # in the whole pool
+    runnable: Count = 0  # of those, the jobs that this kind's workers would run
+    free_slots: Count = 0  # of those, the jobs that free slots cover
+    here: Count = 0  # the jobs that this site's glideins cover, the new ones included
+    elsewhere: Count = 0  # the jobs that other sites' glideins cover
+    probe: bool = False  # one glidein is there only to show what the kind's nodes offer
+
+
 class Allocation(Struct, kw_only=True):
     """The server's answer to one supply. The site leaves a cohort without a grant as it is."""
 
@@ -140,6 +183,8 @@ class Allocation(Struct, kw_only=True):
     grants: list[Grant] = []
     claimed: list[str] = []  # the site's `Starting` tags that have a glidein running a job
     pause: str | None = None  # why nothing is granted, in words
+    counted: dict[str, Counted] = {}  # by kind
+    retire: bool = False  # running glideins are to finish their jobs, and take no more
 
 
 class AllocationCall(Struct):
@@ -160,6 +205,7 @@ class Decision(Struct):
     start: Count = 0
     cancel: Count = 0
     backing_off: bool | None = None  # whether `limit` is a back-off; __post_init__ replaces None
+    counted: Counted | None = None
 
     def __post_init__(self) -> None:
         # The released wire format has no `backing_off`, and marks a back-off by this prefix.
@@ -177,6 +223,8 @@ class Failure(Struct):
     cause: Text
     count: Count = 1
     log_tail: Annotated[str, Meta(max_length=MAX_LOG_TAIL)] = ""
+    node: Text = ""  # where the glidein of `log_tail` ran, if that is known
+    job: Text = ""  # its id in the batch system
 
 
 class Downtime(Struct):
@@ -188,3 +236,4 @@ class Downtime(Struct):
     start: Time = 0
     end: Time | None = None
     reason: Text = ""
+    retire: bool = False  # from `start` on, running glideins take no more jobs

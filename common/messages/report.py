@@ -15,6 +15,7 @@ from glideway.common.messages.glideins import (
 from glideway.common.messages.job_events import MAX_FINISHED, MAX_STARTS, Finished, Start
 from glideway.common.messages.jobwatch import MAX_TRACES, Trace
 from glideway.common.messages.machine_report import MachineReport
+from glideway.common.messages.problems import MAX_PROBLEMS, Problem
 
 MAX_NOTES = 20
 MAX_INTERVAL = 86400
@@ -117,6 +118,7 @@ class Report(Struct, kw_only=True):
     finished: Annotated[list[Finished], Meta(max_length=MAX_FINISHED)] = []
     watched: Annotated[list[Trace], Meta(max_length=MAX_TRACES)] = []
     usage: MachineReport | UnsetType = UNSET  # once a period, from a site with [machine_reports]
+    problems: Annotated[list[Problem], Meta(max_length=MAX_PROBLEMS)] = []
 
     def add_note(self, text: str) -> None:
         """Adds a note. If the report has no room for more, it replaces the last one."""

@@ -10,6 +10,7 @@ from glideway.common.messages.glideins import (
     Failure,
     Need,
 )
+from glideway.common.messages.problems import Problem
 from glideway.common.messages.report import Section
 
 SiteState = Literal["online", "unreadable", "stale", "offline"]
@@ -34,6 +35,7 @@ class SiteStatus(Struct, kw_only=True):
     downtimes: list[Downtime] = []
     decisions: list[Decision] = []
     failures: list[Failure] = []  # the latest few
+    problems: list[Problem] = []  # empty when the site is well
 
 
 class SinkStatus(Struct):
@@ -49,8 +51,9 @@ class DemandStatus(Struct):
 
     age: float | None
     too_old: bool
-    needs: list[Need]
+    needs: list[Need]  # one for each shape
     notes: list[str] = []
+    unservable: int = 0  # the idle jobs that no site's glideins could run
 
 
 class Status(Struct):
@@ -60,3 +63,4 @@ class Status(Struct):
     sites: list[SiteStatus]
     sinks: list[SinkStatus] = []
     demand: DemandStatus | None = None
+    problems: list[Problem] = []  # of the server and the pool; each site lists its own

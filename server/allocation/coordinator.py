@@ -202,7 +202,7 @@ class Coordinator:
             }
         supplies = {site: supply for site, (supply, _) in allowed.items()}
         try:
-            grants = await asyncio.to_thread(allocate, demand, supplies, self._other_waiting(now))
+            shares = await asyncio.to_thread(allocate, demand, supplies, self._other_waiting(now))
         except Exception:  # a bug in allocation must not stop the monitoring
             log.exception("allocation failed")
             return {site: _paused(each, "allocation failed") for site, each in live.items()}
@@ -212,7 +212,7 @@ class Coordinator:
                 ledger=supply.ledger,
                 serial=supply.serial,
                 valid_for=min(left, 2 * supply.interval + _VALID_SECONDS),
-                grants=grants.get(site, []),
+                grants=shares.grants.get(site, []),
                 claimed=[
                     s.tag for c in supply.cohorts for s in c.starting if s.tag in demand.claimed
                 ],

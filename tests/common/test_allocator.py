@@ -41,7 +41,7 @@ def idle(count, shape=SMALL, age=0, **more):
 
 
 def starts(demand, others=(), **supplies):
-    granted = allocate(demand, supplies, others)
+    granted = allocate(demand, supplies, others).grants
     return {name: sum(grant.start for grant in grants) for name, grants in granted.items()}
 
 
@@ -70,7 +70,7 @@ def test_an_untried_site_goes_before_a_slow_one(slow):
 
 def test_others_take_the_demand_of_glideins_that_sit_waiting():
     assert starts(idle(40), a=site(cohort(SMALL, 40)), b=site()) == {"a": 0, "b": 0}
-    granted = allocate(idle(40), {"a": site(cohort(SMALL, 40, age=HOUR)), "b": site()})
+    granted = allocate(idle(40), {"a": site(cohort(SMALL, 40, age=HOUR)), "b": site()}).grants
     assert [(g.start, g.keep) for g in granted["a"] + granted["b"]] == [(0, 40), (38, 38)]
 
 
@@ -131,7 +131,7 @@ def test_a_fixed_glidein_holds_jobs_of_mixed_shapes():
 
 
 def test_a_larger_waiting_glidein_covers_smaller_jobs():
-    granted = allocate(idle(4, age=70), {"a": site(cohort(BIG, 3))})
+    granted = allocate(idle(4, age=70), {"a": site(cohort(BIG, 3))}).grants
     assert granted == {"a": [Grant("main", size_for(SIZED, BIG), 0, 1, 70)]}
 
 
@@ -143,14 +143,14 @@ def test_gpu_nodes_go_to_cpu_jobs_last():
 
 def test_a_waiting_gpu_glidein_is_counted_for_the_gpu_job():
     demand = Demand(0, [Need(SMALL, 1), Need(GPU, 1)])
-    [grant] = allocate(demand, {"a": site(cohort(GPU, 1), room=0), "b": site()})["b"]
+    [grant] = allocate(demand, {"a": site(cohort(GPU, 1), room=0), "b": site()}).grants["b"]
     assert grant.shape == size_for(SIZED, SMALL)
 
 
 @pytest.mark.parametrize(("priority", "first"), [("memory", BIG), ("-memory", SMALL)])
 def test_scarce_room_follows_the_priorities(priority, first):
     demand = Demand(0, [Need(SMALL, 9), Need(BIG, 9)])
-    [grant] = allocate(demand, {"a": site(room=5, priorities=(priority,))})["a"]
+    [grant] = allocate(demand, {"a": site(room=5, priorities=(priority,))}).grants["a"]
     assert (grant.shape, grant.start) == (size_for(SIZED, first), 5)
 
 
@@ -164,12 +164,14 @@ def test_a_shape_that_backs_off_leaves_its_demand_to_others(allowed):
 
 @pytest.mark.parametrize("allowed", [0, 1])
 def test_only_a_probe_waits_while_a_shape_backs_off(allowed):
-    [grant] = allocate(idle(9), {"a": site(cohort(SMALL, 5, allowed=allowed))})["a"]
+    [grant] = allocate(idle(9), {"a": site(cohort(SMALL, 5, allowed=allowed))}).grants["a"]
     assert (grant.start, grant.keep) == (0, allowed)
 
 
 def test_a_drained_kind_keeps_nothing():
-    granted = allocate(idle(5), {"a": replace(site(cohort(SMALL, 5)), offers=[]), "b": site()})
+    granted = allocate(
+        idle(5), {"a": replace(site(cohort(SMALL, 5)), offers=[]), "b": site()}
+    ).grants
     assert [(g.start, g.keep) for g in granted["a"] + granted["b"]] == [(0, 0), (5, 5)]
 
 

@@ -76,9 +76,9 @@ def pools(sites):
 @given(demands, pools(supplies()), st.lists(st.tuples(ages, counts), max_size=2))
 def test_any_supply_is_answered_within_its_limits(demand, pool, others):
     before = msgspec.json.encode([demand, pool])
-    granted = allocate(demand, pool, others)
+    granted = allocate(demand, pool, others).grants
     assert msgspec.json.encode([demand, pool]) == before
-    assert granted == allocate(demand, dict(reversed(pool.items())), others)
+    assert granted == allocate(demand, dict(reversed(pool.items())), others).grants
     for name, supply in pool.items():
         grants = {(grant.kind, grant.shape): grant for grant in granted[name]}
         assert len(grants) == len(granted[name])
@@ -104,7 +104,7 @@ def test_any_supply_is_answered_within_its_limits(demand, pool, others):
 @seeded
 @given(pools(supplies()))
 def test_without_demand_nothing_is_kept(pool):
-    for name, grants in allocate(Demand(0, []), pool).items():
+    for name, grants in allocate(Demand(0, []), pool).grants.items():
         assert [(g.start, g.keep, g.demand_age) for g in grants] == [(0, 0, 0)] * len(
             pool[name].cohorts
         )
@@ -119,7 +119,7 @@ def test_fresh_sites_cover_the_demand_once(rooms, count, job):
         )
         for n, room in enumerate(rooms)
     }
-    granted = allocate(Demand(0, [Need(job, count)]), pool)
+    granted = allocate(Demand(0, [Need(job, count)]), pool).grants
     assert sum(g.start for grants in granted.values() for g in grants) == min(count, sum(rooms))
 
 
@@ -133,7 +133,7 @@ def obey(supply, grants, age):
 def test_repeated_calls_settle_with_bounded_asking(demand, pool, age):
     jobs = sum(need.count for need in demand.needs)
     for _ in range(jobs + 50):  # a site may have room for one a cycle
-        granted = allocate(demand, pool)
+        granted = allocate(demand, pool).grants
         previous, pool = pool, {name: obey(pool[name], granted[name], age) for name in pool}
         if pool == previous:
             break

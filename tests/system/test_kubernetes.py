@@ -14,11 +14,11 @@ from pathlib import Path
 import pytest
 
 from glideway.client import schedulers
-from glideway.client.glidein_tags import new_tag
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.kubernetes import api
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings, Toleration
 from glideway.client.settings import ClientSettings
+from glideway.common.allocation.tags import new_tag
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.report import Amount

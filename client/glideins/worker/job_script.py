@@ -19,11 +19,18 @@ _VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*(?::-[\w./-]*)?\})", re
 
 
 def render(
-    settings: ClientSettings, kind: str, shape: Shape, tag: str, *, shares_files: bool
+    settings: ClientSettings,
+    kind: str,
+    shape: Shape,
+    tag: str,
+    *,
+    shares_files: bool,
+    asked_to_retire: str = "false",
 ) -> tuple[str, tuple[Path, ...]]:
     """Returns the job script's body, and the files to send with the job.
 
     No files are sent if `shares_files` is true, which means that the nodes see the submit host's.
+    `asked_to_retire` is a bash command that succeeds on the node once the glidein is to retire.
     """
     glideins, site = settings.glideins, settings.required_site()
     if glideins is None:
@@ -39,6 +46,7 @@ def render(
         **_file_variables(glideins, shares_files),
     }
     parts = [f"gw_scratch_parent() {{ printf %s {_expanding(glideins.scratch_dir)}; }}"]
+    parts.append(f"gw_asked_to_retire() {{ {asked_to_retire}; }}")
     if not glideins.start_script:
         variables |= _worker_variables(glideins, site, shape, tag)
         worker = f"gw_worker_script() {{\ncat <<'END_OF_WORKER'\n{_shipped('worker.sh')}"

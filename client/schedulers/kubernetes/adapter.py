@@ -9,7 +9,6 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
-from glideway.client.glidein_tags import tag_prefix
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import ours, rejected_if, writing_to
 from glideway.client.schedulers.kubernetes import manifests
@@ -20,6 +19,7 @@ from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting
 from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError
 

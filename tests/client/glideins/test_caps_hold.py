@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
 from glideway.client.glidein_settings import Kind
-from glideway.client.glidein_tags import tag_prefix
 from glideway.client.snapshot import State
 from glideway.common.allocation.sizing import size_for
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.glideins import Allocation, Grant, Shape
 from tests.builders import job
 from tests.client.glideins.world import World

@@ -135,7 +135,7 @@ class World:
     def allocation(self, supply):
         needs = [Need(shape, count, age=1500) for shape, count in self.needs.items()]
         joined = {tag: len(entry.started) for tag, entry in self.factory.ledger.entries.items()}
-        grants = allocate(Demand(0, needs, joined=joined), {"cedar": supply})["cedar"]
+        grants = allocate(Demand(0, needs, joined=joined), {"cedar": supply}).grants["cedar"]
         identity = {"ledger": supply.ledger, "serial": supply.serial}
         return Allocation(**identity, valid_for=60, grants=grants, claimed=self.claimed)
 

@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.glidein_tags import tag_prefix
 from glideway.client.monitoring.metrics import MAX_PARTITIONS, summarize
 from glideway.client.monitoring.tally import advance
 from glideway.client.snapshot import State
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES
 from glideway.common.messages.report import Amount, Report, Resources, SizeClass
 from tests.builders import NOW, job, node, snapshot

@@ -6,7 +6,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.glidein_tags import new_tag
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.kubernetes import adapter as kubernetes
 from glideway.client.schedulers.kubernetes import manifests, parse
@@ -21,6 +20,7 @@ from glideway.client.schedulers.kubernetes.parse import (
 )
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
 from glideway.client.settings import ClientSettings
+from glideway.common.allocation.tags import new_tag
 from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape

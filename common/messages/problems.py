@@ -1,0 +1,45 @@
+"""Problems: typed causes of what is wrong at a site, or with the server."""
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+from glideway.common.messages.fields import Name, Text
+
+MAX_PROBLEMS = 50
+
+
+class Code(StrEnum):
+    """The causes that this release knows. A newer client may report others."""
+
+    # Found by a site's client.
+    STOPPED = "stopped"
+    RETIRING = "retiring"
+    POOL_TOKEN = "pool_token"
+    POOL_TOKEN_EXPIRES = "pool_token_expires"
+    MISSING_FILE = "missing_file"
+    BAD_SETTINGS = "bad_settings"
+    BACK_OFF = "back_off"
+    REFUSED = "refused"
+    ON_HOLD = "on_hold"
+    NO_ALLOCATION = "no_allocation"
+    GLIDEIN_ERROR = "glidein_error"
+    # Found by the server, of a site.
+    OFFLINE = "offline"
+    STALE = "stale"
+    UNREADABLE = "unreadable"
+    CLOSED = "closed"
+    DRAINED = "drained"
+    BAD_POLICY = "bad_policy"
+    # Found by the server, of itself and the pool.
+    SINK = "sink"
+    NO_DEMAND = "no_demand"
+    UNSERVABLE_JOBS = "unservable_jobs"
+
+
+class Problem(Struct, frozen=True, omit_defaults=True, gc=False):
+    """One thing that is wrong. `message` names the cause and the fix."""
+
+    code: Name
+    message: Text
+    kind: Name | None = None  # if it concerns only one kind of glidein
