@@ -7,6 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
+from glideway.client.classad_settings import (
+    MAX_OWN_ATTRIBUTES,
+    Attributes,
+    check_attributes,
+    check_repository,
+    check_start,
+    cvmfs_attributes,
+    merge,
+)
 from glideway.common.config.loader import between, suggest
 from glideway.common.config.units import Megabytes, Seconds
 from glideway.common.messages.glideins import MAX_KINDS, Priority, Shape, Sizing
@@ -50,6 +59,7 @@ Line = Annotated[str, _line]
 Variable = Annotated[str, _variable]
 Cap = Annotated[int, between(0, 1e9)]
 Size = Annotated[Megabytes, between(1, 1e9)]
+Start = Annotated[str, check_start]
 
 
 @dataclass(frozen=True)
@@ -85,6 +95,8 @@ class Kind:
     size_directives: list[Annotated[str, _line, _template]] | None = None
     submit_arguments: list[Line] = field(default_factory=list)
     environment: dict[Variable, Line] = field(default_factory=dict)
+    attributes: Annotated[Attributes, check_attributes] = field(default_factory=dict)
+    start: Start = ""
 
     def __post_init__(self) -> None:
         if (self.cpus is None) != (self.memory is None) or (self.gpus and not self.cpus):
@@ -160,12 +172,30 @@ class GlideinSettings:
     environment: dict[Variable, Line] = field(default_factory=dict)
     log_dir: Path | None = None
     s3: S3Settings | None = None
+    # What the worker advertises, and which jobs it takes.
+    attributes: Annotated[Attributes, check_attributes] = field(default_factory=dict)
+    start: Start = ""
+    cvmfs: list[Annotated[str, check_repository]] = field(default_factory=list)
+    accept_jobs_for: Annotated[Seconds, between(1, 365 * 86400)] | None = None
+    health_interval: Annotated[Seconds, between(1, 86400)] | None = None  # None: check only once
+    wrapper: list[Line] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not 0 < len(self.partitions) <= MAX_KINDS:
             raise ValueError(f"needs 1 to {MAX_KINDS} tables [glideins.partitions.NAME]")
         if not self.collector and not self.start_script:
             raise ValueError("needs `collector`, the pool to join, or a `start_script` of your own")
+        if self.wrapper and not self.wrapper[0].strip():
+            raise ValueError('`wrapper` must begin with a program, as in ["cvmfsexec", "--"]')
+        checked = {name.lower() for each in self.cvmfs for name in cvmfs_attributes(each)}
+        for name, kind in self.partitions.items():
+            attributes = merge(self.attributes, kind.attributes)
+            if len(attributes) > MAX_OWN_ATTRIBUTES:
+                raise ValueError(f"the kind {name} has more than {MAX_OWN_ATTRIBUTES} `attributes`")
+            if fixed := [each for each in attributes if each.lower() in checked]:
+                raise ValueError(
+                    f"`cvmfs` sets {fixed[0]} on each node; remove it from `attributes`"
+                )
 
     def queue_of(self, kind: str) -> str:
         """The partition that a kind submits to. An empty name means the scheduler's default."""

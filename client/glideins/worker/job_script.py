@@ -10,8 +10,8 @@ from shlex import quote
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.worker import condor_config
+from glideway.client.glideins.worker.profile import lifetime, pyglidein_walltime
 from glideway.client.settings import ClientSettings
-from glideway.common.allocation.sizing import usable_time
 from glideway.common.errors import ConfigError
 from glideway.common.messages.glideins import Shape
 
@@ -67,16 +67,6 @@ def needed_files(glideins: GlideinSettings) -> list[tuple[str, Path]]:
     return [(setting, path) for setting, path in named if path]
 
 
-def lifetime(walltime: int) -> int:
-    """Seconds from a glidein's start until its worker retires.
-
-    Part of the walltime is a margin that jobs cannot use. Three quarters of it are for starting up,
-    so that the longest job allowed still fits once the worker has joined. The rest is for shutting
-    down.
-    """
-    return walltime - math.ceil((walltime - usable_time(walltime)) / 4)
-
-
 def _pyglidein_variables(site: str, kind: str, shape: Shape) -> dict[str, object]:
     """The environment variables that pyglidein gives a start script."""
     return {
@@ -84,7 +74,7 @@ def _pyglidein_variables(site: str, kind: str, shape: Shape) -> dict[str, object
         "GPUS": shape.gpus,
         "MEMORY": shape.memory_mb,
         "DISK": shape.disk_mb * 1024,
-        "WALLTIME": max(shape.walltime - 300, usable_time(shape.walltime)),
+        "WALLTIME": pyglidein_walltime(shape.walltime),
         "SITE": site,
         "ResourceName": site,
         "CLUSTER": kind,
