@@ -60,7 +60,9 @@ def status_view(status: Status, *, detail: bool = False) -> RenderableType:
         style = "" if site.state == "online" else "dim"
         age = "-" if site.age is None else format_duration(site.age).split()[0]
         state = Text(site.state, _COLOURS[site.state])
-        table.add_row(plain(site.site), state, age, *_site_cells(site.total), style=style)
+        partial = site.total and site.total.glideins and not site.total.jobs
+        label = plain(f"{site.site} (glideins only)" if partial else site.site)
+        table.add_row(label, state, age, *_site_cells(site.total), style=style)
         for name, section in site.partitions.items() if detail else ():
             table.add_row(plain(f"  {name}"), "", "", *_site_cells(section), style=style)
     remarks = [remark for site in sites for remark in _remarks(site)]
@@ -107,6 +109,9 @@ def _table(labels: Sequence[str], numbers: Sequence[str] = ()) -> Table:
 
 
 def _site_cells(section: Section | None) -> list[str]:
+    if section and section.glideins and not section.jobs:  # what such a site never sends is blank
+        cells = _site_cells(Section(jobs=section.glideins, capacity=section.capacity))
+        return ["" if _UNKNOWN in cell else cell for cell in cells]
     submitted = section.jobs.submitted if section and section.jobs else None
     return [_count(submitted), *_cells(section)]
 

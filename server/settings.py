@@ -91,6 +91,7 @@ class ServerSettings:
     router_addresses: list[Annotated[Network, _network]] = field(default_factory=list)
     pyglidein_addresses: list[Annotated[Network, _network]] = field(default_factory=list)
     pyglidein_namespace: Annotated[str, _metric_prefix] = "pyglidein"
+    pyglidein_walltime: Annotated[Seconds, between(0, 365 * 86400)] = 48 * 3600
     # The sinks' own tables, such as [influxdb], by name.
     tables: Annotated[dict[str, Any], SINKS] = field(default_factory=dict)
 

@@ -113,6 +113,8 @@ class RpcPost(GuardedPost):
         return Caller("site", "pyglidein", rate, pyglidein_only=True) if rate else None
 
     async def post(self) -> None:
+        if not self.caller.digest:
+            self.caller.address = self.request.remote_ip or ""
         methods = self.without_token if self.caller.pyglidein_only else self.methods
         if reply := await jsonrpc.respond(methods, self.caller, bytes(self.body or b"")):
             self.send_json(reply)

@@ -19,6 +19,7 @@ class Caller:
     digest: str | None = None  # of its token; None for a caller without one
     site: str | None = None  # the site that this connection reports for
     pyglidein_only: bool = False  # let in by its address, for pyglidein's two methods
+    address: str = ""  # of a caller who posts without a token
 
     def may_read(self, site: str) -> bool:
         return not self.pyglidein_only and (self.role != "site" or site == self.name)

@@ -16,6 +16,12 @@ _GRACE = 2  # seconds that a report may be late, which matters for short interva
 _ONCE_A_SITE = ("useful_share",)  # only the glideins of a site's total have these
 
 
+class AddressedCall(ReportCall, kw_only=True):
+    """A pyglidein client's report, with the addresses that its record is to keep."""
+
+    addresses: dict[str, float]
+
+
 def _count_series(kind: inspect.Type) -> int:
     """Returns how many numbers a type can hold outside lists, each of which becomes a series."""
     match kind:
@@ -69,6 +75,8 @@ def admit(
     record = SiteRecord(
         call.site, replace(latest, watched=[]), round(offset, 1), seen, notes, failures
     )
+    if isinstance(call, AddressedCall):
+        record.addresses = call.addresses
     return record, replace(stored, supply=None)
 
 

@@ -36,6 +36,7 @@ class SiteRecord(msgspec.Struct):
     partitions_seen: dict[str, float] = {}  # each partition that has series, and its last report
     notes: list[str] = []
     failures: list[Failure] = []  # the latest few
+    addresses: dict[str, float] = {}  # of a pyglidein client, each with the time of its last use
 
 
 class LoggedReport(msgspec.Struct):

@@ -8,6 +8,7 @@ from glideway.common.messages.calls import DemandCall, DrainCall, ErrorCode, Sit
 from glideway.common.messages.glideins import Allocation, AllocationCall, Downtime
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
+from glideway.server.api.methods.pyglidein import require_drainable
 from glideway.server.api.methods.sites import require_known
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
@@ -41,6 +42,7 @@ class GlideinMethods:
     async def drain(self, caller: Caller, call: DrainCall) -> list[Downtime]:
         caller.require_admin()
         require_known(self.sites, self.auth, call.site)
+        require_drainable(self.sites, call, time.time())
         now, plan = time.time(), Downtime(call.start, call.end, call.reason)
         if plan.end is not None and plan.end <= max(now, plan.start):
             problem = "the end must be after the start, and in the future"

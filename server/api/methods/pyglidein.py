@@ -1,4 +1,8 @@
-"""The two methods that unchanged pyglidein clients call. Each client is stored as a site."""
+"""The two methods that unchanged pyglidein clients call. Each client is stored as a site.
+
+`get_state` has no parameters, and only `monitoring` names the client. So the server knows who asks
+for the demand by the address from which both calls come.
+"""
 
 import math
 import re
@@ -11,16 +15,18 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct
 
 from glideway.common.errors import RpcError
-from glideway.common.messages.calls import ErrorCode, NoParameters, ReportCall
+from glideway.common.messages.calls import DrainCall, ErrorCode, NoParameters
 from glideway.common.messages.fields import MAX_NAME, Name, Text
 from glideway.common.messages.glideins import Need
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.report import QueueMetrics, Report, Section
+from glideway.common.messages.status import SiteStatus
+from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.auth.caller import Caller
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.registry import Sites
-from glideway.server.sites.state import STALE_AFTER
+from glideway.server.sites.state import STALE_AFTER, AddressedCall
 from glideway.server.storage.store import SiteRecord
 
 MAX_CLIENTS = 200  # that have called within `retention`
@@ -30,6 +36,13 @@ _DEFAULT_PARTITION = "Cluster"
 _DEFAULT_MEMORY_MB, _DEFAULT_DISK_MB = 2000, 10_000  # pyglidein's, for a job that states none
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 300, 3600
 _MAX_VALUE = 10**9  # a client with no idle glidein sends a far larger `min_idle_time`
+_MAX_ASKERS = 10 * MAX_CLIENTS
+_MAX_ADDRESSES = 8  # of one client, which may be behind a NAT that has several
+_ADDRESS_SECONDS = 86400  # for how long after its last use an address is still the client's
+_COUNTS = ("submitted", "running", "idle")
+_NOT_COUNTED = (
+    "pyglidein counts its glideins only while it gets demand, so some may still run or wait"
+)
 _FIELDS = {
     "glideins_launched": "submitted",
     "glideins_running": "running",
@@ -68,19 +81,88 @@ class PyglideinMethods:
     def __init__(self, settings: ServerSettings, sites: Sites, coordinator: Coordinator) -> None:
         self._sites, self._coordinator = sites, coordinator
         self._clients = _Clients(sites.values(), settings.retention)
+        self._walltime = settings.pyglidein_walltime
+        self._got_demand: dict[str, bool] = {}  # in the last answer, by address; oldest first
 
     async def get_state(self, caller: Caller, _: NoParameters) -> list[dict[str, Any]]:
         demand = self._coordinator.demand_to_serve()
-        return _state(demand.needs) if demand else []
+        closed = self._drained_at(caller.address, time.time())
+        rows = _state(demand.needs) if demand and not closed else []
+        if caller.address:
+            self._got_demand.pop(caller.address, None)
+            self._got_demand[caller.address] = bool(rows)
+            if len(self._got_demand) > _MAX_ASKERS:
+                del self._got_demand[next(iter(self._got_demand))]
+        return rows
 
     async def monitoring(self, caller: Caller, call: Monitoring) -> str:
         if caller.digest:
             problem = "`monitoring` takes no token; call it from one of `pyglidein_addresses`"
             raise RpcError(ErrorCode.FORBIDDEN, problem)
         site, now = _site_name(call.uuid), time.time()
-        report = _report(call.metrics or call, now, self._clients.admit(site, now))
-        await self._sites.accept(ReportCall(site, report))
+        interval, got_demand = self._clients.admit(site, now), self._got_demand.get(caller.address)
+        report = _report(call.metrics or call, now, interval, had_no_demand=got_demand is False)
+        addresses = self._sites[site].addresses if site in self._sites else {}
+        if got_demand is not None:  # with `ssh_state`, another host asks for the demand
+            addresses = _latest(addresses | {caller.address: now}, now)
+            if (drained := self._drained_at(caller.address, now)) and site not in drained:
+                report.add_note(
+                    f"it gets no demand, because it calls from the same address as {drained[0]}, "
+                    "which is drained; undrain that site"
+                )
+        await self._sites.accept(AddressedCall(site, report, addresses=addresses))
         return ""
+
+    def _drained_at(self, address: str, now: float) -> list[str]:
+        """Returns the sites at an address whose new glideins could run into a downtime."""
+        return [
+            site
+            for site, plans in self._coordinator.downtimes.items()
+            if site in self._sites
+            and address in self._sites[site].addresses
+            and any(each.start < now + self._walltime for each in downtimes.upcoming(plans, now))
+        ]
+
+
+def require_drainable(sites: Mapping[str, SiteRecord], call: DrainCall, now: float) -> None:
+    """Raises RpcError if the site runs pyglidein, and the drain would not do what it says."""
+    if not call.site.startswith(PYGLIDEIN_SITE):
+        return
+    addresses = sites[call.site].addresses if call.site in sites else {}
+    neighbours = [
+        (name, address)
+        for name, record in sites.items()
+        for address in _latest(record.addresses, now)
+        if name != call.site and address in addresses
+    ]
+    if call.retire:
+        problem = "its workers take no orders from this server; leave out --retire"
+    elif not addresses:
+        problem = (
+            "the server has not seen it ask for demand; try again after its next report, or, if "
+            "it uses `ssh_state`, have its admin stop the client"
+        )
+    elif neighbours:
+        other, address = min(neighbours)
+        problem = (
+            f"it calls from {address}, as {other} does, and pyglidein asks for demand without "
+            f"giving its name; have its admin stop the client, or run `glideway forget {other}` "
+            "if that one is gone"
+        )
+    else:
+        return
+    raise RpcError(ErrorCode.INVALID_PARAMS, f"{call.site} cannot be drained: {problem}")
+
+
+def drop_placeholders(site: SiteStatus) -> None:
+    """Removes the partitions of a client that has not counted. Only Graphite gets their zeros."""
+    if site.site.startswith(PYGLIDEIN_SITE) and site.total and not site.total.glideins:
+        site.partitions = {}
+
+
+def _latest(addresses: dict[str, float], now: float) -> dict[str, float]:
+    recent = sorted((at, each) for each, at in addresses.items() if now - at < _ADDRESS_SECONDS)
+    return {address: at for at, address in recent[-_MAX_ADDRESSES:]}
 
 
 def waiting_glideins(sites: Mapping[str, SiteRecord], now: float) -> list[tuple[float, int]]:
@@ -123,7 +205,8 @@ class _Clients:
 def _state(needs: Iterable[Need]) -> list[dict[str, Any]]:
     """Returns the demand as pyglidein's clients expect it, with one row for each size.
 
-    Needs that differ only in `os` are merged, because a client cannot sort a null `os`.
+    The classes of one shape are merged. So are needs that differ only in `os`, because a client
+    cannot sort a null `os`.
     """
     by_size = defaultdict(list)
     for need in (each for each in needs if each.count):
@@ -151,31 +234,45 @@ def _site_name(client: str) -> str:
     return PYGLIDEIN_SITE + word
 
 
-def _report(metrics: _Metrics, now: float, interval: float) -> Report:
-    # pyglidein always writes every series of its default partition.
-    numbers = {_DEFAULT_PARTITION: dict.fromkeys(_FIELDS.values(), 0)}
+def _report(metrics: _Metrics, now: float, interval: float, had_no_demand: bool = False) -> Report:
+    """Returns a client's report. The total holds only what the client has measured.
+
+    A client that got no demand does not look at its queue, and sends 0 for each count.
+    """
+    sent: dict[str, dict[str, int]] = defaultdict(dict)
     for name, field in _FIELDS.items():
         given = getattr(metrics, name)
         by_partition = given if isinstance(given, dict) else {_DEFAULT_PARTITION: given}
         for partition, value in by_partition.items():
-            numbers.setdefault(partition, {"running": 0, "idle": 0})[field] = _whole(value)
-    return Report(
+            if value is not None:
+                sent[partition][field] = _whole(value)
+    total = _total(list(sent.values()))
+    counted = not had_no_demand or any(total.get(field) for field in _COUNTS)
+    # pyglidein's server always wrote every series of the default partition.
+    default = dict.fromkeys(_FIELDS.values(), 0) | sent.get(_DEFAULT_PARTITION, {})
+    partitions = sent | {_DEFAULT_PARTITION: default}
+    report = Report(
         id=secrets.token_hex(16),
         time=now,
         interval=interval,
         scheduler="pyglidein",
-        total=_section(_total(list(numbers.values()))),
-        partitions={partition: _section(each) for partition, each in numbers.items()},
+        total=_section(total) if counted else Section(),
+        partitions={partition: _section(each) for partition, each in partitions.items()},
     )
+    if not counted:
+        report.add_note(_NOT_COUNTED)
+    elif without := [name for name, each in sent.items() if "idle" not in each]:
+        report.add_note(
+            f"it does not count the idle glideins of {', '.join(without)}; set `idle_cmd`"
+        )
+    return report
 
 
 def _total(partitions: list[dict[str, int]]) -> dict[str, int]:
-    """Returns the site's total. Counts are added up, but idle times are not.
+    """Returns the site's total of each number that was sent.
 
     A client gives the idle times of all of its glideins under one partition.
     """
-    if len(partitions) == 1:
-        return partitions[0]
     rules: dict[str, Callable[[list[int]], int]] = {
         "min_idle_time": min,
         "avg_idle_time": max,
@@ -184,11 +281,13 @@ def _total(partitions: list[dict[str, int]]) -> dict[str, int]:
     return {
         field: rules.get(field, sum)([each[field] for each in partitions if each.get(field)] or [0])
         for field in _FIELDS.values()
+        if any(field in each for each in partitions)
     }
 
 
 def _section(numbers: dict[str, Any]) -> Section:
-    return Section(glideins=QueueMetrics(**numbers))
+    required: dict[str, Any] = {"running": 0, "idle": 0}
+    return Section(glideins=QueueMetrics(**required | numbers))
 
 
 def _whole(value: _Scalar) -> int:

@@ -12,6 +12,7 @@ from glideway.common.messages.status import DemandStatus, SinkStatus, SiteStatus
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.api.connections import Connections
+from glideway.server.api.methods.pyglidein import drop_placeholders
 from glideway.server.auth.caller import Caller
 from glideway.server.sites.registry import Sites
 from glideway.server.sites.state import status_of
@@ -58,6 +59,7 @@ class StatusMethods:
     def _site(self, name: str, connected: bool, now: float) -> SiteStatus:
         if record := self.sites.get(name):
             site = status_of(record, now, connected)
+            drop_placeholders(site)
         else:
             site = SiteStatus(site=name, state="offline", cause="has never reported")
         if plans := self.coordinator.downtimes.get(name):
