@@ -14,6 +14,7 @@ from glideway.client.delivery.transports import Endpoint
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins import ledger, stop
 from glideway.client.glideins.s3 import LogStore
+from glideway.client.glideins.supply import describe_workers
 from glideway.client.glideins.worker import pool_token
 from glideway.client.jobwatch import drop
 from glideway.client.monitoring.job_events import OVERLAP
@@ -97,6 +98,7 @@ def _scheduler(report: Report) -> str:
 
 def _glideins(settings: ClientSettings, glideins: GlideinSettings) -> str:
     pool_token.check(glideins, time.time())
+    describe_workers(glideins, settings.site or "")
     known = ledger.load(settings.state_dir).entries.values()
     if glideins.s3:
         LogStore(glideins.s3, settings.site or "", settings.network_timeout)

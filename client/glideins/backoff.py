@@ -113,7 +113,8 @@ class BackoffRules:
         successes = sum(
             now - ending.seconds >= paused_since
             for entry, ending in ended
-            if ending.outcome != "unclaimed" and not self._is_failure(entry, ending)
+            if ending.outcome not in ("unclaimed", "retired")
+            and not self._is_failure(entry, ending)
         )
         did_well = successes and len(bad) < FAILURES_TO_PAUSE * successes
         if did_well and state:
@@ -129,14 +130,15 @@ class BackoffRules:
             state.only_unclaimed = example.outcome == "unclaimed"
         if example.code:
             cause += f" (exit code {example.code} after {format_duration(example.seconds)})"
-        return Failure(now, kind, shape, cause, len(bad), example.log_tail[-MAX_LOG_TAIL:])
+        tail, job = example.log_tail[-MAX_LOG_TAIL:], example.job[:MAX_TEXT]
+        return Failure(now, kind, shape, cause, len(bad), tail, example.node, job)
 
     def _is_failure(self, entry: Entry, ending: Ending) -> bool:
         if ending.outcome == "unknown":
             return ending.seconds < self._shortest_life(entry.shape)
         if ending.outcome == "unclaimed":  # a failure only if jobs that fit it were waiting
             return entry.demand_age >= self._settings.idle_exit / 2
-        return ending.outcome != "worked"
+        return ending.outcome not in ("worked", "retired")
 
     def _fail(self, kind: str, shape: Shape, cause: str, count: int) -> BackoffState:
         """Counts failures, and begins a pause once there are enough."""

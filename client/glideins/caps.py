@@ -87,6 +87,10 @@ class Caps:
             limits["max_total_gpus"] = room["gpus"] // shape.gpus
         return limits
 
+    def tightest(self, kind: str) -> tuple[str, int]:
+        """The name of the cap that allows the fewest more glideins of a kind, and that number."""
+        return min(self.limits(kind).items(), key=lambda item: item[1])
+
     def room(self) -> Headroom:
         """What the caps of the whole site still allow."""
         left = {name: max(0, amount) for name, amount in self._site_room().items()}

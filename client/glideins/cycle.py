@@ -47,7 +47,7 @@ class GlideinCycle:
         self._store = s3 and LogStore(s3, settings.required_site(), settings.network_timeout)
         self._error = ErrorLatch(log, "glideins are managed again")
         self._upload_error = ErrorLatch(log, "logs are uploaded again")
-        self._logged: list[str] = []
+        self._logged: list[Decision] = []  # without their counts, which move all the time
 
     async def cycle(self, snapshot: Snapshot, report: Report, *, may_call: bool) -> None:
         """Runs one cycle, and adds its supply, decisions and failures to the report.
@@ -98,11 +98,11 @@ class GlideinCycle:
         for failure in report.failures:
             failure.time += clock_gap
             log.warning(printable(describe_failure(failure)))
-        lines = list(map(describe_decision, decisions))
-        for decision, line in zip(decisions, lines, strict=True):
-            if decision.start or decision.cancel or line not in self._logged:
-                log.info(printable(line))
-        self._logged = lines
+        gists = [replace(decision, counted=None) for decision in decisions]
+        for decision, gist in zip(decisions, gists, strict=True):
+            if decision.start or decision.cancel or gist not in self._logged:
+                log.info(printable(describe_decision(decision)))
+        self._logged = gists
 
 
 def dry_run_cycle(scheduler: Scheduler, snapshot: Snapshot) -> tuple[list[Decision], list[Launch]]:
@@ -166,11 +166,17 @@ class AllocationSource:
             raise ConfigError(f"cannot read {file}: {error.strerror}") from None
         if (left := self._settings.demand_max_age - abs(age)) <= 0:
             raise ConfigError(f"{file} is older than `demand_max_age`; refresh it")
-        grants = allocate(Demand(time.time(), needs), {self._site: supply}).grants[self._site]
-        return Allocation(ledger=supply.ledger, serial=supply.serial, valid_for=left, grants=grants)
+        shares = allocate(Demand(time.time(), needs), {self._site: supply})
+        return Allocation(
+            ledger=supply.ledger,
+            serial=supply.serial,
+            valid_for=left,
+            grants=shares.grants[self._site],
+            counted=shares.counted.get(self._site, {}),
+        )
 
 
 def _without_ages(supply: Supply) -> object:
     """A supply for comparing, without the ages, which change as time passes."""
     cohorts = [(c.kind, c.shape, c.waiting_count, c.starting, c.allowed) for c in supply.cohorts]
-    return supply.room, supply.offers, cohorts
+    return supply.room, supply.offers, cohorts, supply.ended

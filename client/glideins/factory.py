@@ -12,7 +12,7 @@ from glideway.client.glideins.caps import Caps, other_pilots
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.logs import Logs
 from glideway.client.glideins.planner import plan
-from glideway.client.glideins.supply import describe_supply
+from glideway.client.glideins.supply import describe_supply, describe_workers
 from glideway.client.glideins.tracking import is_waiting, note_cancelled
 from glideway.client.glideins.worker import job_script, pool_token
 from glideway.client.schedulers.base import Scheduler
@@ -42,6 +42,7 @@ class Factory:
         self._client = client = scheduler.settings
         assert client.glideins
         self._settings, self._site = client.glideins, client.required_site()
+        self._workers = describe_workers(self._settings, self._site)
         self.logs = Logs(self._settings.log_dir or client.state_dir / "glidein-logs", self._site)
         self.ledger = ledger.load(client.state_dir)
         self._backoff = BackoffRules(self.ledger, self._settings, client.interval)
@@ -68,8 +69,10 @@ class Factory:
 
     def supply(self) -> Supply:
         """The site's supply. It offers no kinds while something blocks all submission."""
-        interval = self._client.interval
-        supply = describe_supply(self.ledger, self._settings, self._caps(), self._backoff, interval)
+        caps, interval = self._caps(), self._client.interval
+        supply = describe_supply(
+            self.ledger, self._settings, caps, self._backoff, interval, self._workers
+        )
         return replace(supply, offers=[]) if self._blocker else supply
 
     def decide(self, allocation: Allocation) -> list[Decision]:

@@ -15,7 +15,7 @@ from glideway.common.errors import StateError
 from glideway.common.messages.glideins import Shape
 from glideway.common.storage.sqlite import explained, sync
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "ledger.json"
 
 
@@ -35,6 +35,7 @@ class Entry(Struct, omit_defaults=True):
     cancelled: int = 0  # how many the client cancelled; these do not count as failures
     removed: bool = False  # ended by `glideway stop`, which is not a failure either
     demand_age: float = 0  # how long jobs that fit it had been idle, by the latest allocation
+    job_ids: list[str] = []  # the batch system's ids of the running glideins, or of the only one
 
     @property
     def size(self) -> int:
@@ -71,6 +72,7 @@ class Ledger(Struct):
     # CPU seconds of ended glideins: running pool jobs, and in all. Both halve every day.
     busy_seconds: float = 0
     spent_seconds: float = 0
+    ended: dict[str, float] = {}  # by tag, oldest first: when a running glidein lately ended
 
 
 class _Header(Struct):
@@ -95,6 +97,7 @@ def load(state_dir: Path) -> Ledger:
             f"{file} is damaged ({error}) and was left as it is; move it away, "
             "and the client will find its glideins in the queue by their tags"
         ) from None
+    ledger.format = FORMAT  # an older format only lacks fields
     # A copied state folder gets a new id, so the server can tell its client from the original.
     if ledger.folder != folder:
         ledger.id = Ledger().id

@@ -20,17 +20,22 @@ from glideway.common.allocation.tags import tag_prefix
 KEEP_SECONDS = 3 * 86400
 KEEP_FILES = 1000
 _TAIL_BYTES = 8192
+_HEAD_BYTES = 4096  # some batch systems print a banner before the job's first line
 _TAG_PARTS = 4  # a file's name begins with its tag, which has this many parts between dots
 
 # `worked`: ran a pool job. `unclaimed`: joined, but got no job. `unjoined`: never joined.
 # `unhealthy`: failed a check or its set-up. `unknown`: ran a start script, or left no ending line.
-GlideinOutcome = Literal["worked", "unclaimed", "unjoined", "unhealthy", "unknown"]
+# `retired`: was asked to retire before it had run a job.
+GlideinOutcome = Literal["worked", "unclaimed", "unjoined", "unhealthy", "unknown", "retired"]
 
 _LINE = re.compile(
-    r"^glideway-ending outcome=(worked|unclaimed|unjoined|unhealthy|unknown)"
-    r" code=(\d{1,3}) seconds=(\d{1,9}) busy=(\d{1,9})$",
+    r"^glideway-ending outcome=(worked|unclaimed|unjoined|unhealthy|unknown|retired)"
+    r" code=(\d{1,3}) seconds=(\d{1,9}) busy=(\d{1,9})( .*)?$",
     re.MULTILINE,
 )
+_FIRST_LINE = re.compile(r"^glideway-began( .*)$", re.MULTILINE)
+# A pool job can write to the log, so only short and plain names are taken from it.
+_PLAIN = re.compile(r"\w[\w.\[\]-]{0,99}", re.ASCII)
 
 
 class Ending(Struct):
@@ -41,14 +46,31 @@ class Ending(Struct):
     code: int = 0
     busy: float = 0  # seconds of jobs, each weighted by its share of the glidein's CPUs
     log_tail: str = ""
+    node: str = ""  # empty if unknown
+    job: str = ""  # its id in the batch system
 
 
 def parse_ending(log_tail: str) -> Ending | None:
     """Parses the last `glideway-ending` line in a log, which worker/job.sh prints."""
     if not (found := _LINE.findall(log_tail)):
         return None
-    outcome, code, seconds, busy = found[-1]
-    return Ending(outcome, int(seconds), int(code), min(int(busy), int(seconds)), log_tail)
+    outcome, code, seconds, busy, rest = found[-1]
+    busy = min(int(busy), int(seconds))
+    return Ending(outcome, int(seconds), int(code), busy, log_tail, *_node_and_job(rest))
+
+
+def _node_and_job(text: str) -> tuple[str, str]:
+    """The values of `node=` and `job=` in a line, each empty if it is missing or not plain."""
+    pairs = (word.partition("=") for word in text.split(" "))
+    values = {name: value for name, _, value in pairs if _PLAIN.fullmatch(value)}
+    return values.get("node", ""), values.get("job", "")
+
+
+def _with_first_line(ending: Ending, head: str) -> Ending:
+    """Takes the node and job from the log's first line, which is printed before any job runs."""
+    node, job = _node_and_job(found[1] if (found := _FIRST_LINE.search(head)) else "")
+    ending.node, ending.job = node or ending.node, job or ending.job
+    return ending
 
 
 class Logs:
@@ -71,14 +93,18 @@ class Logs:
         for file in self._files.get(tag, []):
             if len(endings) == limit:
                 break
-            ending = parse_ending(_tail(file))
-            if ending and _move(file, self._ended):
-                endings.append(ending)
+            head, tail = _head_and_tail(file)
+            if (ending := parse_ending(tail)) and _move(file, self._ended):
+                endings.append(_with_first_line(ending, head))
         return endings
 
-    def log_tail(self, tag: str) -> str:
-        """The end of any one log of a submission, for glideins that left no ending line."""
-        return next(filter(None, map(_tail, self._files.get(tag, []))), "")
+    def unfinished(self, tag: str) -> list[Ending]:
+        """What the remaining logs of a submission show, for glideins that left no ending line."""
+        return [
+            _with_first_line(Ending("unknown", 0, log_tail=tail), head)
+            for head, tail in map(_head_and_tail, self._files.get(tag, []))
+            if tail
+        ]
 
     def tidy(self, live_tags: Container[str]) -> None:
         """Moves the files of finished submissions to ended/, and deletes the oldest logs."""
@@ -115,19 +141,20 @@ def _move(file: Path, folder: Path) -> bool:
     return True
 
 
-def _tail(file: Path) -> str:
-    """The end of a log, or "" if it is not a regular file.
+def _head_and_tail(file: Path) -> tuple[str, str]:
+    """The start and the end of a log. Both are empty if it is not a regular file.
 
     A pool job may have replaced the log with a link to a secret, or with a pipe that would block.
     """
     if file.suffix != ".log":
-        return ""
+        return "", ""
     try:
         with os.fdopen(os.open(file, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as stream:
             status = os.fstat(stream.fileno())
             if not stat.S_ISREG(status.st_mode):
-                return ""
+                return "", ""
+            head = stream.read(_HEAD_BYTES).decode(errors="replace")
             stream.seek(max(0, status.st_size - _TAIL_BYTES))
-            return stream.read(_TAIL_BYTES).decode(errors="replace")
+            return head, stream.read(_TAIL_BYTES).decode(errors="replace")
     except OSError:
-        return ""
+        return "", ""

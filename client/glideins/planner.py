@@ -40,11 +40,12 @@ def plan(
             elif grant.start or grant.demand_age:
                 decisions.append(_start(grant, caps, backoff, waiting[name, grant.shape]))
         if not any(decision.kind == name for decision in decisions):
-            limit, room = min(caps.limits(name).items(), key=lambda item: item[1])
+            limit, room = caps.tightest(name)
             if room > 0 or allocation.pause:
                 limit = DEMAND
             decisions.append(Decision(name, None, limit, backing_off=False))
     for decision in decisions:
+        decision.counted = allocation.counted.get(decision.kind)
         if decision.limit == DEMAND and not decision.start and allocation.pause:
             decision.limit = allocation.pause[:MAX_TEXT]
     return decisions

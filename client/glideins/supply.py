@@ -1,15 +1,42 @@
 """Builds a site's supply: what it can start, and which glideins it already has."""
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+import msgspec
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.backoff import BackoffRules
 from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.tracking import start_delay
-from glideway.common.messages.glideins import MAX_COHORTS, Cohort, Offer, Shape, Starting, Supply
+from glideway.client.glideins.worker.profile import profile
+from glideway.common.errors import ConfigError
+from glideway.common.messages.calls import MAX_MESSAGE_BYTES
+from glideway.common.messages.glideins import (
+    MAX_COHORTS,
+    Cohort,
+    Offer,
+    Shape,
+    Starting,
+    Supply,
+    WorkerProfile,
+)
 
 KindAndShape = tuple[str, Shape]
+# The rest of a message is for the cohorts, and for the other parts of a report.
+_MAX_WORKERS_BYTES = MAX_MESSAGE_BYTES // 4
+
+
+def describe_workers(settings: GlideinSettings, site: str) -> dict[str, WorkerProfile]:
+    """Each kind's worker profile. Raises ConfigError if they would not fit in a message."""
+    workers = {kind: profile(settings, site, kind) for kind in settings.partitions}
+    if (size := len(msgspec.json.encode(workers))) > _MAX_WORKERS_BYTES:
+        raise ConfigError(
+            f"the `attributes` and `start` of all kinds add up to {size >> 10} KB, and the server "
+            f"takes {_MAX_WORKERS_BYTES >> 10} KB; shorten them, or use fewer kinds"
+        )
+    return workers
 
 
 def _by_kind_and_shape(ledger: Ledger) -> dict[KindAndShape, dict[str, Entry]]:
@@ -27,19 +54,28 @@ def _by_kind_and_shape(ledger: Ledger) -> dict[KindAndShape, dict[str, Entry]]:
 
 
 def describe_supply(
-    ledger: Ledger, settings: GlideinSettings, caps: Caps, backoff: BackoffRules, interval: float
+    ledger: Ledger,
+    settings: GlideinSettings,
+    caps: Caps,
+    backoff: BackoffRules,
+    interval: float,
+    workers: Mapping[str, WorkerProfile] | None = None,
 ) -> Supply:
     """The supply to send to the server, cut to the size that the protocol allows."""
-    offers = [
-        Offer(
-            name,
-            kind.sizing,
-            room=max(0, min(caps.limits(name).values())),
-            start_delay=start_delay(ledger, name),
-            priorities=tuple(kind.priorities),
+    offers = []
+    for name, own in settings.partitions.items():
+        cap, room = caps.tightest(name)
+        offers.append(
+            Offer(
+                name,
+                own.sizing,
+                room=max(0, room),
+                start_delay=start_delay(ledger, name),
+                priorities=tuple(own.priorities),
+                worker=workers[name] if workers else None,
+                cap=cap,
+            )
         )
-        for name, kind in settings.partitions.items()
-    ]
     now, lately = ledger.time, ledger.time - settings.join_timeout
     described, starting_left = [], MAX_COHORTS
     for (kind, shape), entries in list(_by_kind_and_shape(ledger).items())[:MAX_COHORTS]:
@@ -58,6 +94,10 @@ def describe_supply(
         room=caps.room(),
         offers=offers,
         cohorts=described,
+        ended={
+            tag: len(ledger.entries[tag].started) if tag in ledger.entries else 0
+            for tag in list(ledger.ended)[-MAX_COHORTS:]
+        },
     )
 
 

@@ -22,6 +22,7 @@ UNKNOWN_KIND = "?"
 _LONGEST_GAP = 900
 _DELAYS_KEPT = 20
 _DELAYS_MAX_AGE = 12 * 3600
+_ENDED_KEPT = 1200  # longer than a collector keeps the ad of a killed worker, by default
 _HALF_LIFE = 86400  # of the ledger's busy_seconds and spent_seconds
 
 
@@ -30,7 +31,7 @@ class LogReader(Protocol):
 
     def take_endings(self, tag: str, limit: int) -> list[Ending]: ...
 
-    def log_tail(self, tag: str) -> str: ...
+    def unfinished(self, tag: str) -> list[Ending]: ...
 
 
 def our_jobs(snapshot: Snapshot, site: str, known: Container[str]) -> dict[str, list[Job]]:
@@ -44,6 +45,10 @@ def our_jobs(snapshot: Snapshot, site: str, known: Container[str]) -> dict[str, 
         if job.own and (job.label.startswith(prefix) or job.label in known):
             jobs[job.label].append(job)
     return dict(jobs)
+
+
+def is_live(job: Job) -> bool:
+    return job.state is not State.ENDED
 
 
 def has_started(job: Job) -> bool:
@@ -67,21 +72,28 @@ def reconcile(
     now, ended = snapshot.time, []
     jobs = our_jobs(snapshot, site, ledger.entries)
     for tag, found in jobs.items():
-        if tag not in ledger.entries and any(job.state is not State.ENDED for job in found):
+        if tag not in ledger.entries and any(map(is_live, found)):
             ledger.entries[tag] = _adopt(tag, found[0], settings, site, now)
     for tag, entry in list(ledger.entries.items()):
         if entry.seen or tag in jobs:
+            ids = entry.job_ids
             gone, lifetimes = _follow(ledger, entry, jobs.get(tag, []), now)
             endings = logs.take_endings(tag, gone) if gone > 0 else []
             guessed = _guess_endings(entry, gone, lifetimes, endings, now - ledger.time)
-            if guessed and not entry.started:
-                guessed[0].log_tail = logs.log_tail(tag)
+            gone_ids = sorted(set(ids) - {j.id for j in jobs.get(tag, []) if is_live(j)})
+            if guessed:
+                _add_last_words(guessed[0], logs.unfinished(tag), entry, gone_ids)
             endings += guessed
+            _name_jobs(endings, gone_ids)
         else:
             endings = _follow_unseen(entry, logs.take_endings(tag, entry.waiting), now)
         ended += [(entry, ending) for ending in endings]
+        if endings:
+            ledger.ended.pop(tag, None)
+            ledger.ended[tag] = now
         if not entry.size:
             del ledger.entries[tag]
+    ledger.ended = {tag: at for tag, at in ledger.ended.items() if now - at < _ENDED_KEPT}
     _count_work(ledger, ended, now)
     ledger.time = now
     return ended
@@ -129,6 +141,7 @@ def _follow(ledger: Ledger, entry: Entry, jobs: list[Job], now: float) -> tuple[
     entry.waiting = sum(job.count for job in jobs if is_waiting(job))
     entry.held = sum(job.count for job in jobs if is_waiting(job) and job.state is not State.IDLE)
     entry.held_since = (entry.held_since or now) if entry.held else None
+    entry.job_ids = [j.id for j in jobs if has_started(j) or (is_live(j) and entry.size == 1)]
     after = Counter(entry.started)
     note_delays(ledger, entry.kind, [at - entry.submitted_at for at in (after - before).elements()])
     return size_before - entry.size, [now - at for at in (before - after).elements()]
@@ -153,6 +166,27 @@ def _guess_endings(
     if gap <= _LONGEST_GAP:
         lifetimes += [0] * (never_seen_running - cancelled)
     return [Ending("unknown", seconds) for seconds in lifetimes]
+
+
+def _add_last_words(ending: Ending, logs: list[Ending], entry: Entry, gone_ids: list[str]) -> None:
+    """Gives a guessed ending the tail, node and job of a log that has no ending line.
+
+    While others of the submission run, their logs have none either, so the job's id must match.
+    """
+    matching = [log for log in logs if log.job in gone_ids]
+    if log := next(iter(matching if matching or entry.started else logs), None):
+        ending.log_tail, ending.node, ending.job = log.log_tail, log.node, log.job
+
+
+def _name_jobs(endings: list[Ending], gone_ids: list[str]) -> None:
+    """Gives the endings the ids that left the queue, wherever it is clear which is whose."""
+    if len(endings) == len(gone_ids) == 1:
+        endings[0].job = gone_ids[0]
+    elif all(ending.job in gone_ids for ending in endings if ending.log_tail):
+        named = {ending.job for ending in endings}
+        unlogged = [ending for ending in endings if not ending.log_tail]
+        for ending, job in zip(unlogged, (j for j in gone_ids if j not in named), strict=False):
+            ending.job = job
 
 
 def _follow_unseen(entry: Entry, logged: list[Ending], now: float) -> list[Ending]:

@@ -71,7 +71,10 @@ def _reason(decision: Decision) -> str:
 
 def describe_failure(failure: Failure) -> str:
     times = f", {failure.count} times" if failure.count > 1 else ""
-    return f"{failure.kind} ({describe_shape(failure.shape)}): {failure.cause}{times}"
+    known = [failure.job and f"batch job {failure.job}", failure.node and f"node {failure.node}"]
+    where = " on ".join(filter(None, known))
+    where = where and f"; see {where}"
+    return f"{failure.kind} ({describe_shape(failure.shape)}): {failure.cause}{times}{where}"
 
 
 def describe_downtime(plan: Downtime) -> str:

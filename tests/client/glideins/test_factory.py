@@ -257,7 +257,7 @@ def test_a_cycle_makes_few_calls_however_many_glideins(tmp_path, demand):
         assert world.cluster.calls == 2
 
 
-@pytest.mark.parametrize(("text", "cause"), [("{", "damaged"), ('{"format": 2}', "upgrade")])
+@pytest.mark.parametrize(("text", "cause"), [("{", "damaged"), ('{"format": 3}', "upgrade")])
 def test_a_ledger_that_cannot_be_read_is_reported_and_kept(tmp_path, text, cause):
     (tmp_path / ledger.FILE_NAME).write_text(text)
     with pytest.raises(StateError, match=cause):

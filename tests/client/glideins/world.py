@@ -108,14 +108,15 @@ class Cluster(Scheduler):
         for each in self.having("idle")[:count]:
             each.state, each.started_at = State.RUNNING, self.now
 
-    def end(self, count=None, outcome=None, code=0, busy=0, says=""):
+    def end(self, count=None, outcome=None, code=0, busy=0, says="", node="n1"):
         """Ends running glideins; with an outcome they leave a log."""
         for each in self.having("running")[:count]:
             self.jobs.remove(each)
             if outcome:
                 life = f"seconds={int(self.now - each.started_at)} busy={busy}"
                 log = self.settings.state_dir / "glidein-logs" / f"{each.label}.{each.id}.log"
-                log.write_text(f"{says}\nglideway-ending outcome={outcome} code={code} {life}\n")
+                ending = f"glideway-ending outcome={outcome} code={code} {life}"
+                log.write_text(f"{says}\n{ending} node={node} job=-\n")
 
 
 class World:
