@@ -8,66 +8,31 @@ docs/operator/allocation.md gives the rule and its reasons.
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from glideway.common.allocation.backlog import Backlog, UncoveredJobs, usable
-from glideway.common.allocation.sizing import by_priority, jobs_that_fit
+from glideway.common.allocation.backlog import Backlog
+from glideway.common.allocation.job_classes import ClassSet, JobClass
+from glideway.common.allocation.kind_state import KindState
+from glideway.common.allocation.probes import share_probes
+from glideway.common.allocation.sizing import jobs_that_fit, size_for, usable
 from glideway.common.messages.glideins import (
+    YES,
     Cohort,
     Counted,
     Demand,
     Grant,
-    Headroom,
     Match,
-    Offer,
-    Priority,
     Shape,
-    Sizing,
     Supply,
 )
 
 SOON = 90  # seconds; a glidein that is expected to start within this time counts in full
 MOST_PER_JOB = 16  # the most glideins that slow sites may hold, between them, for one job
 QUICKEST = 60  # seconds; the unit of the tiers, so quicker sites than this rank no higher
-
-# Jobs that a kind serves, each with the shape of the glidein that it would start for them.
-Candidates = list[tuple[UncoveredJobs, Shape]]
-
-
-@dataclass(slots=True, eq=False)
-class _KindState:
-    """One kind at one site during an allocation: its offer, and its grants so far."""
-
-    site: str
-    offer: Offer
-    room: int
-    site_room: Headroom  # shared by the site's kinds
-    tier: int  # 0 for the quickest; each tier takes twice as long to start a glidein
-    weight: float  # how much each of its glideins counts against the demand
-    cohorts: dict[Shape, Cohort]
-    start: dict[Shape, int] = field(default_factory=dict)
-    kept: dict[Shape, int] = field(default_factory=dict)
-
-    def has_room(self) -> bool:
-        return min(self.room, self.site_room.glideins, self.site_room.cpus) > 0
-
-    def room_for(self, shape: Shape) -> int:
-        room = self.site_room
-        most = min(self.room, room.glideins, room.cpus // shape.cpus)
-        return min(most, room.gpus // shape.gpus) if shape.gpus else most
-
-    def grant(self, shape: Shape, count: int) -> None:
-        self.start[shape] = self.start.get(shape, 0) + count
-        self.room -= count
-        self.site_room.glideins -= count
-        self.site_room.cpus -= count * shape.cpus
-        self.site_room.gpus -= count * shape.gpus
-
-    def backs_off(self, shape: Shape) -> bool:
-        return shape in self.cohorts and self.cohorts[shape].allowed is not None
 
 
 class Shares(NamedTuple):
@@ -77,58 +42,95 @@ class Shares(NamedTuple):
     counted: dict[str, dict[str, Counted]]  # and then by kind
 
 
+class _Site:
+    """A site's supply, and the state of each kind that it offers and that has been matched."""
+
+    __slots__ = ("_backlog", "_matches", "kinds", "name", "supply")
+
+    def __init__(
+        self, backlog: Backlog, name: str, supply: Supply, matches: Mapping[str, Match] | None
+    ) -> None:
+        self.name, self.supply, self._backlog, self._matches = name, supply, backlog, matches
+        self.kinds: dict[str, KindState] = {}
+        cohorts: dict[str, dict[Shape, Cohort]] = defaultdict(dict)
+        for cohort in supply.cohorts:
+            cohorts[cohort.kind][cohort.shape] = cohort
+        room = replace(supply.room)
+        for offer in supply.offers:
+            if matches is None or offer.kind in matches:
+                own, match = cohorts[offer.kind], matches[offer.kind] if matches else None
+                runs = self.runs(offer.kind) & backlog.classes.served_by(offer.sizing)
+                delay = max(offer.start_delay or 0, _mean_age(own.values()))
+                tier = int(math.log2(min(max(1, (supply.interval + delay) / QUICKEST), 2**16)))
+                self.kinds[offer.kind] = KindState(
+                    name, offer, match, runs, offer.room, room, tier, _weight(delay), own
+                )
+
+    def runs(self, kind: str) -> ClassSet:
+        """The classes that a kind's glideins count for, whether or not it is still offered."""
+        if kind in self.kinds:
+            return self.kinds[kind].runs
+        if self._matches is None:
+            return self._backlog.classes.all
+        match = self._matches.get(kind)
+        return self._backlog.classes.with_verdict(match.verdicts, YES) if match else 0
+
+
 def allocate(
     demand: Demand,
     supplies: Mapping[str, Supply],
     other_waiting: Sequence[tuple[float, int]] = (),
     matches: Mapping[str, Mapping[str, Match]] | None = None,
 ) -> Shares:
-    """Returns each site's grants.
+    """Returns each site's grants, and what was counted for each of its kinds.
 
     `other_waiting` holds (age, count) for the glideins that wait at pyglidein clients' sites.
+    `matches` is by site and kind; without it, every job matches. A kind that is offered but is not
+    in `matches` is left out of the answer, so that its site leaves it as it is.
     """
-    backlog = Backlog(demand)
-    sites = {site: _kinds_of(site, supplies[site]) for site in sorted(supplies)}
-    if any(jobs.unmet for jobs in backlog.jobs):
-        for site, kinds in sites.items():
-            _count_starting(backlog, site, supplies[site], kinds, demand.joined)
-        _share(backlog, [k for kinds in sites.values() for k in kinds.values()], other_waiting)
-    ages: dict[tuple[Sizing | None, Shape], float] = {}
-    grants = {site: _grants(backlog, supplies[site], kinds, ages) for site, kinds in sites.items()}
-    return Shares(grants, {})
+    verdicts = [match.verdicts for kinds in (matches or {}).values() for match in kinds.values()]
+    of_slots = [slot.verdicts for slot in demand.free_slots if slot.verdicts is not None]
+    if any(len(each) != len(demand.needs) for each in verdicts + of_slots):
+        raise ValueError("the verdicts are for another demand: each must have a letter per class")
+    backlog = Backlog(demand, verdicts)
+    sites = [
+        _Site(backlog, name, supplies[name], None if matches is None else matches.get(name, {}))
+        for name in sorted(supplies)
+    ]
+    kinds = [kind for site in sites for kind in site.kinds.values()]
+    if backlog.unmet:
+        for site in sites:
+            _count_starting(backlog, site, demand.joined)
+        _share(backlog, kinds, other_waiting)
+        share_probes(backlog, kinds)
+    ages: dict[ClassSet, float] = {0: 0}
+    shares = Shares(
+        {site.name: _grants(backlog, site, ages) for site in sites},
+        {site.name: {} for site in sites},
+    )
+    summaries = backlog.summarize([(kind.site, kind.runs) for kind in kinds])
+    for kind, counted in zip(kinds, summaries, strict=True):
+        counted.probe = kind.probe
+        shares.counted[kind.site][kind.offer.kind] = counted
+    return shares
 
 
-def _share(backlog: Backlog, kinds: list[_KindState], others: Sequence[tuple[float, int]]) -> None:
+def _share(backlog: Backlog, kinds: list[KindState], others: Sequence[tuple[float, int]]) -> None:
     """Decides which waiting glideins to keep and which new ones to start, tier by tier."""
-    by_tier: dict[int, list[_KindState]] = defaultdict(list)
+    by_tier: dict[int, list[KindState]] = defaultdict(list)
     for kind in kinds:
-        _probe(backlog, kind)
+        _retry(backlog, kind)
         by_tier[kind.tier].append(kind)
     tiers = [by_tier[tier] for tier in sorted(by_tier)]
     # Waiting glideins count before new ones, so that none is cancelled to make way for a new one.
     for tier in tiers:
         _keep(backlog, tier)
-    _count_others(backlog, others)
+    _count_others(backlog, others, reduce(or_, (kind.runs for kind in kinds), 0))
     for tier in tiers:
         _start(backlog, tier, spend_gpus=False)
     for tier in tiers:
         with_gpus = [k for k in tier if k.offer.sizing.fixed and k.offer.sizing.largest.gpus]
         _start(backlog, with_gpus, spend_gpus=True)
-
-
-def _kinds_of(site: str, supply: Supply) -> dict[str, _KindState]:
-    cohorts: dict[str, dict[Shape, Cohort]] = defaultdict(dict)
-    for cohort in supply.cohorts:
-        cohorts[cohort.kind][cohort.shape] = cohort
-    site_room, kinds = replace(supply.room), {}
-    for offer in supply.offers:
-        own = cohorts[offer.kind]
-        delay = max(offer.start_delay or 0, _mean_age(own.values()))
-        tier = int(math.log2(min(max(1, (supply.interval + delay) / QUICKEST), 2**16)))
-        kinds[offer.kind] = _KindState(
-            site, offer, offer.room, site_room, tier, _weight(delay), own
-        )
-    return kinds
 
 
 def _mean_age(cohorts: Iterable[Cohort]) -> float:
@@ -145,136 +147,123 @@ def _weight(delay: float) -> float:
     return max(1 / MOST_PER_JOB, (SOON / max(SOON, delay)) ** 2)
 
 
-def _count_starting(
-    backlog: Backlog,
-    site: str,
-    supply: Supply,
-    kinds: dict[str, _KindState],
-    joined: dict[str, int],
-) -> None:
+def _count_starting(backlog: Backlog, site: _Site, joined: dict[str, int]) -> None:
     """Counts glideins that have started, but have not yet joined the pool, against the demand."""
-    for cohort in supply.cohorts:
+    for cohort in site.supply.cohorts:
         if cohort.starting and cohort.allowed is None:
             unjoined = (min(s.recent, s.running - joined.get(s.tag, 0)) for s in cohort.starting)
-            sizing = kinds[cohort.kind].offer.sizing if cohort.kind in kinds else None
-            backlog.cover(site, sizing, cohort.shape, sum(max(0, n) for n in unjoined), 1)
+            count = sum(max(0, n) for n in unjoined)
+            backlog.cover(site.name, site.runs(cohort.kind), cohort.shape, count, 1)
 
 
-def _count_others(backlog: Backlog, others: Sequence[tuple[float, int]]) -> None:
+def _count_others(backlog: Backlog, others: Sequence[tuple[float, int]], served: ClassSet) -> None:
     """Counts pyglidein clients' waiting glideins against the demand.
 
-    Their size is unknown, so each covers one of the smallest jobs.
+    What they can run is unknown, so each covers one of the easiest jobs. Only jobs that some kind
+    serves count: others would use these glideins up, and leave the rest to be supplied twice.
     """
-    smallest = list(backlog.jobs)
+    easiest_last = list(backlog.classes.members(served))
     for age, count in sorted(others):
         weight = _weight(age)
-        while count and smallest:
-            number = min(count, backlog.wanted(None, smallest[-1], weight))
-            backlog.count(None, smallest[-1], number, weight)
+        while count and easiest_last:
+            number = min(count, backlog.wanted(None, easiest_last[-1], weight))
+            backlog.count(None, easiest_last[-1], number, weight)
             if count := count - number:
-                smallest.pop()
+                easiest_last.pop()
 
 
-def _probe(backlog: Backlog, kind: _KindState) -> None:
-    """Grants or keeps one probe for each shape whose pause is over, if jobs still need it.
+def _retry(backlog: Backlog, kind: KindState) -> None:
+    """Grants or keeps one glidein for each shape whose back-off pause is over, if jobs need it.
 
-    A probe is not counted against the demand, because it may well fail.
+    It is not counted against the demand, because it may well fail.
     """
-    if probing := [cohort for cohort in kind.cohorts.values() if cohort.allowed]:
-        sizes = backlog.served_by(kind.offer.sizing)
-        needed = {shape for jobs, shape in sizes.items() if jobs.unmet}
-        for cohort in (cohort for cohort in probing if cohort.shape in needed):
+    for shape, cohort in kind.cohorts.items():
+        if not cohort.allowed:
+            continue
+        fitting = backlog.classes.members(kind.runs & backlog.unmet & backlog.that_fit(shape))
+        if any(size_for(kind.offer.sizing, jobs.shape) == shape for jobs in fitting):
             if cohort.waiting_count:
-                kind.kept[cohort.shape] = 1
-            elif kind.room_for(cohort.shape):
-                kind.grant(cohort.shape, 1)
+                kind.kept[shape] = 1
+            elif kind.room_for(shape):
+                kind.grant(shape, 1)
 
 
-def _keep(backlog: Backlog, kinds: list[_KindState]) -> None:
+def _keep(backlog: Backlog, kinds: list[KindState]) -> None:
     """Counts waiting glideins against the demand. Those for which no job is left are surplus.
 
-    Small glideins are counted first, because large ones can run more kinds of job.
+    Glideins that are small or match few classes are counted first, as the others have more uses.
     """
     waiting = [
         (kind, cohort)
-        for kind in kinds
+        for kind in sorted(kinds, key=lambda kind: kind.runs.bit_count())
         for cohort in kind.cohorts.values()
         if cohort.waiting and cohort.allowed is None
     ]
     for kind, cohort in sorted(waiting, key=lambda pair: (pair[1].shape.gpus, pair[1].shape)):
         kind.kept[cohort.shape] = backlog.cover(
-            kind.site, kind.offer.sizing, cohort.shape, cohort.waiting_count, kind.weight
+            kind.site, kind.runs, cohort.shape, cohort.waiting_count, kind.weight
         )
 
 
-def _start(backlog: Backlog, kinds: list[_KindState], spend_gpus: bool) -> None:
+def _start(backlog: Backlog, kinds: list[KindState], spend_gpus: bool) -> None:
     """Grants new glideins for the open jobs to the kinds of one tier.
 
     In a first pass each kind gets an even share. In a second, any kind with room takes what is
     left. Only with `spend_gpus` may a glidein with GPUs be started for jobs that need none.
     """
     kinds = sorted((kind for kind in kinds if kind.has_room()), key=lambda kind: kind.room)
-    preferences = [(kind.offer.sizing, kind.offer.priorities) for kind in kinds]
-    candidates_by_preference: dict[tuple[Sizing, tuple[Priority, ...]], Candidates] = {}
-    competing_kinds: dict[UncoveredJobs, int] = defaultdict(int)
-    for preference, number in Counter(preferences).items():
-        candidates_by_preference[preference] = _candidates(backlog, *preference, spend_gpus)
-        for jobs, _ in candidates_by_preference[preference]:
+    candidates = [_candidates(backlog, kind, spend_gpus) for kind in kinds]
+    competing_kinds: dict[JobClass, int] = defaultdict(int)
+    for classes, number in Counter(candidates).items():
+        for jobs in backlog.classes.members(classes):
             competing_kinds[jobs] += number
     even = {jobs: jobs.open / number for jobs, number in competing_kinds.items()}
     for shares in even, {jobs: jobs.open for jobs in competing_kinds}:
-        for kind, preference in zip(kinds, preferences, strict=True):
-            _take(backlog, kind, candidates_by_preference[preference], shares)
+        for kind, classes in zip(kinds, candidates, strict=True):
+            if classes & backlog.open and kind.has_room():
+                _take(backlog, kind, classes & backlog.open, shares)
 
 
-def _candidates(
-    backlog: Backlog, sizing: Sizing, priorities: Sequence[Priority], spend_gpus: bool
-) -> Candidates:
-    """The open jobs that a kind serves, sorted by its priorities and then by age."""
-    candidates = [
-        (jobs, shape)
-        for jobs, shape in backlog.served_by(sizing).items()
-        if jobs.open > 0 and (spend_gpus or jobs.shape.gpus or not shape.gpus)
-    ]
-    candidates.sort(key=lambda item: (by_priority(priorities, item[0].shape), -item[0].age))
-    return candidates
+def _candidates(backlog: Backlog, kind: KindState, spend_gpus: bool) -> ClassSet:
+    """The open classes for which a kind may start glideins."""
+    sizing, classes = kind.offer.sizing, kind.runs & backlog.open
+    if sizing.fixed and sizing.largest.gpus and not spend_gpus:
+        return classes & backlog.classes.with_gpus
+    return classes
 
 
 def _take(
-    backlog: Backlog, kind: _KindState, candidates: Candidates, shares: dict[UncoveredJobs, float]
+    backlog: Backlog, kind: KindState, candidates: ClassSet, shares: dict[JobClass, float]
 ) -> None:
     """Grants a kind glideins for its share of each candidate, until it has no room left."""
-    for jobs, shape in candidates:
-        if jobs.open <= 0 or kind.backs_off(shape):
+    for jobs in backlog.preferred(candidates, kind.offer.priorities):
+        if not (wanted := backlog.wanted(kind.site, jobs, kind.weight)):
             continue
-        if not kind.has_room():
-            return
+        shape = size_for(kind.offer.sizing, jobs.shape)
+        if not shape or kind.allowed(shape) is not None:
+            continue
         if (room := kind.room_for(shape)) and (each := jobs_that_fit(usable(shape), jobs.shape)):
             share = math.ceil(shares[jobs] / kind.weight)
-            wanted = min(share, backlog.wanted(kind.site, jobs, kind.weight))
-            count = min(room, math.ceil(wanted / each))
-            if used := backlog.cover(kind.site, kind.offer.sizing, shape, count, kind.weight, jobs):
+            count = min(room, math.ceil(min(share, wanted) / each))
+            if used := backlog.cover(kind.site, kind.runs, shape, count, kind.weight, jobs):
                 kind.grant(shape, used)
+            if not kind.has_room():
+                return
 
 
-def _grants(
-    backlog: Backlog,
-    supply: Supply,
-    kinds: dict[str, _KindState],
-    ages: dict[tuple[Sizing | None, Shape], float],
-) -> list[Grant]:
+def _grants(backlog: Backlog, site: _Site, ages: dict[ClassSet, float]) -> list[Grant]:
     """A site's grants: one for each cohort that it reported, and one for each new shape.
 
-    `ages` caches the grants' `demand_age`, which is the same for all sites with equal sizes.
+    `ages` caches the grants' `demand_age`, by the classes that their glideins could run.
     """
-    known = [(cohort.kind, cohort.shape) for cohort in supply.cohorts]
-    new = [(name, shape) for name, kind in kinds.items() for shape in kind.start]
+    unmatched = {offer.kind for offer in site.supply.offers} - site.kinds.keys()
+    known = [(c.kind, c.shape) for c in site.supply.cohorts if c.kind not in unmatched]
+    new = [(name, shape) for name, kind in site.kinds.items() for shape in kind.start]
     grants = []
     for name, shape in dict.fromkeys(known + new):
-        kind = kinds.get(name)
+        kind = site.kinds.get(name)
         start, kept = (kind.start.get(shape, 0), kind.kept.get(shape, 0)) if kind else (0, 0)
-        key = kind.offer.sizing if kind else None, shape
-        if key not in ages:
-            ages[key] = max((jobs.age for jobs in backlog.runnable(*key)), default=0)
-        grants.append(Grant(name, shape, start, kept + start, ages[key]))
+        if (runnable := site.runs(name) & backlog.that_fit(shape)) not in ages:
+            ages[runnable] = next(backlog.preferred(runnable)).age
+        grants.append(Grant(name, shape, start, kept + start, ages[runnable]))
     return grants

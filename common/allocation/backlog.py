@@ -2,14 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import compress
 
-from msgspec.structs import replace
-
-from glideway.common.allocation.sizing import jobs_that_fit, size_for, usable_time
-from glideway.common.messages.glideins import Demand, FreeSlot, Need, Shape, Sizing
+from glideway.common.allocation.job_classes import ClassSet, JobClass, JobClasses
+from glideway.common.allocation.sizing import by_priority, usable
+from glideway.common.messages.fields import MAX_COUNT
+from glideway.common.messages.glideins import YES, Counted, Demand, FreeSlot, Priority, Shape
 
 # If a job stays idle for this many seconds beside a free slot that is not a glidein's, that slot
 # evidently refuses the job, and does not count for it.
@@ -17,18 +16,9 @@ REFUSED_AFTER = 300
 # Once jobs have been idle for this many seconds, one site's glideins count for at most half of
 # them. So a site that promises glideins and never starts them cannot hold the jobs back.
 OVERDUE_AFTER = 1800
+NEGLIGIBLE = 1e-6  # of a job; sums of weights are not exact
 
 SiteName = str | None  # None stands for all pyglidein clients
-
-
-@dataclass(slots=True, eq=False)
-class UncoveredJobs:
-    """The idle jobs of one shape."""
-
-    shape: Shape
-    age: float = 0
-    unmet: int = 0  # how many have no free slot
-    open: float = 0  # `unmet`, less the weighted glideins that are counted for them
 
 
 class Backlog:
@@ -38,71 +28,73 @@ class Backlog:
     weight, so several slow sites may each hold a glidein for the same job.
     """
 
-    def __init__(self, demand: Demand) -> None:
-        self.jobs = _largest_first(demand.needs)
-        self._least_memory = min((jobs.shape.memory_mb for jobs in self.jobs), default=0)
+    def __init__(self, demand: Demand, verdicts_of_kinds: Iterable[str]) -> None:
+        self.classes = classes = JobClasses(demand.needs, verdicts_of_kinds)
         # How many jobs each site holds glideins for: (the plain number, the weighted number).
-        self._held: dict[tuple[SiteName, UncoveredJobs], tuple[int, float]] = {}
-        self._runnable: dict[tuple[Sizing | None, Shape], list[UncoveredJobs]] = {}
-        self._served: dict[Sizing, dict[UncoveredJobs, Shape]] = {}
-        for slot in sorted(demand.free_slots, key=lambda slot: _by_size(slot.shape)):
-            self._occupy(slot)
-        for jobs in self.jobs:
+        self._held: dict[SiteName, dict[JobClass, tuple[int, float]]] = defaultdict(dict)
+        self._fitting: dict[Shape, ClassSet] = {}
+        self._preferred: dict[tuple[Priority, ...], list[JobClass]] = {}
+        self.unmet = classes.all  # the classes with jobs that have no free slot
+        young = classes.where(lambda jobs: jobs.age < REFUSED_AFTER)
+        for slot in sorted(demand.free_slots, key=lambda slot: (slot.shape.gpus, slot.shape)):
+            self._occupy(slot, classes.all if slot.glidein else young)
+        for jobs in classes.in_order:
             jobs.open = jobs.unmet
+        self.open = self.unmet  # the classes with jobs that glideins do not cover either
 
-    def served_by(self, sizing: Sizing) -> dict[UncoveredJobs, Shape]:
-        """The jobs that a kind serves, each with the glidein that it would start for them."""
-        if sizing not in self._served:
-            sizes = ((jobs, size_for(sizing, jobs.shape)) for jobs in self.jobs)
-            self._served[sizing] = {jobs: shape for jobs, shape in sizes if shape}
-        return self._served[sizing]
-
-    def runnable(self, sizing: Sizing | None, glidein: Shape) -> list[UncoveredJobs]:
-        """The jobs that a glidein of this kind and shape could run, the largest first.
-
-        `sizing` is None if the site no longer offers the kind.
-        """
-        if (found := self._runnable.get((sizing, glidein))) is None:
-            room = usable(glidein)
-            served = self.served_by(sizing) if sizing else self.jobs
-            found = self._runnable[sizing, glidein] = list(_that_fit(room, served))
+    def that_fit(self, glidein: Shape) -> ClassSet:
+        """The classes that a glidein has the size and the time for."""
+        if (found := self._fitting.get(glidein)) is None:
+            found = self._fitting[glidein] = self.classes.that_fit(usable(glidein))
         return found
 
-    def wanted(self, site: SiteName, jobs: UncoveredJobs, weight: float) -> int:
+    def preferred(
+        self, classes: ClassSet, priorities: tuple[Priority, ...] = ()
+    ) -> Iterator[JobClass]:
+        """The classes of a set, sorted by a kind's priorities and then the oldest first."""
+        if priorities not in self._preferred:
+            self._preferred[priorities] = sorted(
+                self.classes.in_order,
+                key=lambda jobs: (by_priority(priorities, jobs.shape), -jobs.age),
+            )
+        return (jobs for jobs in self._preferred[priorities] if jobs.bit & classes)
+
+    def wanted(self, site: SiteName, jobs: JobClass, weight: float) -> int:
         """For how many more of these jobs a site may hold glideins of this weight.
 
         A site never holds two glideins for the same job.
         """
-        held, counted = self._held.get((site, jobs), (0, 0))
+        held, counted = self._held[site].get(jobs, (0, 0))
         untrusted = max(0, counted - _most_trusted(jobs)) if counted else 0
-        return max(0, min(jobs.unmet - held, math.ceil((jobs.open - untrusted) / weight - 1e-6)))
+        uncovered = math.ceil((jobs.open - untrusted - NEGLIGIBLE) / weight)
+        return max(0, min(jobs.unmet - held, uncovered))
 
-    def count(self, site: SiteName, jobs: UncoveredJobs, number: int, weight: float) -> None:
+    def count(self, site: SiteName, jobs: JobClass, number: int, weight: float) -> None:
         """Records that a site's glideins will run `number` of these jobs."""
-        held, before = self._held.get((site, jobs), (0, 0))
+        held, before = self._held[site].get(jobs, (0, 0))
         after, most = before + number * weight, _most_trusted(jobs)
-        self._held[site, jobs] = held + number, after
+        self._held[site][jobs] = held + number, after
         jobs.open -= min(after, most) - min(before, most)
+        if jobs.open <= NEGLIGIBLE:
+            self.open &= ~jobs.bit
 
     def cover(
         self,
         site: SiteName,
-        sizing: Sizing | None,
+        runs: ClassSet,
         glidein: Shape,
         count: int,
         weight: float,
-        first: UncoveredJobs | None = None,
+        first: JobClass | None = None,
     ) -> int:
-        """Assigns open jobs to up to `count` equal glideins, and returns how many got a job.
+        """Assigns open jobs of `runs` to up to `count` equal glideins. Returns how many got a job.
 
         Each glidein is filled with the jobs of `first`, if given, before any others.
         """
-        used = 0
-        while used < count:
-            others = (j for j in self.runnable(sizing, glidein) if j.open > 0 and j is not first)
-            candidates = chain([first] if first else [], others)
+        used, runs = 0, runs & self.that_fit(glidein)
+        while used < count and (candidates := runs & self.open):
             load, times = self._pack(
-                glidein, candidates, lambda jobs: self.wanted(site, jobs, weight), count - used
+                glidein, candidates, lambda j: self.wanted(site, j, weight), count - used, first
             )
             if not load:
                 break
@@ -111,98 +103,88 @@ class Backlog:
             used += times
         return used
 
-    def _occupy(self, slot: FreeSlot) -> None:
+    def summarize(self, kinds: Sequence[tuple[str, ClassSet]]) -> Iterator[Counted]:
+        """What has been counted so far, for each (site, the classes that one of its kinds runs)."""
+        in_order = self.classes.in_order
+        counts = [jobs.count for jobs in in_order]
+        unmets = [jobs.unmet for jobs in in_order]
+        opens = [max(0, jobs.open) for jobs in in_order]
+        idle = sum(counts)
+        totals: dict[ClassSet, tuple[int, int, float]] = {}
+        for runs in {runs for _, runs in kinds}:
+            flags = self.classes.flags(runs)
+            totals[runs] = (
+                sum(compress(counts, flags)),
+                sum(compress(unmets, flags)),
+                sum(compress(opens, flags)),
+            )
+        for site, runs in kinds:
+            runnable, unmet, still_open = totals[runs]
+            here, covered_here = 0, 0.0
+            for jobs, (held, counted) in self._held[site].items():
+                if jobs.bit & runs:
+                    here += held
+                    covered_here += min(counted, _most_trusted(jobs))
+            elsewhere = max(0, min(unmet - here, round(unmet - still_open - covered_here)))
+            yield Counted(
+                idle=min(MAX_COUNT, idle),
+                runnable=min(MAX_COUNT, runnable),
+                free_slots=min(MAX_COUNT, runnable - unmet),
+                here=min(MAX_COUNT, here),
+                elsewhere=min(MAX_COUNT, elsewhere),
+            )
+
+    def _occupy(self, slot: FreeSlot, accepted: ClassSet) -> None:
         """Takes the jobs that these free slots can run out of the demand."""
+        accepted &= self.unmet & self.classes.that_fit(slot.shape)
+        if accepted and slot.verdicts is not None:
+            accepted &= self.classes.with_verdict(slot.verdicts, YES)
         left = slot.count
-        while left:
-            fitting = _that_fit(slot.shape, self.jobs)
-            accepted = (jobs for jobs in fitting if slot.glidein or jobs.age < REFUSED_AFTER)
-            load, times = self._pack(slot.shape, accepted, lambda jobs: jobs.unmet, left)
-            if not load:
-                break
+        while left and (candidates := accepted & self.unmet):
+            load, times = self._pack(slot.shape, candidates, lambda jobs: jobs.unmet, left)
             for jobs, each in load:
                 jobs.unmet -= each * times
+                if not jobs.unmet:
+                    self.unmet &= ~jobs.bit
             left -= times
 
     def _pack(
         self,
         room: Shape,
-        candidates: Iterable[UncoveredJobs],
-        wanted: Callable[[UncoveredJobs], int],
+        candidates: ClassSet,
+        wanted: Callable[[JobClass], int],
         most: int,
-    ) -> tuple[list[tuple[UncoveredJobs, int]], int]:
+        first: JobClass | None = None,
+    ) -> tuple[list[tuple[JobClass, int]], int]:
         """Fills one slot with jobs, each of which must fit the empty slot.
 
-        Returns how many it takes of each group, and how many slots (up to `most`) can be filled in
+        Returns how many it takes of each class, and how many slots (up to `most`) can be filled in
         the same way.
         """
         cpus, memory, disk, gpus = room.cpus, room.memory_mb, room.disk_mb, room.gpus
         load = []
-        for jobs in candidates:
-            job = jobs.shape
-            if job.cpus > cpus or job.memory_mb > memory or not (number := wanted(jobs)):
-                continue
-            each = min(
-                number,
-                cpus // job.cpus,
-                memory // job.memory_mb if job.memory_mb else number,
-                disk // job.disk_mb if job.disk_mb else number,
-                gpus // job.gpus if job.gpus else number,
-            )
-            if each:
+        while candidates:
+            jobs = first if first and first.bit & candidates else self.classes.first(candidates)
+            candidates ^= jobs.bit
+            if number := wanted(jobs):
+                job = jobs.shape
+                each = min(
+                    number,
+                    cpus // job.cpus,
+                    memory // job.memory_mb if job.memory_mb else number,
+                    disk // job.disk_mb if job.disk_mb else number,
+                    gpus // job.gpus if job.gpus else number,
+                )
                 load.append((jobs, each))
                 most = min(most, number // each)
                 cpus, memory = cpus - each * job.cpus, memory - each * job.memory_mb
                 disk, gpus = disk - each * job.disk_mb, gpus - each * job.gpus
-                if not cpus or memory < self._least_memory:
-                    break
+                candidates &= self.classes.within(cpus, memory, disk, gpus) if cpus else 0
         return load, most
 
 
-def usable(glidein: Shape) -> Shape:
-    """A glidein's shape, with its walltime cut to the part that jobs can use."""
-    return replace(glidein, walltime=usable_time(glidein.walltime))
-
-
-def _that_fit(room: Shape, candidates: Iterable[UncoveredJobs]) -> Iterator[UncoveredJobs]:
-    """The jobs for which `jobs_that_fit` is not 0.
-
-    The comparisons are written out, because calling that function for every job triples the time
-    that an allocation takes.
-    """
-    cpus, memory, disk, gpus = room.cpus, room.memory_mb, room.disk_mb, room.gpus
-    walltime = room.walltime or math.inf
-    for jobs in candidates:
-        job = jobs.shape
-        if (
-            job.cpus <= cpus
-            and job.memory_mb <= memory
-            and job.disk_mb <= disk
-            and job.gpus <= gpus
-            and job.walltime <= walltime
-            and (not job.os or jobs_that_fit(room, job))
-        ):
-            yield jobs
-
-
-def _most_trusted(jobs: UncoveredJobs) -> float:
+def _most_trusted(jobs: JobClass) -> float:
     """How many of these jobs the glideins of a single site may count for."""
     if jobs.age < OVERDUE_AFTER:
         return jobs.unmet
     return 0.5 if jobs.unmet == 1 else math.ceil(jobs.unmet / 2)
-
-
-def _by_size(shape: Shape) -> tuple[int, Shape]:
-    return shape.gpus, shape
-
-
-def _largest_first(needs: Iterable[Need]) -> list[UncoveredJobs]:
-    """Merges needs of equal shape, and sorts them: the most GPUs first, then the largest."""
-    alike: dict[Shape, list[Need]] = defaultdict(list)
-    for need in needs:
-        if need.count:
-            alike[need.shape if need.shape.cpus else replace(need.shape, cpus=1)].append(need)
-    return [
-        UncoveredJobs(shape, max(n.age for n in alike[shape]), sum(n.count for n in alike[shape]))
-        for shape in sorted(alike, key=_by_size, reverse=True)
-    ]

@@ -20,6 +20,19 @@ def usable_time(walltime: int) -> int:
     return walltime - min(600, walltime // 5)
 
 
+def usable(glidein: Shape) -> Shape:
+    """A glidein's shape, with its walltime cut to the part that jobs can use."""
+    return replace(glidein, walltime=usable_time(glidein.walltime))
+
+
+def largest_job(sizing: Sizing) -> Shape:
+    """The most that a job may need, if a kind is to serve it."""
+    room = usable(sizing.largest)
+    if sizing.memory_per_core and not sizing.fixed:
+        return replace(room, memory_mb=min(room.memory_mb, room.cpus * sizing.memory_per_core))
+    return room
+
+
 def jobs_that_fit(room: Shape, job: Shape) -> int:
     """How many such jobs can run at once in `room`, whose whole walltime must be usable."""
     if job.os and room.os and job.os.lower() != room.os.lower():
@@ -35,9 +48,7 @@ def size_for(sizing: Sizing, job: Shape) -> Shape | None:
     """The glidein that a kind would start for a job, or None if it does not serve the job."""
     largest = sizing.largest
     too_small = any(getattr(job, name) < getattr(sizing.smallest, name) for name in _AMOUNTS)
-    if too_small or not jobs_that_fit(
-        replace(largest, walltime=usable_time(largest.walltime)), job
-    ):
+    if too_small or not jobs_that_fit(largest_job(sizing), job):
         return None
     if sizing.fixed:
         return largest
@@ -45,8 +56,6 @@ def size_for(sizing: Sizing, job: Shape) -> Shape | None:
     if sizing.memory_per_core:
         cpus = max(cpus, math.ceil(job.memory_mb / sizing.memory_per_core))
         most_memory = min(most_memory, cpus * sizing.memory_per_core)
-    if cpus > largest.cpus:
-        return None
     memory_mb = min(most_memory, _round_up(job.memory_mb, MEMORY_STEP))
     disk_mb = min(largest.disk_mb, _round_up(job.disk_mb, DISK_STEP))
     return replace(largest, cpus=cpus, memory_mb=memory_mb, disk_mb=disk_mb, gpus=job.gpus)

@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 from glideway.common.allocation.sizing import DISK_STEP
 from glideway.common.config.units import format_duration
-from glideway.common.messages.glideins import DEMAND, Decision, Downtime, Failure, Need, Shape
+from glideway.common.messages.glideins import (
+    DEMAND,
+    Counted,
+    Decision,
+    Downtime,
+    Failure,
+    Need,
+    Shape,
+)
 from glideway.common.text import counted, format_time
 
 _CAPS = {
@@ -62,11 +70,39 @@ def _reason(decision: Decision) -> str:
         return f"because {limit} " + ("is exceeded" if decision.cancel else "allows no more")
     if limit != DEMAND:  # a pause or a refusal, which comes in words
         return f"for this reason: {limit}"
+    if decision.counted:
+        return _what_was_counted(decision, decision.counted)
     if decision.cancel:
         return "because the pool needs fewer from this site"
     if decision.start:
         return "because the pool needs that many from this site"
     return "because no idle job that fits this kind and the site's caps is left for this site"
+
+
+def _what_was_counted(decision: Decision, jobs: Counted) -> str:
+    """The reason for a decision that followed the demand."""
+    if not jobs.idle:
+        return "because the pool has no idle jobs"
+    if jobs.probe and not jobs.runnable:
+        why = "as a probe, to learn" if decision.start else "because a waiting probe will show"
+        return f"{why} whether this kind's nodes suit any idle job"
+    if not jobs.runnable:
+        if jobs.idle == 1:
+            return "because the pool's 1 idle job cannot run on this kind"
+        return f"because none of the pool's {jobs.idle} idle jobs can run on this kind"
+    reason = f"because {counted(jobs.runnable, 'idle job')} can run on this kind"
+    covers = {
+        "free slots": jobs.free_slots,
+        "this site's glideins": jobs.here,
+        "other sites' glideins": jobs.elsewhere,
+    }
+    if parts := [f"{what} cover {number}" for what, number in covers.items() if number]:
+        reason += ": " + ", ".join(parts)
+    elif not decision.start:
+        reason += ", but the site's caps or a back-off allow no glidein of their size"
+    if jobs.probe:
+        reason += "; one more glidein is a probe, to learn whether the nodes suit other jobs"
+    return reason
 
 
 def describe_failure(failure: Failure) -> str:

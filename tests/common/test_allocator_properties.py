@@ -4,13 +4,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from glideway.common.allocation.allocator import MOST_PER_JOB, allocate
-from glideway.common.allocation.backlog import usable
-from glideway.common.allocation.sizing import jobs_that_fit, size_for
+from glideway.common.allocation.job_classes import JobClasses
+from glideway.common.allocation.sizing import jobs_that_fit, size_for, usable
 from glideway.common.messages.glideins import (
     Cohort,
+    Counted,
     Demand,
     FreeSlot,
     Headroom,
+    Match,
     Need,
     Offer,
     Shape,
@@ -142,3 +144,98 @@ def test_repeated_calls_settle_with_bounded_asking(demand, pool, age):
     waiting = [sum(c.waiting_count for c in supply.cohorts) for supply in pool.values()]
     assert max(waiting) <= jobs
     assert sum(waiting) <= MOST_PER_JOB * jobs
+
+
+@seeded
+@given(st.lists(shapes, max_size=9), shapes, sizings, shapes)
+def test_the_index_agrees_with_the_rules_of_size(jobs, room, sizing, smallest):
+    classes = JobClasses([Need(shape, 1) for shape in jobs], [])
+    assert classes.that_fit(room) == classes.where(lambda j: jobs_that_fit(room, j.shape))
+    for each in sizing, replace(sizing, smallest=smallest):
+        assert classes.served_by(each) == classes.where(lambda j, s=each: size_for(s, j.shape))
+
+
+@st.composite
+def matched(draw, honest=False, letters="yyn??"):
+    """A demand, supplies, and the matches of all their kinds."""
+    demand = draw(plain_demands if honest else plain_demands | demands)
+    pool = draw(pools(supplies(honest)))
+    verdicts = st.lists(of(letters), min_size=len(demand.needs), max_size=len(demand.needs))
+    verdicts = verdicts.map("".join)
+    slots = [replace(slot, verdicts=draw(verdicts)) for slot in demand.free_slots]
+    match = st.builds(Match, verdicts, st.booleans(), of([True, True, False]))
+    matches = {site: {kind: draw(match) for kind in "ab"} for site in pool}
+    return replace(demand, free_slots=slots), pool, matches
+
+
+def with_verdicts(matches, change):
+    return {
+        site: {kind: replace(m, verdicts=change(m.verdicts)) for kind, m in kinds.items()}
+        for site, kinds in matches.items()
+    }
+
+
+@seeded
+@given(matched())
+def test_glideins_are_only_for_matching_jobs_but_for_one_probe(case):
+    demand, pool, matches = case
+    shares = allocate(demand, pool, (), matches)
+    sure = allocate(demand, pool, (), with_verdicts(matches, lambda v: v.replace("?", "n")))
+    msgspec.json.decode(msgspec.json.encode(shares.counted), type=dict[str, dict[str, Counted]])
+    for site, supply in pool.items():
+        for grant in sure.grants[site]:
+            verdicts = zip(demand.needs, matches[site][grant.kind].verdicts, strict=True)
+            jobs = [replace(n.shape, cpus=n.shape.cpus or 1) for n, v in verdicts if v == "y"]
+            if grant.keep or grant.demand_age:
+                assert any(jobs_that_fit(usable(grant.shape), job) for job in jobs)
+        assert sum(g.start for g in shares.grants[site]) <= supply.room.glideins
+        assert sum(g.start * g.shape.cpus for g in shares.grants[site]) <= supply.room.cpus
+        assert sum(g.start * g.shape.gpus for g in shares.grants[site]) <= supply.room.gpus
+        for offer in supply.offers:
+            match, counted = matches[site][offer.kind], shares.counted[site][offer.kind]
+            own, own_sure = (
+                [g for g in each.grants[site] if g.kind == offer.kind] for each in (shares, sure)
+            )
+            assert sum(g.keep for g in own) - sum(g.keep for g in own_sure) == counted.probe
+            started = sum(g.start for g in own)
+            assert started - sum(g.start for g in own_sure) <= match.probe_due
+            assert started <= offer.room
+            assert "?" in match.verdicts or not counted.probe
+            assert counted.runnable <= counted.idle
+            if counted.runnable < 2**53:
+                assert counted.free_slots + counted.here + counted.elsewhere <= counted.runnable
+        grants = {(g.kind, g.shape): g for g in shares.grants[site]}
+        for cohort in (cohort for cohort in supply.cohorts if cohort.allowed is not None):
+            grant = grants[cohort.kind, cohort.shape]
+            assert grant.keep <= cohort.allowed
+            assert not grant.start or not cohort.waiting_count
+
+
+@seeded
+@given(matched(), st.builds(Need, shapes, counts, ages), st.lists(st.tuples(ages, counts)))
+def test_a_class_that_nothing_matches_changes_no_grant(case, need, others):
+    demand, pool, matches = case
+    slots = [replace(slot, verdicts="n" + slot.verdicts) for slot in demand.free_slots]
+    more = Demand(0, [need, *demand.needs], slots)
+    granted = allocate(more, pool, others, with_verdicts(matches, lambda v: "n" + v)).grants
+    assert granted == allocate(demand, pool, others, matches).grants
+
+
+@seeded
+@given(matched(letters="y"))
+def test_without_matches_everything_matches(case):
+    demand, pool, matches = case
+    assert allocate(demand, pool, (), matches) == allocate(demand, pool)
+
+
+@seeded
+@given(matched(honest=True), ages)
+def test_repeated_calls_settle_with_site_lists_and_probes(case, age):
+    demand, pool, matches = case
+    for _ in range(sum(need.count for need in demand.needs) + 50):
+        granted = allocate(demand, pool, (), matches).grants
+        previous, pool = pool, {name: obey(pool[name], granted[name], age) for name in pool}
+        if pool == previous:
+            break
+    assert pool == previous
+    assert not any(grant.start for grants in granted.values() for grant in grants)
