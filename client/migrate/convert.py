@@ -12,6 +12,7 @@ from typing import Any, get_args
 
 from glideway.client.migrate.dialects import Dialect, dialect_of
 from glideway.client.migrate.source import IniSection, Note, PyglideinFile, note_left_overs
+from glideway.client.migrate.worker import worker_policy
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError, SettingError
@@ -63,7 +64,8 @@ def _client(source: PyglideinFile, dialect: Dialect) -> SettingsDict:
     if dialect.scheduler == "gridengine":  # the names in pyglidein's directives
         settings["gridengine"] = {"memory_resource": "h_rss", "parallel_environment": "multicore"}
     if settings["site"] == "CHANGE-ME":
-        glidein.note("site", "the site has no name; set `site`", todo=True)
+        advice = "set `site`, and check GLIDEIN_Site, for which pyglidein's default was WIPAC"
+        glidein.note("site", f"the site has no name; {advice}", todo=True)
     if source["Mode"].flag("dryrun"):
         advice = "start the client with --dry-run, or it will submit"
         source["Mode"].note("dryrun", f"has no equivalent setting; {advice}", todo=True)
@@ -102,6 +104,7 @@ def _glideins(source: PyglideinFile, dialect: Dialect, partitions: list[str]) ->
         "other_pilots": list(dict.fromkeys(pilots)),
         "scratch_dir": scratch_dir,
         "setup": setup + exports,
+        **worker_policy(source, setup, kinds),
         "environment": environment,
         "s3": _s3(source),
         "partitions": kinds,
@@ -114,9 +117,6 @@ def _worker(source: PyglideinFile) -> SettingsDict:
     advice = "ask your operator for `collector`, and for a token to save in `pool_token_file`"
     source.note("collector", f"pyglidein's start script named the pool; {advice}", todo=True)
     worker = {"collector": f"{NO_HOST}:9618", "pool_token_file": "pool.token"}
-    if source["StartdChecks"].flag("enable_startd_checks", True):
-        advice = "IceCube's node checks are not included; name your own in `health_checks`"
-        source["StartdChecks"].note("enable_startd_checks", advice)
     for section, key in (("SubmitFile", "executable"), ("Glidein", "glidein_script")):
         if script := source[section].text(key):
             advice = (

@@ -57,7 +57,7 @@ _REASONS = {
     "Cluster": {
         "user": "the client counts the glideins of the account that runs it; nothing to do",
         "os": f"{_NEVER_READ}; set `os` only to turn away jobs that ask for another system",
-        "cvmfs": f"{_NEVER_READ}; to test for CVMFS, add a script to `health_checks`",
+        "cvmfs": f"{_NEVER_READ}; each node is checked",
         "running_cmd": _COUNTED,
         "idle_cmd": "the client counts its waiting glideins itself; nothing to do",
         "mma_cmd": "the client works out idle times itself; nothing to do",

@@ -316,6 +316,8 @@ KEYS = [
     *("[Cluster]\n" + key for key in ("walltime_hrs", "partitions", "mem_per_core", "cpu_only")),
     *("[SubmitFile]\n" + key for key in ("custom_header", "gpu_submit", "mem_scale", "ref_host")),
     *("[Glidein]\nsite", "[Glidein]\ndelay", "[CustomEnv]\nA"),
+    *("[CustomEnv]\n" + key for key in ("SITE", "GROUP", "RETIRETIME", "NOCLAIMTIME", "WALLTIME")),
+    *("[CustomEnv]\n" + key for key in ("_condor_STARTD_ATTRS", "_condor_x")),
 ]
 ODD = ["1e999", "0", "1.5", "[1]", "None", "{x}", "%d", "'\\ud800'", "'a\\nb'", "a\x1b\x7f", '"""']
 
