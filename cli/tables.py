@@ -14,11 +14,15 @@ from glideway.common.allocation.wording import (
     describe_needs,
 )
 from glideway.common.config.units import format_duration
+from glideway.common.messages.problems import Problem
 from glideway.common.messages.report import Report, Section
 from glideway.common.messages.status import SiteStatus, Status
 from glideway.common.text import printable
+from glideway.server.problems.codes import describe, rank, severity
 
 _COLOURS = {"unreadable": "red", "offline": "red", "stale": "yellow", "online": "green"}
+_SEVERITY_COLOURS = {"fault": "red", "warning": "yellow", "planned": "cyan"}
+_PROBLEMS_SHOWN = 5  # of one site, in the list of all
 _METRICS = ["Run", "Idle", "Held", "Idle time\nmin/avg/max", "Free\nCPUs", "Free\nGPUs"]
 _UNKNOWN = "?"
 
@@ -53,7 +57,7 @@ def report_view(report: Report) -> RenderableType:
 
 def status_view(status: Status, *, detail: bool = False) -> RenderableType:
     """Returns the view of `glideway status`. Sites with problems come first."""
-    sites = sorted(status.sites, key=lambda site: list(_COLOURS).index(site.state))
+    sites = sorted(status.sites, key=lambda s: (rank(s.problems), list(_COLOURS).index(s.state)))
     table = _table(["Site", "State"], ["Age", "New", *_METRICS])
     table.columns[1].no_wrap = True
     for site in sites:
@@ -65,12 +69,8 @@ def status_view(status: Status, *, detail: bool = False) -> RenderableType:
         table.add_row(label, state, age, *_site_cells(site.total), style=style)
         for name, section in site.partitions.items() if detail else ():
             table.add_row(plain(f"  {name}"), "", "", *_site_cells(section), style=style)
-    remarks = [remark for site in sites for remark in _remarks(site)]
-    remarks += [
-        plain(f"sink {sink.name}: {sink.error} ({sink.backlog} reports wait)", "red")
-        for sink in status.sinks
-        if sink.error
-    ]
+    remarks = [remark for site in sites for remark in _remarks(site, detail)]
+    remarks += [_problem_line("", each) for each in status.problems]
     glideins = _glidein_view(status, detail)
     return Group(table if sites else Text("No site has reported yet."), *remarks, *glideins)
 
@@ -137,7 +137,20 @@ def _short(value: int) -> str:
     return f"{value / 1000:.0f}k" if value >= 10_000 else str(value)
 
 
-def _remarks(site: SiteStatus) -> list[Text]:
-    remarks = [plain(f"{site.site}: {site.cause}", _COLOURS[site.state])] if site.cause else []
-    notes = [*map(describe_downtime, site.downtimes), *site.notes]
+def _problem_line(prefix: str, problem: Problem) -> Text:
+    colour = _SEVERITY_COLOURS[severity(problem)]
+    return plain(f"{prefix}{describe(problem)} [{problem.code}]", colour)
+
+
+def _remarks(site: SiteStatus, detail: bool) -> list[Text]:
+    """Returns a site's problems, and then the downtimes and notes that they do not repeat."""
+    shown = site.problems[: None if detail else _PROBLEMS_SHOWN]
+    remarks = [_problem_line(f"{site.site}: ", each) for each in shown]
+    notes = [
+        note
+        for note in (*map(describe_downtime, site.downtimes), *site.notes)
+        if not any(note in each.message for each in shown)
+    ]
+    if hidden := len(site.problems) - len(shown):
+        notes.insert(0, f"and {hidden} more; --site shows all of its problems")
     return remarks + [plain(f"{site.site}: {note}", "yellow") for note in notes]

@@ -27,6 +27,8 @@ from glideway.server.dashboard.base import Dashboard
 from glideway.server.dashboard.routes import page_routes
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.prediction.by_site import Predictors
+from glideway.server.problems.changes import ProblemLog
+from glideway.server.problems.finder import SiteProblems
 from glideway.server.ranking.router import Router
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders
@@ -39,6 +41,9 @@ from glideway.server.statistics.store import StatisticsStore
 from glideway.server.storage.store import Store, StoreThread
 
 log = logging.getLogger(__name__)
+
+_WATCH_SECONDS = 1.0
+_WATCH_SHARE = 0.02  # the most of our time that looking for problems may take
 
 
 class Service:
@@ -88,8 +93,15 @@ class Service:
         self._subscribe()
         self._follow_role()
 
+        self.problems = SiteProblems(self.sites, self.coordinator.downtimes, sources=[])
         self._status = StatusMethods(
-            self.store, self.sites, self.connections, self._sink_status, self.coordinator, self.pool
+            self.store,
+            self.sites,
+            self.connections,
+            self._sink_status,
+            self.coordinator,
+            self.pool,
+            self.problems,
         )
         self.methods = method_table(
             SiteMethods(self.sites, self.auth, self.standby),
@@ -140,6 +152,8 @@ class Service:
             self.standby.run(),
             self.connections.close_dead(),
             self._maintain(),
+            self._watch_server(),
+            self._watch_sites(),
         ]
         if self.pool:
             tasks.append(self.pool.watch(self.coordinator.set_demand))
@@ -180,6 +194,26 @@ class Service:
             forwarder.set_standby(bool(self.standby.pause))
         if self.standby.pause:
             self.connections.close_all("another server is active")
+
+    async def _watch_server(self) -> None:
+        """Logs the server's own problems as they come and go, and gives the sinks the demand."""
+        changes = ProblemLog()
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            status, demand = await self._status.of_server()
+            changes.update_server(status.problems)
+            for forwarder in self.forwarders:
+                forwarder.set_demand(demand)
+
+    async def _watch_sites(self) -> None:
+        """Logs the sites' problems. It polls, since time alone brings some and ends others."""
+        changes, took = ProblemLog(), 0.0
+        while True:
+            await asyncio.sleep(max(_WATCH_SECONDS, took / _WATCH_SHARE))
+            if not self.standby.pause:  # sites do not report to a standby
+                began = time.monotonic()
+                await asyncio.to_thread(changes.update_sites, self.problems.of_all(time.time()))
+                took = time.monotonic() - began
 
     async def _maintain(self) -> None:
         """Takes up changed tokens, and deletes the history that is past its limits."""

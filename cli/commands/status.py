@@ -10,6 +10,8 @@ from glideway.common.errors import ConfigError
 from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.names import check_name
 from glideway.common.messages.status import Status
+from glideway.server.problems import rules
+from glideway.server.problems.codes import problem
 from glideway.server.sinks.influxdb.site_lines import status_lines
 
 
@@ -34,16 +36,25 @@ from glideway.server.sinks.influxdb.site_lines import status_lines
 def status(
     config: Path | None, only: str | None, form: str, as_json: bool, **flags: object
 ) -> None:
-    """Show each site's state, metrics and age.
+    """Show each site's state, problems, metrics and age.
 
     A reader's token sees all sites; a site's token sees that site.
     """
     answer = ask(config, flags, "status", StatusQuery(only), Status)
     if only and not answer.sites:
         raise ConfigError(f"the server shows no site named {only!r}; leave out --site to list them")
+    _add_missing_problems(answer)
     if as_json or form == "json":
         output.print_json(answer)
     elif form == "influx":  # as bytes, so UTF-8 in any locale
         click.echo("".join(f"{line}\n" for line in status_lines(answer)).encode(), nl=False)
     else:
         tables.show(tables.status_view(answer, detail=bool(only)))
+
+
+def _add_missing_problems(answer: Status) -> None:
+    """Fills in the problems that a server of the last release gives only as a cause or an error."""
+    for site in answer.sites:
+        if site.cause and not site.problems:
+            site.problems = [problem(site.state, site.cause)]
+    answer.problems = answer.problems or rules.of_sinks(answer.sinks)

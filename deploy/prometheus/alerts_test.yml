@@ -77,3 +77,70 @@ tests:
             exp_annotations: {summary: down is failing or far behind; see glideway status.}
           - exp_labels: {severity: warning, sink: slow}
             exp_annotations: {summary: slow is failing or far behind; see glideway status.}
+
+  - name: an expired token, an unknown problem, a passing one, and a token that will expire
+    interval: 1m
+    input_series:
+      - {series: 'glideway_site_problem{site="expired", code="pool_token"}', values: 1x30}
+      - {series: 'glideway_site_problem{site="newer", code="other"}', values: 1x30}
+      - {series: 'glideway_site_problem{site="passing", code="refused"}', values: 1x5 stale}
+      - {series: 'glideway_site_problem{site="soon", code="pool_token_expires"}', values: 1x30}
+      - {series: 'glideway_site_problem{site="gone", code="refused"}', values: 1x30}
+      - {series: 'glideway_site_problem{site="gone", code="offline"}', values: 1x30}
+    alert_rule_test:
+      - {alertname: GlidewaySiteProblem, eval_time: 10m, exp_alerts: []}
+      - alertname: GlidewaySiteProblem
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, site: expired, code: pool_token}
+            exp_annotations: {summary: expired has the problem pool_token; see glideway status.}
+          - exp_labels: {severity: warning, site: newer, code: other}
+            exp_annotations: {summary: newer has the problem other; see glideway status.}
+      - alertname: GlidewayPoolTokenExpires
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, site: soon, code: pool_token_expires}
+            exp_annotations: {summary: The pool token of soon expires soon; give it a new one.}
+
+  - name: what is planned raises no alert, until a downtime is over and its site is still silent
+    interval: 1m
+    input_series:
+      - {series: 'glideway_site_problem{site="down", code="drained"}', values: 1x40 stale}
+      - {series: 'glideway_site_state{site="down", state="offline"}', values: 1x60}
+      - {series: 'glideway_site_problem{site="blind", code="drained"}', values: 1x60}
+      - {series: 'glideway_site_state{site="blind", state="unreadable"}', values: 1x60}
+      - {series: 'glideway_site_problem{site="shut", code="drained"}', values: 1x60}
+      - {series: 'glideway_site_problem{site="shut", code="closed"}', values: 1x60}
+      - {series: 'glideway_site_problem{site="stopped", code="stopped"}', values: 1x60}
+      - {series: 'glideway_site_problem{site="stopped", code="retiring"}', values: 1x60}
+      - {series: 'glideway_site_glideins_backing_off{site="stopped", kind="cpu"}', values: 1x60}
+    alert_rule_test:
+      - {alertname: GlidewaySiteSilent, eval_time: 35m, exp_alerts: []}
+      - {alertname: GlidewaySiteUnreadable, eval_time: 35m, exp_alerts: []}
+      - {alertname: GlidewaySiteProblem, eval_time: 35m, exp_alerts: []}
+      - {alertname: GlidewayGlideinsFailing, eval_time: 35m, exp_alerts: []}
+      - alertname: GlidewaySiteSilent
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {severity: warning, site: down}
+            exp_annotations: {summary: down sends no reports; run glideway doctor there.}
+
+  - name: jobs that no site can run, and then a pool that cannot be read
+    interval: 1m
+    input_series:
+      - {series: glideway_demand_unservable_jobs, values: 0 540x39 stale}
+      - {series: 'glideway_server_problem{code="no_demand"}', values: 0x40 1x20}
+    alert_rule_test:
+      - {alertname: GlidewayJobsUnservable, eval_time: 20m, exp_alerts: []}
+      - alertname: GlidewayJobsUnservable
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations: {summary: No site can run 540 of the idle jobs; see glideway demand.}
+      - {alertname: GlidewayNoDemand, eval_time: 45m, exp_alerts: []}
+      - alertname: GlidewayNoDemand
+        eval_time: 55m
+        exp_alerts:
+          - exp_labels: {severity: critical, code: no_demand}
+            exp_annotations:
+              summary: The demand is unknown, so no glideins start; see glideway status.

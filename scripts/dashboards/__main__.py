@@ -21,6 +21,7 @@ from parts import (
 from queries import (
     ROOT,
     all_submissions,
+    as_stored,
     each,
     held,
     merged,
@@ -35,8 +36,10 @@ QUEUE = f"{ROOT}.$site.total.$scope"
 CAPACITY = f"{ROOT}.$site.total.capacity"
 PARTITION = f"{ROOT}.$site.partitions.$partition"
 NODES = f"{ROOT}.$site.jobs.$cluster.$job.*"
+DEMAND = f"{ROOT}._pool.demand"
 
-SITE = found("site", f"{ROOT}.*", "One site")
+NOT_THE_POOL = {"regex": "/^(?!_pool$).+/"}  # the demand's series stand beside the sites'
+SITE = found("site", f"{ROOT}.*", "One site") | NOT_THE_POOL
 SCOPE = preset("scope", "custom", ["jobs", "glideins"], "The whole queue, or our glideins alone")
 HOLD = preset(
     "hold",
@@ -123,6 +126,37 @@ def compared(section: str, what: str) -> list[Json]:
     ]
 
 
+def pool() -> list[Json]:
+    """The pool's demand, which is that of all sites, against the chosen sites' glideins."""
+    glideins = f"{ROOT}.$site.total.glideins"
+    return [
+        chart(
+            "Pool demand and glideins",
+            "The pool's idle jobs, and the chosen sites' glideins. A gap: the demand was too old.",
+            "short",
+            as_stored(f"{DEMAND}.idle_jobs", "idle jobs"),
+            as_stored(f"{DEMAND}.unservable_jobs", "idle jobs that no site can run"),
+            total(f"{glideins}.idle", "waiting glideins"),
+            total(f"{glideins}.running", "running glideins"),
+        ),
+        chart(
+            "Pool CPUs and GPUs",
+            "What the pool's idle jobs ask for, and what its free slots have.",
+            "short",
+            as_stored(f"{DEMAND}.idle_cpus", "CPUs requested"),
+            as_stored(f"{DEMAND}.free_cpus", "CPUs free"),
+            as_stored(f"{DEMAND}.idle_gpus", "GPUs requested"),
+            as_stored(f"{DEMAND}.free_gpus", "GPUs free"),
+        ),
+        chart(
+            "Longest wait in the pool",
+            LONGEST,
+            "s",
+            as_stored(f"{DEMAND}.max_idle_time", "longest", "max"),
+        ),
+    ]
+
+
 def overview() -> Json:
     sites = lights(
         "Sites",
@@ -130,12 +164,21 @@ def overview() -> Json:
         reporting(f"{QUEUE}.running"),
     )
     by_site = [leading_to_site(panel) for panel in compared(f"{ROOT}.$site.total", "site")]
+    chosen = found("site", f"{ROOT}.*", "The sites to show and add up", many=True) | NOT_THE_POOL
     return dashboard(
         "overview",
-        "The queues and capacity of all sites.",
-        [found("site", f"{ROOT}.*", "The sites to show and add up", many=True), SCOPE, HOLD],
+        "The queues and capacity of all sites, and the pool's demand.",
+        [chosen, SCOPE, HOLD],
         [link("Site", address("site", "scope", "hold")), link("Job", address("job"))],
-        [[leading_to_site(sites)], headline(), [queue()], by_site[:3], by_site[3:], resources()],
+        [
+            [leading_to_site(sites)],
+            headline(),
+            [queue()],
+            pool(),
+            by_site[:3],
+            by_site[3:],
+            resources(),
+        ],
     )
 
 

@@ -40,6 +40,11 @@ def one(path: str, name: str, how: str = "average") -> str:
     return named(merged(held(path), how), name)
 
 
+def as_stored(path: str, name: str, how: str = "average") -> str:
+    """For a series with a point in every step. It bridges one step that a late point has missed."""
+    return named(merged(f"keepLastValue({path}, 1)", how), name)
+
+
 def total(path: str, name: str, how: str = "average") -> str:
     return named(merged(f"sumSeries({held(path)})", how), name)
 

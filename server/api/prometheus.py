@@ -12,11 +12,13 @@ from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
 
 from glideway.common import VERSION
-from glideway.common.messages.calls import StatusQuery
+from glideway.common.messages.problems import Problem
 from glideway.common.messages.report import Section
 from glideway.common.messages.status import SiteState, Status
 from glideway.server.api.http import GuardedHandler
 from glideway.server.api.methods.status import StatusMethods
+from glideway.server.problems.codes import OF_SERVER, known_code
+from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.sites.state import state_of
 from glideway.server.storage.store import SiteRecord, Store
 
@@ -32,7 +34,16 @@ _RESOURCES = [
     ("memory_mb", "memory_bytes", "Memory", _MB),
     ("gpus", "gpus", "GPUs", 1),
 ]
-_NO_SITE = StatusQuery("")  # matches none: listing thousands would hold up the event loop
+# Each field of DemandMetrics, its name in a metric, and its help text.
+_DEMAND = [
+    ("idle_jobs", "idle_jobs", "The pool's idle jobs."),
+    ("idle_cpus", "idle_cpus", "CPUs that the pool's idle jobs ask for."),
+    ("idle_gpus", "idle_gpus", "GPUs that the pool's idle jobs ask for."),
+    ("max_idle_time", "max_idle_seconds", "The longest wait so far of the pool's idle jobs."),
+    ("unservable_jobs", "unservable_jobs", "Idle jobs that no site's glideins can run."),
+    ("free_cpus", "free_cpus", "CPUs of the pool's free slots."),
+    ("free_gpus", "free_gpus", "GPUs of the pool's free slots."),
+]
 _renderer = ThreadPoolExecutor(1, "metrics")  # one thread, so scrapes cannot starve the loop
 
 
@@ -59,9 +70,11 @@ class MetricsHandler(GuardedHandler):
         """Returns a lazy iterator over a copy of the state, for the rendering thread to run."""
         source = self.status
         stored = await source.store.run(Store.count_stored)
-        status = await source.status(self.caller, _NO_SITE)
+        status, demand = await source.of_server()
         return chain(
             _server_families(status, stored, len(source.connections)),
+            _demand_families(demand),
+            problem_families(status.problems, source.problems.of_all(status.time)),
             site_families(source.sites.copy(), source.sites.expected(), status.time),
         )
 
@@ -96,9 +109,27 @@ def _server_families(status: Status, stored: int, connections: int) -> Iterator[
         yield family("demand_stale", "1 while demand is too old to use.", [({}, demand.too_old)])
         if demand.age is not None:
             yield family("demand_age_seconds", "Time since demand was read.", [({}, demand.age)])
-        if not demand.too_old:
-            idle = sum(need.count for need in demand.needs)
-            yield family("demand_idle_jobs", "The pool's idle jobs.", [({}, idle)])
+
+
+def _demand_families(demand: DemandMetrics | None) -> Iterator[Metric]:
+    for field, name, meaning in _DEMAND if demand else ():
+        if (value := getattr(demand, field)) is not None:
+            yield family(f"demand_{name}", meaning, [({}, value)])
+
+
+def problem_families(
+    of_server: Iterable[Problem], of_sites: Iterable[tuple[str, list[Problem]]]
+) -> Iterator[Metric]:
+    """Yields the problems by code. A site has series only for those that it has."""
+    present = {each.code for each in of_server}
+    flags = [({"code": str(code)}, code in present) for code in OF_SERVER]
+    yield family("server_problem", "1 while the server has a problem of this code.", flags)
+    found = (
+        ({"site": site, "code": code}, 1)
+        for site, problems in of_sites
+        for code in sorted({known_code(each) for each in problems})
+    )
+    yield family("site_problem", "1 while the site has a problem of this code.", found)
 
 
 class _SectionMetric(NamedTuple):

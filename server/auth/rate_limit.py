@@ -7,11 +7,13 @@ BURST_SECONDS = 4
 
 
 class RateLimit:
-    """A token bucket that holds a few seconds' worth of calls."""
+    """A token bucket that holds `burst` calls: by default, a few seconds' worth."""
 
-    def __init__(self, per_second: float, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(
+        self, per_second: float, clock: Callable[[], float] = time.monotonic, burst: float = 0
+    ) -> None:
         self.per_second, self._clock = per_second, clock
-        self._size = self._level = max(2.0, per_second * BURST_SECONDS)
+        self._size = self._level = burst or max(2.0, per_second * BURST_SECONDS)
         self._checked = clock()
 
     def allows(self, cost: float = 1) -> bool:

@@ -21,7 +21,7 @@ class _Summary(NamedTuple):
     """The status of all sites, before it is searched and split into pages."""
 
     status: Status
-    worst_first: list[tuple[SiteStatus, list[problems.Problem]]]
+    worst_first: list[tuple[SiteStatus, list[problems.Line]]]
     needing_attention: int
     totals: dict[str, int]
 
@@ -65,7 +65,7 @@ class OverviewPage(ChartPage):
         started = time.thread_time()
         status = await self.dashboard.status.status(self.caller, StatusQuery())
         worst_first = problems.worst_first(status)
-        needing_attention = sum(problems.needs_attention(found) for _, found in worst_first)
+        needing_attention = sum(map(problems.needs_attention, status.sites))
         summary = _Summary(status, worst_first, needing_attention, _totals(status.sites))
         if (took := time.thread_time() - started) >= _REUSE_ABOVE_SECONDS:
             self.settings["summary"] = summary

@@ -14,6 +14,7 @@ from typing import Any
 from glideway.common.checks import Finding, examine
 from glideway.common.messages.report import Report, numbers
 from glideway.server.settings import ServerSettings
+from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.storage.store import LoggedReport
 
 __all__ = ["LoggedReport", "Sink", "report_metrics"]
@@ -56,6 +57,9 @@ class Sink(ABC):
     @abstractmethod
     def send(self, reports: Sequence[LoggedReport]) -> None:
         """Passes on one or more reports, which come in the order in which they were stored."""
+
+    def send_demand(self, demand: DemandMetrics, now: float) -> None:  # noqa: B027
+        """Passes on the pool's demand. It is called every few seconds while that is current."""
 
     def doctor_check(self) -> str | None:
         """Checks the sink's set-up for `glideway doctor`, and changes nothing.

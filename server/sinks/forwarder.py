@@ -13,6 +13,7 @@ from glideway.common.errors import GlidewayError
 from glideway.common.messages.status import SinkStatus
 from glideway.common.retry import Backoff
 from glideway.server.sinks.base import Sink
+from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.storage.store import Store
 
 log = logging.getLogger(__name__)
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 BATCH_REPORTS = 100
 FIRST_RETRY_SECONDS = 1.0  # at most; Backoff shortens each pause by up to half
 LONGEST_RETRY_SECONDS = 15.0
+DEMAND_SECONDS = 5.0  # half of Graphite's finest step, so that each step gets a point
 _GATHER_SECONDS = 0.1  # so that a busy server sends batches, not single reports
 _IDLE_SECONDS = 1.0
 _STOP_SECONDS = 2.0
@@ -37,6 +39,8 @@ class Forwarder:
         self._error: str | None = None
         self._backoff = Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
         self._retry_at = 0.0
+        self._demand: DemandMetrics | None = None
+        self._demand_due = 0.0
         self._woken = threading.Event()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"sink-{name}", daemon=True)
@@ -51,6 +55,10 @@ class Forwarder:
 
     def set_standby(self, standby: bool) -> None:
         self._sink.standby = standby
+
+    def set_demand(self, demand: DemandMetrics | None) -> None:
+        """Sets the demand that is sent from now on. None leaves a gap."""
+        self._demand = demand
 
     def status(self) -> SinkStatus:
         backlog = max(0, self._last - self._sent)
@@ -80,6 +88,7 @@ class Forwarder:
                 return False
             more = self._send_batch()
             self._save_confirmed()
+            self._send_demand()
         except Exception as error:  # even a bug must show in the status, and be retried
             self._fail(error)
             return False
@@ -103,6 +112,12 @@ class Forwarder:
             )
         self._sent = reports[-1].position
         return len(reports) == BATCH_REPORTS
+
+    def _send_demand(self) -> None:
+        demand = self._demand
+        if demand and not self._sink.standby and time.monotonic() >= self._demand_due:
+            self._sink.send_demand(demand, time.time())
+            self._demand_due = time.monotonic() + DEMAND_SECONDS
 
     def _save_confirmed(self) -> None:
         position = self._sink.confirm(self._sent)

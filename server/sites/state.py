@@ -11,6 +11,7 @@ from glideway.server.settings import ServerSettings
 from glideway.server.storage.store import SiteRecord
 
 STALE_AFTER, OFFLINE_AFTER = 3, 10  # in report intervals
+NEVER_REPORTED = "has never reported"
 _FAILURES_KEPT = 5
 _GRACE = 2  # seconds that a report may be late, which matters for short intervals
 _ONCE_A_SITE = ("useful_share",)  # only the glideins of a site's total have these

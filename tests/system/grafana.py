@@ -47,7 +47,9 @@ class Grafana:
     def options(self, page, name, chosen, since, until):
         query = fill(variables(page)[name]["query"], page, chosen)
         form = {"query": query, "from": since, "until": until}
-        return {node["text"] for node in self._post("metrics/find", form)}
+        wanted = variables(page)[name].get("regex", "").strip("/")
+        names = (node["text"] for node in self._post("metrics/find", form))
+        return {each for each in names if re.search(wanted, each)}
 
     def draw(self, page, title, chosen, since, until, width=10_000):
         """{legend: [(time, value or None), ...]} of all the panel's queries."""

@@ -8,6 +8,7 @@ import msgspec
 
 from glideway.common.messages.jobwatch import Request, Sample, Trace
 from glideway.common.messages.report import Report, Section
+from glideway.server.sinks.demand import DemandMetrics
 
 START = int(time.time() - 1800) // 7200 * 7200  # a step of every archive begins here
 MINUTES = range(-1, 20)
@@ -54,6 +55,12 @@ def site_report(site, minute, partitions=PARTITIONS):
         total=section(site, "total", minute),
         partitions={name: section(site, name, minute) for name in partitions},
     )
+
+
+def demand(at):
+    numbers = {name: level("pool", "demand", name) for name in DemandMetrics.__struct_fields__}
+    numbers["max_idle_time"] += SWING * (at == START + 60 * ODD_MINUTE)
+    return DemandMetrics(**numbers)
 
 
 def trace(cluster, job, node, share):

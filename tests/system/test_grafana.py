@@ -26,6 +26,7 @@ CEDAR, PARIS, NUMBERED = SITES
 TROUBLED = {"prefix": "with.dots"}
 OUTAGE = range(6, 15)  # of PARIS in the troubled pool, where NUMBERED ends as it begins
 HEARD = {CEDAR: MINUTES, PARIS: sorted({*MINUTES} - {*OUTAGE}), NUMBERED: range(-1, OUTAGE[0])}
+DEMAND_TIMES = range(START, END, 10)
 JOB = {"site": CEDAR, "cluster": "alpha", "job": "101"}
 VIEWS = {  # since, width, scope, sites, partitions
     "10s": (START + 200, 10_000, "jobs", ALL, ALL),
@@ -37,13 +38,15 @@ VIEWS = {  # since, width, scope, sites, partitions
 }
 
 
-def send(graphite, folder, prefix, reports):
+def send(graphite, folder, prefix, reports, demand_times=()):
     carbon = parse_address(graphite.carbon.address)
     sink = GraphiteSink(ServerSettings(state_dir=folder, prefix=prefix, carbon=carbon))
     with contextlib.closing(Store(folder)) as store, contextlib.closing(sink):
         for site, own in reports.items():
             append(store, site, *own)
         sink.send(store.reports_after(0, 1000))
+        for at in demand_times:
+            sink.send_demand(pool.demand(at), at)
 
 
 @pytest.fixture(scope="module")
@@ -51,8 +54,9 @@ def grafana(deployed, tmp_path_factory):  # noqa: F811
     steady = {site: [pool.site_report(site, minute) for minute in MINUTES] for site in SITES}
     steady[CEDAR][-1] = pool.jobs_report()
     troubled = {site: [pool.site_report(site, at, []) for at in HEARD[site]] for site in SITES}
-    send(deployed, tmp_path_factory.mktemp("steady"), "glideway", steady)
-    send(deployed, tmp_path_factory.mktemp("troubled"), TROUBLED["prefix"], troubled)
+    known = [at for at in DEMAND_TIMES if (at - START) // 60 not in OUTAGE]
+    send(deployed, tmp_path_factory.mktemp("steady"), "glideway", steady, DEMAND_TIMES)
+    send(deployed, tmp_path_factory.mktemp("troubled"), TROUBLED["prefix"], troubled, known)
     # Carbon writes its cache out in rounds. The second marker's round follows all of the above.
     for marker in ("first", "second"):
         send(deployed, tmp_path_factory.mktemp(marker), marker, {CEDAR: [report()]})
@@ -121,10 +125,37 @@ def compared_panels(what, sections, scope):
     }
 
 
+def pool_panels(sites):
+    def demand(metric):
+        return always, level("pool", "demand", metric)
+
+    def glideins(state):
+        return always, sum(level(site, "total", f"glideins.{state}") for site in sites)
+
+    return {
+        "Pool demand and glideins": {
+            "idle jobs": demand("idle_jobs"),
+            "idle jobs that no site can run": demand("unservable_jobs"),
+            "waiting glideins": glideins("idle"),
+            "running glideins": glideins("running"),
+        },
+        "Pool CPUs and GPUs": {
+            "CPUs requested": demand("idle_cpus"),
+            "CPUs free": demand("free_cpus"),
+            "GPUs requested": demand("idle_gpus"),
+            "GPUs free": demand("free_gpus"),
+        },
+        "Longest wait in the pool": {
+            "longest": (highest, level("pool", "demand", "max_idle_time") + pool.SWING)
+        },
+    }
+
+
 def overview_panels(scope, sites, _partitions):
     return {
         "Sites": {escape(site): (SHOWN, 1) for site in sites},
         **queue_panels(sites, scope),
+        **pool_panels(sites),
         **compared_panels("site", {site: (site, "total") for site in sites}, scope),
     }
 
@@ -230,6 +261,12 @@ def test_a_silent_site_is_a_gap_and_leaves_the_sum_once_the_hold_is_over(grafana
         assert by_site[escape(site)] == [(at, idle(site, at)) for at, _ in total]
     assert total == [(at, sum(idle(site, at) or 0 for site in SITES) or None) for at, _ in total]
     assert idle(PARIS, START + 60 * OUTAGE[-1]) is idle(NUMBERED, END) is None
+
+
+def test_a_demand_that_is_too_old_is_a_gap(grafana):
+    drawn = grafana.draw("overview", "Pool demand and glideins", TROUBLED, START, END)
+    unknown = [at for at, value in drawn["idle jobs"] if value is None]
+    assert unknown == list(range(START + 60 * OUTAGE.start, START + 60 * OUTAGE.stop, 10))
 
 
 def test_a_silent_site_is_a_gap_in_old_archives_too(grafana):

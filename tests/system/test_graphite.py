@@ -7,7 +7,11 @@ from collections import defaultdict
 
 import pytest
 
+from glideway.client.delivery.rpc_client import call
+from glideway.client.settings import ClientSettings
 from glideway.common.config.units import parse_address
+from glideway.common.messages.calls import DemandCall
+from glideway.common.messages.glideins import Need, Shape
 from glideway.common.messages.names import escape
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders
@@ -203,6 +207,19 @@ def test_a_day_of_sparse_reports_survives_in_every_archive(stack, forward, prefi
     growth = f"nonNegativeDerivative(keepLastValue({series(site, 'submitted_total', prefix)}))"
     hourly = stack.points(f"summarize({growth}, '1h', 'sum')", since="-24h")
     assert set(values(hourly)[1:-2]) == {120}
+
+
+def test_the_demand_comes_through_statsd_and_an_emptied_queue_reads_zero(stack, start_server):
+    server = start_server("--no-auth", "--statsd", stack.statsd.address)
+    path = "stats.gauges.glideway._pool.demand.idle_cpus"
+
+    def check(count):
+        demand = DemandCall([Need(Shape(cpus=4), count)])
+        call(ClientSettings(server=server.url), "set_demand", demand, object)
+        eventually(lambda: values(stack.points(path))[-1:] == [4 * count], timeout=60, pause=0.5)
+
+    check(3)
+    check(0)
 
 
 def test_carbon_creates_a_thousand_series_at_once(stack, forward):

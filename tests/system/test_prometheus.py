@@ -13,6 +13,7 @@ from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
 from glideway.common.messages.calls import DemandCall, Receipt, ReportCall
 from glideway.common.messages.glideins import Need, Shape
+from glideway.common.messages.problems import Problem
 from tests.full_report import ODD_NAMES, full_report
 from tests.support import ROOT, Server, eventually, free_port, glideway
 from tests.system.graphite import Service
@@ -42,8 +43,9 @@ def server(tmp_path_factory):
         server.start()
         for name, age in ((SITE, 0), ("silent", 3600)):
             report = full_report(ODD_NAMES, time=time.time() - age)
+            report.problems = [Problem("pool_token", "expired"), Problem("made up", "text")]
             call(add_token(server, name, "site"), "report", ReportCall(name, report), Receipt)
-        demand = DemandCall([Need(Shape(), 12)])
+        demand = DemandCall([Need(Shape(cpus=4, gpus=2), 12, age=90)])
         call(add_token(server, "root", "admin"), "set_demand", demand, object)
         server.token_file = add_token(server, "prometheus", "reader").token_file
         yield server
@@ -97,6 +99,12 @@ def test_values_and_odd_names_come_back_right(query):
     assert latest("glideway_site_glideins_backing_off", "kind") == {"cpu": 0, "gpu": 1}
     assert latest("glideway_reports_stored_total") == {None: 2}
     assert latest("glideway_demand_idle_jobs") == {None: 12}
+    assert latest("glideway_demand_idle_cpus") == {None: 48}
+    assert latest("glideway_demand_idle_gpus") == {None: 24}
+    assert latest("glideway_demand_max_idle_seconds") == {None: 90}
+    assert latest('glideway_site_problem{site="silent"}', "code") == dict.fromkeys(
+        ["offline", "pool_token", "other"], 1
+    )
     assert latest("glideway_sink_backlog_reports", "sink") == {"graphite": 2}
 
 
@@ -106,6 +114,7 @@ def test_the_alerts_conditions_match_what_the_server_exports(query):
 
     eventually(lambda: pending("GlidewaySiteSilent") == {"silent"}, timeout=60)
     eventually(lambda: pending("GlidewayGlideinsFailing") == {SITE})
+    eventually(lambda: pending("GlidewaySiteProblem") == {SITE})
     eventually(lambda: pending("GlidewaySinkBehind", "sink") == {"graphite"})
 
 

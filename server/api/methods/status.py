@@ -14,10 +14,17 @@ from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.api.connections import Connections
 from glideway.server.api.methods.pyglidein import drop_placeholders
 from glideway.server.auth.caller import Caller
+from glideway.server.auth.rate_limit import RateLimit
+from glideway.server.problems import rules
+from glideway.server.problems.finder import SiteProblems
+from glideway.server.sinks.demand import DemandMetrics, demand_metrics
 from glideway.server.sites.registry import Sites
-from glideway.server.sites.state import status_of
+from glideway.server.sites.state import NEVER_REPORTED, status_of
 from glideway.server.sources.pool.demand import Pool
 from glideway.server.storage.store import StoreThread
+
+_SERVER = Caller("reader", "the server", RateLimit(1))  # calls handlers directly, so never limited
+_NO_SITE = StatusQuery("")  # matches none: listing thousands would hold up the event loop
 
 
 @dataclass
@@ -30,10 +37,11 @@ class StatusMethods:
     sinks: Callable[[], list[SinkStatus]]
     coordinator: Coordinator
     pool: Pool | None
+    problems: SiteProblems
 
     async def status(self, caller: Caller, query: StatusQuery) -> Status:
         now, connected = time.time(), self.connections.sites()
-        names = self.sites.known()
+        names = set() if query is _NO_SITE else self.sites.known()
         listed = [
             self._site(name, name in connected, now)
             for name in sorted(names if query.site is None else names & {query.site})
@@ -41,7 +49,19 @@ class StatusMethods:
         ]
         sinks = [] if caller.role == "site" else self.sinks()
         demand = await self.demand(caller, NoParameters())
-        return Status(now, listed, sinks, demand if self.pool or self.coordinator.demand else None)
+        problems = rules.of_sinks(sinks)
+        if not self.pool and not self.coordinator.demand:
+            return Status(now, listed, sinks, None, problems)
+        # The cause names the pool's hosts, which are not for a site to see.
+        read_error = self.pool.problem if self.pool and caller.role != "site" else None
+        problems += rules.of_demand(demand, read_error, has_pool=bool(self.pool))
+        return Status(now, listed, sinks, demand, problems)
+
+    async def of_server(self) -> tuple[Status, DemandMetrics | None]:
+        """Returns the status without the sites, and the demand's totals if it is current."""
+        status, demand = await self.status(_SERVER, _NO_SITE), self.coordinator.demand
+        slots = demand.free_slots if demand and self.pool else None
+        return status, demand_metrics(status.demand, slots)
 
     async def demand(self, caller: Caller, _: NoParameters) -> DemandStatus:
         problems = [self.pool.problem] if self.pool and self.pool.problem else []
@@ -61,7 +81,8 @@ class StatusMethods:
             site = status_of(record, now, connected)
             drop_placeholders(site)
         else:
-            site = SiteStatus(site=name, state="offline", cause="has never reported")
+            site = SiteStatus(site=name, state="offline", cause=NEVER_REPORTED)
         if plans := self.coordinator.downtimes.get(name):
             site.downtimes = downtimes.upcoming(plans, now)
+        site.problems = self.problems.of(name, now)
         return site

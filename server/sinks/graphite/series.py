@@ -1,10 +1,11 @@
-"""The Graphite series of a report: the path of each number."""
+"""The Graphite series of a report and of the pool's demand: the path of each number."""
 
 import re
 from collections.abc import Iterator
 
 from glideway.common.messages.names import PYGLIDEIN_SITE, escape
 from glideway.common.messages.report import Report, numbers
+from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.storage.store import LoggedReport
 
 Point = tuple[str, float, float]  # path, value, time
@@ -41,6 +42,11 @@ def gauges(prefix: str, site: str, report: Report) -> Iterator[tuple[str, float]
         yield from numbers(f"{root}.total", report.total)
     for name, section in report.partitions.items():
         yield from numbers(f"{root}.partitions.{escape(name)}", section)
+
+
+def demand_gauges(prefix: str, demand: DemandMetrics) -> Iterator[tuple[str, float]]:
+    """Yields the demand's numbers. No site has a level `demand`, not even one named `_pool`."""
+    return numbers(f"{prefix}._pool.demand", demand)
 
 
 def pyglidein_gauges(namespace: str, site: str, report: Report) -> Iterator[tuple[str, float]]:

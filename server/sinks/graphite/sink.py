@@ -17,8 +17,15 @@ from glideway.common.messages.report import Report
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import sockets
 from glideway.server.sinks.base import Sink
+from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.sinks.graphite.carbon import Carbon
-from glideway.server.sinks.graphite.series import Point, gauges, job_points, pyglidein_gauges
+from glideway.server.sinks.graphite.series import (
+    Point,
+    demand_gauges,
+    gauges,
+    job_points,
+    pyglidein_gauges,
+)
 from glideway.server.sinks.graphite.statsd import Statsd
 from glideway.server.storage.store import LoggedReport
 
@@ -69,6 +76,15 @@ class GraphiteSink(Sink):
             self._send_without_carbon(live, dated)
         deadline = math.ceil(time.monotonic() + SETTLE_SECONDS)  # so one cursor write a second
         self._unconfirmed.append((deadline if self._carbon else 0, reports[-1].position))
+
+    def send_demand(self, demand: DemandMetrics, now: float) -> None:
+        """Prefers Carbon, since a statsd without `deleteGauges` would fill the gaps."""
+        self._check_clients()
+        levels = list(demand_gauges(self.settings.prefix, demand))
+        if self._carbon:
+            self._carbon.send((path, value, now) for path, value in levels)
+        elif self._statsd:
+            self._statsd.send(levels)
 
     def confirm(self, sent: int) -> int:
         """Confirms a report once both services have stayed up for SETTLE_SECONDS after it.

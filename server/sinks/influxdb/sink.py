@@ -19,6 +19,7 @@ from glideway.common.messages.status import SiteState
 from glideway.server.auth import tokens
 from glideway.server.settings import Destination, ServerSettings
 from glideway.server.sinks.base import Sink
+from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.sinks.http import HttpTarget, basic_auth, excerpt
 from glideway.server.sinks.influxdb import line_protocol, site_lines
 from glideway.server.sites.state import state_of as site_state
@@ -146,6 +147,9 @@ class InfluxSink(Sink):
 
     def send(self, reports: Sequence[LoggedReport]) -> None:
         self._write(line for logged in reports for line in self._lines(logged))
+
+    def send_demand(self, demand: DemandMetrics, now: float) -> None:
+        self._write(site_lines.demand_lines(demand, now))
 
     def confirm(self, sent: int) -> int:
         """Confirms all that was sent, after writing the states and statistics that are due."""

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.report import Section, numbers
 from glideway.common.messages.status import SiteState, Status
+from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.sinks.influxdb.line_protocol import Value, line
 
 _USAGE_NAMES = {  # total, busy and free, as the Pulsar sites' scripts call them
@@ -50,6 +51,10 @@ def section_lines(
         yield from _point("glideway_partition", tags, _fields(section), time)
 
 
+def demand_lines(demand: DemandMetrics, time: float) -> Iterator[str]:
+    return _point("glideway_demand", {}, _fields(demand), time)
+
+
 def state_lines(site: str, state: SiteState, age: float | None, time: float) -> Iterator[str]:
     fields: dict[str, Value] = {"state": state, "online": int(state == "online"), "age": age}
     return _point("glideway_status", {"site": site}, fields, time)
@@ -81,8 +86,8 @@ def _usage(name: str, online: bool, fields: Mapping[str, Value], time: float) ->
     return _point("htcondor_cluster_usage", {"destination_id": name}, {**fields, **more}, time)
 
 
-def _fields(section: Section) -> dict[str, Value]:
-    return {path[1:].replace(".", "_"): value for path, value in numbers("", section)}
+def _fields(group: Section | DemandMetrics) -> dict[str, Value]:
+    return {path[1:].replace(".", "_"): value for path, value in numbers("", group)}
 
 
 def _point(
