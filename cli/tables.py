@@ -18,7 +18,7 @@ from glideway.common.messages.problems import Problem
 from glideway.common.messages.report import Report, Section
 from glideway.common.messages.status import SiteStatus, Status
 from glideway.common.text import printable
-from glideway.server.problems.codes import describe, rank, severity
+from glideway.server.problems.codes import rank, severity
 
 _COLOURS = {"unreadable": "red", "offline": "red", "stale": "yellow", "online": "green"}
 _SEVERITY_COLOURS = {"fault": "red", "warning": "yellow", "planned": "cyan"}
@@ -139,7 +139,7 @@ def _short(value: int) -> str:
 
 def _problem_line(prefix: str, problem: Problem) -> Text:
     colour = _SEVERITY_COLOURS[severity(problem)]
-    return plain(f"{prefix}{describe(problem)} [{problem.code}]", colour)
+    return plain(f"{prefix}{problem.message} [{problem.code}]", colour)
 
 
 def _remarks(site: SiteStatus, detail: bool) -> list[Text]:

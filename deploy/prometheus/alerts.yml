@@ -67,12 +67,22 @@ groups:
           summary: "The pool token of {{ $labels.site }} expires soon; give it a new one."
 
       - alert: GlidewayNoDemand
-        expr: glideway_server_problem{code="no_demand"} == 1
+        expr: glideway_demand_stale == 1
         for: 10m
         labels:
           severity: critical
         annotations:
           summary: "The demand is unknown, so no glideins start; see glideway status."
+
+      - alert: GlidewayDemandIncomplete
+        expr: |
+          glideway_server_problem{code="no_demand"} == 1
+          unless ignoring (code) glideway_demand_stale == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Some of the pool's jobs cannot be read; see glideway status."
 
       - alert: GlidewayJobsUnservable
         expr: glideway_demand_unservable_jobs > 0

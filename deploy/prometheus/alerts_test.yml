@@ -125,12 +125,20 @@ tests:
           - exp_labels: {severity: warning, site: down}
             exp_annotations: {summary: down sends no reports; run glideway doctor there.}
 
-  - name: jobs that no site can run, and then a pool that cannot be read
+  - name: jobs that no site can run, a schedd that cannot be read, and then the whole pool
     interval: 1m
     input_series:
       - {series: glideway_demand_unservable_jobs, values: 0 540x39 stale}
-      - {series: 'glideway_server_problem{code="no_demand"}', values: 0x40 1x20}
+      - {series: 'glideway_server_problem{code="no_demand"}', values: 0x10 1x50}
+      - {series: glideway_demand_stale, values: 0x40 1x20}
     alert_rule_test:
+      - {alertname: GlidewayDemandIncomplete, eval_time: 20m, exp_alerts: []}
+      - alertname: GlidewayDemandIncomplete
+        eval_time: 35m
+        exp_alerts:
+          - exp_labels: {severity: warning, code: no_demand}
+            exp_annotations: {summary: Some of the pool's jobs cannot be read; see glideway status.}
+      - {alertname: GlidewayDemandIncomplete, eval_time: 55m, exp_alerts: []}
       - {alertname: GlidewayJobsUnservable, eval_time: 20m, exp_alerts: []}
       - alertname: GlidewayJobsUnservable
         eval_time: 35m
@@ -141,6 +149,6 @@ tests:
       - alertname: GlidewayNoDemand
         eval_time: 55m
         exp_alerts:
-          - exp_labels: {severity: critical, code: no_demand}
+          - exp_labels: {severity: critical}
             exp_annotations:
               summary: The demand is unknown, so no glideins start; see glideway status.

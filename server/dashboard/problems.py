@@ -6,7 +6,7 @@ from typing import Literal
 from glideway.common.allocation.wording import describe_downtime, describe_failure
 from glideway.common.messages.problems import Problem
 from glideway.common.messages.status import SiteStatus, Status
-from glideway.server.problems.codes import Severity, describe, rank, severity
+from glideway.server.problems.codes import Severity, rank, severity
 
 Level = Literal["bad", "warn", "note"]
 _LEVELS: dict[Severity, Level] = {"fault": "bad", "warning": "warn", "planned": "note"}
@@ -45,6 +45,6 @@ def needs_attention(site: SiteStatus) -> bool:
 
 
 def _lines(problems: list[Problem], notes: list[str]) -> list[Line]:
-    lines = [Line(_LEVELS[severity(each)], describe(each)) for each in problems]
+    lines = [Line(_LEVELS[severity(each)], each.message) for each in problems]
     unsaid = [note for note in notes if not any(note in line.text for line in lines)]
     return lines + [Line("note", note) for note in unsaid]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from glideway.common.messages.problems import Code, Problem
 from glideway.common.text import printable
 from glideway.server.auth.rate_limit import RateLimit
-from glideway.server.problems.codes import describe, known_code, severity
+from glideway.server.problems.codes import known_code, severity
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +101,8 @@ def _write(changes: list[_Change]) -> None:
             found.kind
         )
     elif len(changes) > 1:
-        text = f"{who}: problem `{found.code}`, such as: {describe(found)}"
+        text = f"{who}: problem `{found.code}`, such as: {found.message}"
     else:
-        text = f"{who}: problem `{found.code}`: {describe(found)}"
+        text = f"{who}: problem `{found.code}`: {found.message}"
     is_news = came and severity(found) != "planned"
     log.log(logging.WARNING if is_news else logging.INFO, "%s", printable(text))

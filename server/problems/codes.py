@@ -44,8 +44,3 @@ def severity(found: Problem) -> Severity:
 def rank(problems: list[Problem]) -> int:
     """Returns a key that sorts lists by their worst problem, and empty ones last."""
     return min((SEVERITIES.index(severity(each)) for each in problems), default=len(SEVERITIES))
-
-
-def describe(found: Problem) -> str:
-    """Returns the problem's message, after the kind of glidein that it concerns."""
-    return f"{found.kind}: {found.message}" if found.kind else found.message

@@ -43,11 +43,11 @@ def inferred_problems(report: Report) -> list[Problem]:
 def _signs(report: Report) -> Iterator[Problem]:
     for decision in report.decisions:
         if code := _code_of(decision):
-            kind = decision.kind[:MAX_NAME] if code in _OF_ONE_KIND else None
-            yield problem(code, decision.limit, kind or None)
+            kind = decision.kind[:MAX_NAME] if code in _OF_ONE_KIND else ""
+            yield problem(code, f"{kind}: " * bool(kind) + decision.limit, kind or None)
     for cohort in report.supply.cohorts if report.supply else ():
         if cohort.allowed is not None:  # a decision names only the tightest limit
-            yield problem(Code.BACK_OFF, _BACKING_OFF, cohort.kind)
+            yield problem(Code.BACK_OFF, f"{cohort.kind}: {_BACKING_OFF}", cohort.kind)
     for note in report.notes:
         if note.startswith("glideins: "):
             yield problem(Code.GLIDEIN_ERROR, note)

@@ -16,6 +16,8 @@ from glideway.server.problems.codes import OTHER, SEEN_BY_SERVER, problem, rank
 from glideway.server.problems.inferred import inferred_problems
 from glideway.server.sites.state import NEVER_REPORTED, state_of
 
+_DOCTOR = "run `glideway doctor` on the server"
+
 
 def of_site(
     latest: Report | None, plans: Sequence[Downtime], now: float, more: Iterable[Problem] = ()
@@ -38,11 +40,21 @@ def of_sinks(sinks: Iterable[SinkStatus]) -> list[Problem]:
     ]
 
 
-def of_demand(demand: DemandStatus, read_error: str | None, *, has_pool: bool) -> list[Problem]:
-    """Returns the demand's problems. `read_error` says why the last read of the pool failed."""
+def of_demand(
+    demand: DemandStatus, read_error: str | None, unread: Sequence[str] = (), *, has_pool: bool
+) -> list[Problem]:
+    """Returns the demand's problems.
+
+    `read_error` says why the last read of the pool failed. `unread` are the schedds whose jobs
+    are missing from the demand.
+    """
     found = []
     if demand.too_old or read_error:
         found.append(problem(Code.NO_DEMAND, _why_no_demand(demand, read_error, has_pool)))
+    elif unread:
+        schedds = f"{counted(len(unread), 'schedd')} ({', '.join(unread[:5])})"
+        message = f"the jobs of {schedds} cannot be read, so they get no glideins; {_DOCTOR}"
+        found.append(problem(Code.NO_DEMAND, message))
     if demand.unservable and not demand.too_old:
         jobs = counted(demand.unservable, "idle job")
         message = f"no site's glideins can run {jobs}; `glideway demand` shows which"
@@ -59,8 +71,7 @@ def _why_no_demand(demand: DemandStatus, read_error: str | None, has_pool: bool)
         state = "the pool cannot be read, so glideins will soon stop starting"
     if not has_pool:
         return f"{state}; the operator must set it again with `glideway demand --set`"
-    fix = "run `glideway doctor` on the server"
-    return f"{state}; {fix}" + (f". The cause: {read_error}" if read_error else "")
+    return f"{state}; {_DOCTOR}" + (f". The cause: {read_error}" if read_error else "")
 
 
 def _of_state(latest: Report | None, now: float) -> Iterator[Problem]:

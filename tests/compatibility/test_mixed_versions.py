@@ -62,6 +62,33 @@ def test_an_operators_commands(client_version, server, site, tmp_path):
     assert [each["site"] for each in ranking["excluded"]] == ["nowhere"]
 
 
+def test_the_problems_of_a_releases_client_have_codes(release, server, site):
+    def wait_for(*codes):
+        def found():
+            return [each["code"] for each in server.site_status()["problems"]]
+
+        eventually(lambda: found() == list(codes), PATIENCE)
+
+    server.start(CURRENT)
+    site.start(release)
+    wait_for()
+    release.run("stop", *site.flags)
+    wait_for("stopped")
+    release.run("resume", *site.flags)
+    wait_for()
+    site.fail_glideins()
+    server.set_demand(100)
+    wait_for("back_off")
+    (site.folder / "start.sh").unlink()
+    wait_for("missing_file", "back_off")
+
+
+def test_status_gives_a_releases_causes_as_problems(release, server):
+    server.start(release)
+    (status,) = CURRENT.json("status", *server.as_admin)["sites"]
+    assert status["problems"] == [{"code": "offline", "message": "has never reported"}]
+
+
 def spooled_ids(site):
     with contextlib.closing(sqlite3.connect(site.state_dir / "client.db")) as spool:
         rows = spool.execute("SELECT body FROM reports ORDER BY position").fetchall()

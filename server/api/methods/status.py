@@ -52,9 +52,9 @@ class StatusMethods:
         problems = rules.of_sinks(sinks)
         if not self.pool and not self.coordinator.demand:
             return Status(now, listed, sinks, None, problems)
-        # The cause names the pool's hosts, which are not for a site to see.
-        read_error = self.pool.problem if self.pool and caller.role != "site" else None
-        problems += rules.of_demand(demand, read_error, has_pool=bool(self.pool))
+        pool = None if caller.role == "site" else self.pool  # its errors name the pool's hosts
+        read_error, unread = (pool.problem, pool.unread_schedds()) if pool else (None, [])
+        problems += rules.of_demand(demand, read_error, unread, has_pool=bool(self.pool))
         return Status(now, listed, sinks, demand, problems)
 
     async def of_server(self) -> tuple[Status, DemandMetrics | None]:

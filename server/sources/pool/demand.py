@@ -91,6 +91,11 @@ class Pool:
         self._healthy = ThreadPoolExecutor(PARALLEL_QUERIES, "schedd")
         self._failing = ThreadPoolExecutor(PARALLEL_QUERIES, "failing-schedd")
 
+    def unread_schedds(self) -> list[str]:
+        """Returns the schedds that fail, and of which no answer counts in the demand."""
+        schedds = self._schedds.copy()  # a read may be changing them in another thread
+        return sorted(name for name, each in schedds.items() if each.problem and not each.queue)
+
     async def watch(self, on_demand: Callable[[Demand], None]) -> None:
         """Passes each reading to `on_demand` until it is cancelled, and then calls `close`."""
         errors = ErrorLatch(log, "the pool can be read again")

@@ -116,7 +116,9 @@ async def test_a_site_sees_neither_sinks_nor_the_pools_hosts(send, look, service
     await send()
     service.coordinator.set_needs([])
     service.coordinator.demand.time -= 3600
-    service._status.pool = SimpleNamespace(problem="secret.example.org is down")
+    service._status.pool = SimpleNamespace(
+        problem="secret.example.org is down", unread_schedds=list
+    )
     service._status.sinks = lambda: [SinkStatus("graphite", "secret.example.org refuses", 3)]
     seen = await look()
     assert [each.code for each in seen.status.problems] == ["sink", "no_demand"]

@@ -84,7 +84,8 @@ def test_a_downtime_is_a_problem_while_it_keeps_glideins_away(plan, expected):
 def test_the_last_releases_words_give_a_code(limit, code):
     old = msgspec.convert({"kind": "main", "shape": None, "limit": limit}, Decision)
     found = rules.of_site(report(time=NOW, decisions=[old, old]), [], NOW)
-    assert [(each.code, each.message) for each in found] == ([(code, limit)] if code else [])
+    assert [each.code for each in found] == ([code] if code else [])
+    assert all(each.message == (f"main: {limit}" if each.kind else limit) for each in found)
 
 
 @pytest.mark.parametrize("backing_off", [True, False])
@@ -125,6 +126,11 @@ def test_the_demands_problems(demand, error, expected):
     found = rules.of_demand(demand, error, has_pool=True)
     assert [each.code for each in found] == list(expected)
     assert all(expected[each.code] in each.message for each in found)
+
+
+def test_a_schedd_whose_jobs_are_missing_is_a_problem():
+    (found,) = rules.of_demand(DemandStatus(5, False, []), None, ["a", "b"], has_pool=True)
+    assert found.code == "no_demand" and "2 schedds" in found.message
 
 
 def test_the_manual_explains_every_code():

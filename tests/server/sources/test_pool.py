@@ -87,6 +87,7 @@ def test_hung_schedds_hold_up_no_other_and_are_asked_once(daemons_of, source, tm
     daemons_of(a=5)
     eventually(lambda: jobs(source.read(patience=0.1)) == 5)
     assert "schedd h0: its jobs are not counted: it is slow to answer" in source.read().notes
+    assert source.unread_schedds() == list(hung)
     pids = eventually(lambda: len(found := (tmp_path / "pids").read_text().split()) == 3 and found)
     source.close()
     eventually(lambda: all(is_gone(int(pid)) for pid in pids))
