@@ -37,6 +37,7 @@ class Forwarder:
         self._sent = self._confirmed = store.cursor(name)
         self._last = store.last_position()
         self._error: str | None = None
+        self._had_warning = False
         self._backoff = Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
         self._retry_at = 0.0
         self._demand: DemandMetrics | None = None
@@ -94,7 +95,10 @@ class Forwarder:
             return False
         if self._error:
             log.info("%s takes reports again", self.name)
-        self._error = None
+        has_warning = bool(self._sink.warning)
+        if self._had_warning and not has_warning:
+            log.info("%s works normally again", self.name)
+        self._error, self._had_warning = None, has_warning
         self._backoff.reset()
         return more
 

@@ -7,6 +7,8 @@ import pytest
 
 from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
+from glideway.common.messages.calls import DemandCall
+from glideway.common.messages.glideins import Need, Shape
 from glideway.common.messages.report import Section
 from glideway.common.messages.statistics import FinishedJob, JobsCall, JobsReceipt
 from glideway.common.text import printable
@@ -81,6 +83,13 @@ def test_readers_find_our_points_beside_those_of_the_old_scripts(database, serve
     server.send("cedar", full_report(interval=0.1))
     eventually(lambda: database.last("destination_status", "pulsar_main") == "offline", timeout=60)
     assert database.last("destination_status", "bare") == "online"
+
+
+def test_the_demand_is_written(database, serve):
+    server = serve(database.settings)
+    call(ClientSettings(server=server.url), "set_demand", DemandCall([Need(Shape(4), 3)]), object)
+    row, *_ = eventually(lambda: database.query("SELECT * FROM glideway_demand"), timeout=60)
+    assert (row["idle_jobs"], row["idle_cpus"], row["idle_gpus"]) == (3, 12, 0)
 
 
 def test_odd_names_come_back_from_the_sink_and_from_status(database, serve):

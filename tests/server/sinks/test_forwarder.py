@@ -135,3 +135,17 @@ def test_reports_pruned_before_they_were_sent_are_logged(store, sink, forward, c
     forward(sink)
     eventually(lambda: store.cursor("list") == 5)
     assert "3 reports were pruned before list took them" in caplog.text
+
+
+def test_the_end_of_a_warning_is_logged(forward, sink, store, caplog):
+    caplog.set_level("INFO")
+    sink.warn("points are refused")
+    forwarder = forward(sink)
+    for count in (1, 2):  # the second shows that the attempt of the first is over
+        add(store, 1)
+        forwarder.wake()
+        eventually(lambda count=count: len(sink.positions) == count)
+    assert "normally" not in caplog.text
+    sink.end_warning()
+    forwarder.stop()
+    assert caplog.messages.count("list works normally again") == 1
