@@ -22,6 +22,7 @@ COMMANDS = {
     "status": "glideway.cli.commands.status:status",
     "rank": "glideway.cli.commands.rank:rank",
     "stop": "glideway.cli.commands.stop:stop",
+    "retire": "glideway.cli.commands.stop:retire",
     "resume": "glideway.cli.commands.stop:resume",
     "demand": "glideway.cli.commands.demand:demand",
     "stats": "glideway.cli.commands.stats:stats",

@@ -1,7 +1,6 @@
 """The checks of `glideway doctor` for a site. They change nothing."""
 
 import asyncio
-import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,13 +11,14 @@ from glideway.client.delivery.amqp import broker_of
 from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.delivery.transports import Endpoint
 from glideway.client.glidein_settings import GlideinSettings
-from glideway.client.glideins import ledger, stop
+from glideway.client.glideins import ledger, problems, stop
 from glideway.client.glideins.s3 import LogStore
 from glideway.client.glideins.supply import describe_workers
 from glideway.client.glideins.worker import pool_token
 from glideway.client.jobwatch import drop
 from glideway.client.monitoring.job_events import OVERLAP
 from glideway.client.monitoring.metrics import summarize
+from glideway.client.plugins import SCHEDULERS
 from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.demand_file import read_needs
@@ -99,19 +99,25 @@ def _scheduler(report: Report) -> str:
 def _glideins(settings: ClientSettings, glideins: GlideinSettings) -> str:
     pool_token.check(glideins, time.time())
     describe_workers(glideins, settings.site or "")
-    known = ledger.load(settings.state_dir).entries.values()
+    known = ledger.load(settings.state_dir)
     if glideins.s3:
         LogStore(glideins.s3, settings.site or "", settings.network_timeout)
     if glideins.demand_file:
         read_needs(glideins.demand_file)
-    if stop.is_stopped(settings.state_dir):
-        raise Advice(stop.STOPPED)
+    if stop.is_resumed(settings.state_dir):
+        known.clear_backoffs()
+    shared = SCHEDULERS.load(schedulers.resolve(settings.scheduler)).shares_files
+    if found := [
+        *problems.blockers(settings, time.time()),
+        *problems.token_warnings(glideins, known, time.time(), shares_files=shared),
+        *problems.on_hold(known),
+        *problems.backoffs(known, glideins.partitions),
+    ]:
+        raise Advice(". ".join(each.message for each in found))
     if glideins.pool_token_file:
         check_private(glideins.pool_token_file)
-    longest = max(kind.walltime for kind in glideins.partitions.values())
-    if (left := (pool_token.expiry(glideins) or math.inf) - time.time()) < longest:
-        raise Advice(f"the pool token expires in {format_duration(left)}; renew it")
-    return f"{sum(entry.size for entry in known)} in the ledger; `client --dry-run` shows the plan"
+    count = sum(entry.size for entry in known.entries.values())
+    return f"{count} in the ledger; `client --dry-run` shows the plan"
 
 
 def _server_finding(settings: ClientSettings, url: str) -> Finding:

@@ -15,7 +15,12 @@ async def until_signalled(*tasks: Coroutine[Any, Any, None]) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    running = [asyncio.create_task(task) for task in (*tasks, stop.wait())]
+    await until_one_ends(*tasks, stop.wait())
+
+
+async def until_one_ends(*tasks: Coroutine[Any, Any, object]) -> None:
+    """Runs the tasks until one ends or fails, and then cancels the rest and waits for them."""
+    running = [asyncio.create_task(task) for task in tasks]
     try:
         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
     finally:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 
 import pytest
 
@@ -37,6 +38,12 @@ class Site:
 
     def set_demand(self, count):
         glideway("demand", "--server", self.url, "--set", self.demand_file(count))
+
+    def problems(self, server):
+        """The messages of the problems in the latest report, by code."""
+        reports = server.history("cedar") if server.site("cedar") else []
+        assert reports
+        return {each.code: each.message for each in reports[-1].problems}
 
     def glideins(self):
         counts = glideway_json("snapshot", *self.flags)["total"]["glideins"]
@@ -119,6 +126,10 @@ def test_the_end_of_a_failed_glideins_log_reaches_the_server(site, server, start
     eventually(lambda: "back-off" in glideway(*status).stdout, timeout=60)
     assert "cvmfs is not mounted" in glideway(*status).stdout
     assert "exit code 3" in glideway(*status).stdout
+    assert "`glideway resume`" in eventually(lambda: site.problems(server).get("back_off"))
+    site.write()
+    assert "Cleared: main (1 CPU" in glideway("resume", *site.flags).stdout
+    eventually(lambda: site.glideins() == (2, 3) and not site.problems(server))
 
 
 def test_a_host_with_no_way_out_is_fed_through_a_file(site, server):
@@ -144,3 +155,71 @@ def test_an_unreadable_queue_starts_nothing(site, server, tmp_path):
             "client", *site.flags, "--scheduler", "slurm", "--once", env=environment, check=False
         )
     assert (tmp_path / "calls").read_text().split() == ["squeue"] * 3
+
+
+def test_problems_are_reported_without_a_queue_and_cron_mails_them_once(site, server, tmp_path):
+    write_command(tmp_path / "bin", "squeue", "exit 1")
+    environment = {**os.environ, "PATH": f"{tmp_path / 'bin'}:{os.environ['PATH']}"}
+    (tmp_path / "start.sh").unlink()
+    once = ["client", *site.flags, "--scheduler", "slurm", "--once"]
+    mails = [glideway(*once, env=environment, check=False).stderr for _ in range(2)]
+    assert [mail.count("problem (missing_file)") for mail in mails] == [1, 0]
+    assert list(site.problems(server)) == ["missing_file"]
+
+
+def test_retiring_by_the_site_and_by_the_operator(site, server, start_daemon):
+    client, remote = start_daemon("client", *site.flags), ["--server", server.url]
+    eventually(lambda: "no demand" in site.problems(server).get("no_allocation", ""))
+    site.set_demand(100)
+    eventually(lambda: site.glideins() == (2, 3) and not site.problems(server))
+    said = glideway("retire", *site.flags).stdout
+    assert "Cancelled 3 waiting glideins" in said
+    assert "could not be asked to retire" in said  # they run a start script
+    eventually(lambda: list(site.problems(server)) == ["retiring"])
+    assert site.glideins() == (2, 0)
+    assert "Cleared: the retirement" in glideway("resume", *site.flags).stdout
+    eventually(lambda: site.glideins() == (2, 3) and not site.problems(server))
+    assert client.log.count("WARNING problem (retiring): retired by") == 1
+    assert client.log.count("no longer a problem (retiring): retired by") == 1
+
+    assert "retiring its glideins" in glideway("drain", "cedar", "--retire", *remote).stdout
+    eventually(lambda: site.glideins() == (2, 0) and list(site.problems(server)) == ["retiring"])
+    glideway("undrain", "cedar", *remote)
+    eventually(lambda: site.glideins() == (2, 3) and not site.problems(server))
+
+
+def test_a_site_that_never_asks_the_server_cannot_be_retired_from_there(site, server):
+    site.write(glideins=f'demand_file = "{site.demand_file(0)}"')
+    glideway("client", *site.flags, "--once")
+    refusal = glideway("drain", "cedar", "--retire", "--server", server.url, check=False).stderr
+    assert ("cannot retire glideins" in refusal, server.site("cedar")["downtimes"]) == (True, [])
+
+
+def test_sighup_takes_up_good_settings_and_keeps_the_old_for_bad_ones(site, server, start_daemon):
+    client, good = start_daemon("client", *site.flags, "--interval", 0.3), site.config.read_text()
+
+    def reload(old, new):
+        site.config.write_text(good.replace(old, new))
+        client.process.send_signal(signal.SIGHUP)
+
+    site.set_demand(100)
+    eventually(lambda: site.glideins() == (2, 3))
+    for old, new, cause in [
+        ("max_idle = 3", "max_idel = 9", "did you mean `max_idle`"),
+        ('state_dir = "cedar"', 'state_dir = "oak"', "`state_dir` cannot change"),
+        ('"start.sh"', '"strat.sh"', "strat.sh"),
+        ("interval", 'token_file = "none.token"\ninterval', "none.token"),
+    ]:
+        reload(old, new)
+        eventually(lambda cause=cause: cause in site.problems(server).get("bad_settings", ""))
+        assert list(site.problems(server)) == ["bad_settings"]
+    assert site.glideins() == (2, 3)
+    for count in range(1, 6):
+        reload("max_idle = 3", "max_idle = 5")
+        eventually(lambda count=count: client.log.count("settings are reloaded") == count)
+    eventually(lambda: site.glideins() == (2, 5) and not site.problems(server))
+    eventually(lambda: server.site("cedar")["total"]["glideins"]["submitted_total"] == 7)
+    history = server.history("cedar")
+    assert sum(each.start for report in history for each in report.decisions) == 7
+    assert {report.interval for report in history} == {0.3}
+    assert client.stop() == 0

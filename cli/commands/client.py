@@ -33,12 +33,13 @@ from glideway.common.text import printable
 def client(config: Path | None, once: bool, dry_run: bool, **flags: object) -> None:
     """Report this site's queue to a server, and run its glideins.
 
-    Run it on a submit host. Reports that the server does not acknowledge wait on disk.
+    Run it on a submit host. Reports that the server does not acknowledge wait on disk. On SIGHUP
+    it reads its settings again.
     """
     settings = load(ClientSettings, config, flags)
     output.start_logging(quiet=once)  # cron mails whatever is printed
     if not dry_run:
-        daemon.run(settings, once=once)
+        daemon.run(settings, lambda: load(ClientSettings, config, flags), once=once)
         return
     reader = Reader(settings)
     report, snapshot = reader.look()

@@ -1,16 +1,18 @@
-"""`glideway stop` and `glideway resume`."""
+"""`glideway stop`, `glideway retire` and `glideway resume`."""
 
+import contextlib
 from pathlib import Path
 
 import click
 
 from glideway.cli import options
-from glideway.client.glideins.stop import remove_all, set_stopped
+from glideway.client.glideins import ledger, problems
+from glideway.client.glideins import stop as orders
 from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
-from glideway.common.errors import SchedulerError
-from glideway.common.text import counted
+from glideway.common.errors import SchedulerError, StateError
+from glideway.common.text import counted, printable
 
 
 @click.command()
@@ -26,10 +28,10 @@ def stop(config: Path | None, **flags: object) -> None:
     """
     settings = load(ClientSettings, config, flags)
     site = settings.required_site()
-    set_stopped(settings.state_dir, True)
+    orders.set_stopped(settings.state_dir, True)
     click.echo(f"The client of {settings.state_dir} starts no glidein until `glideway resume`.")
     try:
-        count = remove_all(Reader(settings).scheduler)
+        count = orders.remove_all(Reader(settings).scheduler)
     except SchedulerError as error:
         raise SchedulerError(f"glideins may be left: {error}; run this again") from None
     click.echo(f"Removed {counted(count, 'glidein')} of {site}.")
@@ -37,9 +39,46 @@ def stop(config: Path | None, **flags: object) -> None:
 
 @click.command()
 @options.config
+@options.site
+@options.scheduler
+@options.state_dir
+def retire(config: Path | None, **flags: object) -> None:
+    """Let this site's glideins finish their jobs and leave, and start no more.
+
+    Needs no server. Waiting glideins are cancelled, and running ones take no more jobs. The client
+    keeps reporting. Pass the same --config as the client uses.
+    """
+    settings = load(ClientSettings, config, flags)
+    site = settings.required_site()
+    orders.set_retiring(settings.state_dir, True)
+    click.echo(f"The client of {settings.state_dir} starts no glidein until `glideway resume`.")
+    try:
+        done = orders.retire_all(Reader(settings).scheduler)
+    except SchedulerError as error:
+        raise SchedulerError(f"glideins may go on taking jobs: {error}; run this again") from None
+    click.echo(f"Cancelled {counted(done.cancelled, 'waiting glidein')} of {site}.")
+    click.echo(f"Asked {counted(done.asked, 'running glidein')} to take no more jobs.")
+    if done.unreachable:
+        click.echo(printable(f"But {orders.describe_unreachable(done.unreachable)}."))
+
+
+@click.command()
+@options.config
 @options.state_dir
 def resume(config: Path | None, **flags: object) -> None:
-    """Let this site start glideins again after `glideway stop`."""
+    """Let this site start glideins again, after `stop`, `retire` or a back-off.
+
+    Needs no server. Glideins that were asked to retire still do so.
+    """
     state_dir = load(ClientSettings, config, flags).state_dir
-    set_stopped(state_dir, False)
+    cleared = ["the stop"] * orders.is_stopped(state_dir)
+    cleared += ["the retirement"] * orders.is_retiring(state_dir)
+    if not orders.is_resumed(state_dir):
+        with contextlib.suppress(StateError):  # the client reports a damaged ledger itself
+            cleared += [text for _, _, text in problems.pauses(ledger.load(state_dir))]
+    orders.resume(state_dir)
+    for each in cleared:
+        click.echo(printable(f"Cleared: {each}"))
+    if not cleared:
+        click.echo("There was no stop, retirement or back-off to clear.")
     click.echo(f"The client of {state_dir} may start glideins again.")

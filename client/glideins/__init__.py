@@ -6,6 +6,7 @@
 2. `supply` describes the site to the server, which answers with an allocation.
 3. `planner` cuts that allocation down to what `caps` and `backoff` allow.
 4. The factory cancels and submits. `worker` holds what a glidein then runs on its node.
+5. `problems` says what keeps glideins from starting. `stop` holds the admin's commands.
 
 The code keeps these safety rules:
 

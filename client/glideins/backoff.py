@@ -5,18 +5,19 @@ submitted as a probe. Each failed probe doubles the pause, and a good one ends t
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.ledger import BackoffState, Entry, Ledger
 from glideway.client.glideins.logs import Ending
 from glideway.common.config.units import format_duration
 from glideway.common.messages.fields import MAX_TEXT
-from glideway.common.messages.glideins import MAX_LOG_TAIL, Failure, Shape
+from glideway.common.messages.glideins import MAX_LOG_TAIL, Counted, Failure, Shape
 
 FAILURES_TO_PAUSE = 3
 FIRST_PAUSE_INTERVALS = 5
 LONGEST_PAUSE = 3600
+REFUSED = "the scheduler refused"  # how the cause of a refusal begins
 _EARLY_DEATH = 300  # seconds, like the other times
 _FORGET_AFTER = 86400
 _CAUSES = {
@@ -25,6 +26,12 @@ _CAUSES = {
     "unclaimed": "was never claimed, though jobs that fit were idle",
     "unknown": "died early",
 }
+
+
+def with_remedy(text: str) -> str:
+    """A message about a back-off or refusal, with the command that ends it. It fits a `Text`."""
+    remedy = "; `glideway resume` clears it"
+    return text[: MAX_TEXT - len(remedy)] + remedy
 
 
 class BackoffRules:
@@ -79,6 +86,18 @@ class BackoffRules:
             and self._ledger.time < max(state.since, state.resume_at) + _FORGET_AFTER
         ]
 
+    def note_demand(self, counted: Mapping[str, Counted]) -> None:
+        """Cuts short the pause of glideins that only got no job, once more jobs have come.
+
+        The jobs that never took them may be one user's, and held back by a limit in the pool.
+        Others' jobs must not wait for that. Only a probe follows, so little can be wasted.
+        """
+        for state in self._ledger.health:
+            if state.only_unclaimed and state.kind in counted:
+                before, state.runnable = state.runnable, counted[state.kind].runnable
+                if before is not None and state.runnable > before:
+                    state.resume_at = min(state.resume_at, self._ledger.time)
+
     def allowed(self, kind: str, shape: Shape) -> int | None:
         """How many glideins may wait: 0 in a pause or while a probe runs, else 1.
 
@@ -97,7 +116,7 @@ class BackoffRules:
         state = self._find(kind, shape)
         assert state
         step = "paused" if self._ledger.time < state.resume_at else "probing with one"
-        return f"back-off, {step}: {state.cause}"[:MAX_TEXT]
+        return with_remedy(f"back-off, {step}: {state.cause}")
 
     def _note_group(
         self, kind: str, shape: Shape, ended: list[tuple[Entry, Ending]]
@@ -114,6 +133,7 @@ class BackoffRules:
             now - ending.seconds >= paused_since
             for entry, ending in ended
             if ending.outcome not in ("unclaimed", "retired")
+            and (ending.outcome == "worked" or not entry.retiring)
             and not self._is_failure(entry, ending)
         )
         did_well = successes and len(bad) < FAILURES_TO_PAUSE * successes
@@ -121,7 +141,10 @@ class BackoffRules:
             self._ledger.health.remove(state)
         if not bad:
             return None
-        example = max((ending for _, ending in bad), key=lambda ending: bool(ending.log_tail))
+        example = max(
+            (ending for _, ending in bad),
+            key=lambda ending: (ending.outcome != "unclaimed", bool(ending.log_tail)),
+        )
         cause = f"a glidein {_CAUSES[example.outcome]}"
         since_pause = sum(entry.submitted_at >= paused_since for entry, _ in bad)
         if since_pause and not did_well:
@@ -134,10 +157,12 @@ class BackoffRules:
         return Failure(now, kind, shape, cause, len(bad), tail, example.node, job)
 
     def _is_failure(self, entry: Entry, ending: Ending) -> bool:
+        if entry.retiring:  # it was asked to leave, perhaps before it could do anything
+            return ending.outcome == "unhealthy"
         if ending.outcome == "unknown":
             return ending.seconds < self._shortest_life(entry.shape)
         if ending.outcome == "unclaimed":  # a failure only if jobs that fit it were waiting
-            return entry.demand_age >= self._settings.idle_exit / 2
+            return not entry.probe and entry.demand_age >= self._settings.idle_exit / 2
         return ending.outcome not in ("worked", "retired")
 
     def _fail(self, kind: str, shape: Shape, cause: str, count: int) -> BackoffState:

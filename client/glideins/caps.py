@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from glideway.client.glidein_settings import GlideinSettings
+from glideway.client.glideins.backoff import with_remedy
 from glideway.client.glideins.ledger import Ledger
 from glideway.client.glideins.tracking import is_waiting
 from glideway.client.snapshot import Job, State
@@ -38,7 +39,8 @@ def _pauses(ledger: Ledger) -> dict[str, str]:
     """
     latest = {entry.kind: entry for entry in ledger.entries.values()}
     on_hold = [kind for kind, entry in latest.items() if entry.held == entry.size > 0]
-    refused = {kind: why for kind, (until, why) in ledger.refusals.items() if ledger.time < until}
+    refusals = ledger.refusals.items()
+    refused = {kind: with_remedy(why) for kind, (until, why) in refusals if ledger.time < until}
     return dict.fromkeys(on_hold, "the latest glideins of this kind are on hold") | refused
 
 

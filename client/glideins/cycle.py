@@ -18,7 +18,11 @@ from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Snapshot
 from glideway.common.allocation.allocator import allocate
 from glideway.common.allocation.demand_file import read_needs
-from glideway.common.allocation.wording import describe_decision, describe_failure
+from glideway.common.allocation.wording import (
+    describe_decision,
+    describe_failure,
+    is_downtime,
+)
 from glideway.common.errors import BusyError, ConfigError, GlidewayError, SinkError
 from glideway.common.eventloop import in_daemon_thread
 from glideway.common.messages.glideins import (
@@ -29,6 +33,7 @@ from glideway.common.messages.glideins import (
     Demand,
     Supply,
 )
+from glideway.common.messages.problems import Code, problem
 from glideway.common.messages.report import Report
 from glideway.common.retry import ErrorLatch
 from glideway.common.text import printable
@@ -45,31 +50,37 @@ class GlideinCycle:
         self._source = AllocationSource(settings, rpc)
         s3 = settings.glideins and settings.glideins.s3
         self._store = s3 and LogStore(s3, settings.required_site(), settings.network_timeout)
-        self._error = ErrorLatch(log, "glideins are managed again")
         self._upload_error = ErrorLatch(log, "logs are uploaded again")
         self._logged: list[Decision] = []  # without their counts, which move all the time
 
-    async def cycle(self, snapshot: Snapshot, report: Report, *, may_call: bool) -> None:
-        """Runs one cycle, and adds its supply, decisions and failures to the report.
+    async def cycle(self, snapshot: Snapshot | None, report: Report, *, may_call: bool) -> None:
+        """Runs one cycle, and adds its supply, decisions, failures and problems to the report.
 
-        An error becomes a note in the report, so that monitoring goes on. BusyError is raised,
-        because another client has then taken over. With `may_call` false, the server is not called.
+        Without a snapshot it only looks for problems. An error becomes a problem and a note, so
+        that monitoring goes on. BusyError is raised, because another client has then taken over.
+        With `may_call` false, the server is not called.
         """
         factory, decisions = self._factory, []
         try:
-            await asyncio.to_thread(factory.observe, snapshot)
-            allocation = await self._source.obtain(factory.supply(), may_call=may_call)
-            deadline = time.monotonic() + allocation.valid_for
-            decisions = factory.decide(allocation)
-            await asyncio.to_thread(factory.act, decisions, deadline)
+            if snapshot:
+                await asyncio.to_thread(factory.observe, snapshot)
+                allocation = await self._source.obtain(factory.supply(), may_call=may_call)
+                if allocation.pause and not is_downtime(allocation.pause):
+                    text = f"no glideins are granted: {allocation.pause}"
+                    report.problems.append(problem(Code.NO_ALLOCATION, text))
+                deadline = time.monotonic() + allocation.valid_for
+                decisions = factory.decide(allocation)
+                await asyncio.to_thread(factory.act, decisions, deadline)
+            else:
+                await asyncio.to_thread(factory.check)
         except BusyError:
             raise
         except GlidewayError as error:
-            self._error.update(f"glideins: {error}")
+            report.problems.append(problem(Code.GLIDEIN_ERROR, str(error)))
             report.add_note(f"glideins: {error}")
-        else:
-            self._error.update(None)
-        self._add_to(report, decisions, clock_gap=report.time - snapshot.time)
+        report.problems += factory.problems()
+        if snapshot:
+            self._add_to(report, decisions, clock_gap=report.time - snapshot.time)
 
     async def upload_logs(self) -> None:
         """Uploads the logs of ended glideins, if [glideins.s3] is set."""
@@ -89,8 +100,8 @@ class GlideinCycle:
         report.supply = self._source.reported = self._factory.supply()
         report.decisions = sorted(decisions, key=lambda d: not (d.start or d.cancel))[:MAX_EVENTS]
         report.failures, self._factory.failures = self._factory.failures[:MAX_EVENTS], []
-        if problem := self._upload_error.problem:
-            report.add_note(problem)
+        if note := self._upload_error.problem:
+            report.add_note(note)
         if report.total and report.total.glideins and ledger.spent_seconds >= 1:
             report.total.glideins.useful_share = round(
                 ledger.busy_seconds / ledger.spent_seconds, 3

@@ -2,32 +2,32 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from glideway.client.glideins import ledger, stop, tracking
-from glideway.client.glideins.backoff import BackoffRules
+from glideway.client.glideins import ledger, problems, stop, tracking
+from glideway.client.glideins.backoff import REFUSED, BackoffRules
+from glideway.client.glideins.cancellations import Cancellations
 from glideway.client.glideins.caps import Caps, other_pilots
-from glideway.client.glideins.ledger import Entry, Ledger
-from glideway.client.glideins.logs import Logs
+from glideway.client.glideins.ledger import Entry
+from glideway.client.glideins.logs import Logs, log_folder
 from glideway.client.glideins.planner import plan
-from glideway.client.glideins.supply import describe_supply, describe_workers
-from glideway.client.glideins.tracking import is_waiting, note_cancelled
-from glideway.client.glideins.worker import job_script, pool_token
+from glideway.client.glideins.supply import KindAndShape, describe_supply, describe_workers
+from glideway.client.glideins.tracking import is_live
+from glideway.client.glideins.worker import job_script
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.launch import Launch
-from glideway.client.snapshot import Job, Snapshot, State
+from glideway.client.snapshot import Job, Snapshot
 from glideway.common.allocation.tags import new_tag
-from glideway.common.errors import ConfigError, RejectedError, SchedulerError
+from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.fields import MAX_TEXT
-from glideway.common.messages.glideins import Allocation, Decision, Failure, Supply
+from glideway.common.messages.glideins import Allocation, Decision, Failure, Grant, Shape, Supply
+from glideway.common.messages.problems import Code, Problem, problem
 from glideway.common.retry import ErrorLatch
 from glideway.common.storage.sqlite import make_private_folder
 
 log = logging.getLogger(__name__)
-
-STUCK_AFTER = 1800  # seconds on hold, or past the walltime, after which a glidein is removed
 
 
 class Factory:
@@ -43,13 +43,19 @@ class Factory:
         assert client.glideins
         self._settings, self._site = client.glideins, client.required_site()
         self._workers = describe_workers(self._settings, self._site)
-        self.logs = Logs(self._settings.log_dir or client.state_dir / "glidein-logs", self._site)
+        self.logs = Logs(log_folder(client), self._site)
         self.ledger = ledger.load(client.state_dir)
         self._backoff = BackoffRules(self.ledger, self._settings, client.interval)
         self._jobs: dict[str, list[Job]] = {}
         self._others: list[Job] = []
         self._tidy_error = ErrorLatch(log, "tidying up after glideins works again")
-        self._blocker: str | None = None
+        self._blockers: list[Problem] = []
+        self._warnings: list[Problem] = []
+        self._unconfirmed: list[Problem] = []  # of the latest act()
+        self._resumed = False  # the back-offs are cleared, but that is not yet saved
+        self._retiring = False
+        self._demand_ages: dict[KindAndShape, float] = {}  # by the latest allocation
+        self._elapsed = 0.0  # between the last two readings of the queue
         self.failures: list[Failure] = []  # since the latest observe()
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
@@ -60,12 +66,34 @@ class Factory:
             for tag in stop.take_removed_tags(self._client.state_dir):
                 if entry := self.ledger.entries.get(tag):
                     entry.seen = entry.removed = True
+        self._elapsed = max(0, snapshot.time - self.ledger.time)
         ended = tracking.reconcile(self.ledger, snapshot, self._settings, self._site, self.logs)
         self._jobs = tracking.our_jobs(snapshot, self._site, self.ledger.entries)
         self._others = other_pilots(snapshot.jobs, self._settings, self.ledger)
-        self._blocker = self._find_blocker()
         self.failures = self._backoff.note_endings(ended)
         self.logs.tidy(self.ledger.entries)
+        self.check()
+
+    def check(self) -> None:
+        """Takes up the admin's commands, and checks the token and files. It needs no queue."""
+        now, shared = time.time(), self._scheduler.shares_files
+        self._unconfirmed = []
+        self._blockers = problems.blockers(self._client, now)
+        self._warnings = problems.token_warnings(
+            self._settings, self.ledger, now, shares_files=shared
+        )
+        if stop.is_resumed(self._client.state_dir):
+            self._resumed = True
+            self.ledger.clear_backoffs()
+
+    def problems(self) -> list[Problem]:
+        """What keeps glideins from starting or retiring, or soon will. The gravest comes first."""
+        found = [*self._blockers, *self._unconfirmed, *self._warnings]
+        jobs = (job for each in self._jobs.values() for job in each)
+        if self._retiring and (deaf := stop.unreachable(jobs, self.ledger.entries)):
+            found.append(problem(Code.RETIRING, stop.describe_unreachable(deaf)))
+        kinds = self._settings.partitions
+        return found + problems.on_hold(self.ledger) + problems.backoffs(self.ledger, kinds)
 
     def supply(self) -> Supply:
         """The site's supply. It offers no kinds while something blocks all submission."""
@@ -73,7 +101,7 @@ class Factory:
         supply = describe_supply(
             self.ledger, self._settings, caps, self._backoff, interval, self._workers
         )
-        return replace(supply, offers=[]) if self._blocker else supply
+        return replace(supply, offers=[]) if self._blockers else supply
 
     def decide(self, allocation: Allocation) -> list[Decision]:
         """Plans what to start and cancel, without touching the queue.
@@ -84,15 +112,19 @@ class Factory:
         """
         if (allocation.ledger, allocation.serial) != (self.ledger.id, self.ledger.serial):
             pause = "the allocation answers an earlier request, and is ignored"
-            allocation = replace(allocation, grants=[], claimed=[], pause=pause)
-        if self._blocker:
+            allocation = Allocation(ledger="", serial=0, valid_for=0, pause=pause)
+        self._retiring = allocation.retire or any(p.code == Code.RETIRING for p in self._blockers)
+        if self._blockers or self._retiring:
+            reason = self._blockers[0].message if self._blockers else allocation.pause
             grants = [replace(grant, start=0, demand_age=0) for grant in allocation.grants]
-            allocation = replace(allocation, grants=grants, pause=self._blocker)
-        else:
-            ages = {(grant.kind, grant.shape): grant.demand_age for grant in allocation.grants}
-            for entry in self.ledger.entries.values():
-                entry.demand_age = ages.get((entry.kind, entry.shape), 0)
-            self._backoff.release(allocation.claimed, [key for key, age in ages.items() if not age])
+            if self._retiring:
+                grants = [Grant(e.kind, e.shape, 0, 0) for e in self.ledger.entries.values()]
+            allocation = replace(allocation, grants=grants, pause=reason, counted={})
+        self._note_demand(allocation)
+        if not self._blockers and not self._retiring:
+            unwanted = [key for key, age in self._demand_ages.items() if not age]
+            self._backoff.release(allocation.claimed, unwanted)
+            self._backoff.note_demand(allocation.counted)
         if any(grant.start for grant in allocation.grants):
             self.ledger.serial += 1
         return plan(self.ledger, self._settings, self._caps(), self._backoff, allocation)
@@ -101,14 +133,9 @@ class Factory:
         """A decision's submissions, each with a new tag: one array, or one for each glidein."""
         if not decision.start or not (shape := decision.shape):
             return []
-        name, launches = decision.kind, []
-        kind, queue = self._settings.partitions[name], self._settings.queue_of(name)
-        as_array = kind.arrays and self._scheduler.has_arrays
-        for count in [decision.start] if as_array else [1] * decision.start:
-            tag, shared = new_tag(self._site, name), self._scheduler.shares_files
-            body, inputs = job_script.render(self._client, name, shape, tag, shares_files=shared)
-            launches.append(Launch(tag, kind, queue, shape, count, body, self.logs.folder, inputs))
-        return launches
+        as_array = self._settings.partitions[decision.kind].arrays and self._scheduler.has_arrays
+        counts = [decision.start] if as_array else [1] * decision.start
+        return [self._launch(decision.kind, shape, count) for count in counts]
 
     def act(self, decisions: list[Decision], deadline: float) -> None:
         """Cancels and submits, and corrects the decisions to what was actually done.
@@ -122,14 +149,20 @@ class Factory:
             self.failures.append(self._backoff.pause_now(entry.kind, entry.shape, cause))
         for decision in decisions:
             decision.cancel = cancellations.choose_surplus(decision)
+        if self._retiring:
+            cancellations.choose_held()
         work = [(decision, launch) for decision in decisions for launch in self.launches(decision)]
         unsubmitted = {launch.tag for _, launch in work}
         for decision, launch in work:
             entry = Entry(decision.kind, launch.shape, self.ledger.time, launch.count)
+            entry.demand_age = self._demand_ages.get((entry.kind, entry.shape), 0)
+            entry.probe = bool(decision.counted and decision.counted.probe)
+            entry.can_retire = launch.can_retire and not self._settings.start_script
             self.ledger.entries[launch.tag] = entry
         try:
             self._save()
-            failure = cancellations.carry_out(self._scheduler)
+            not_asked = self._ask_to_retire()
+            failure = cancellations.carry_out(self._scheduler) or not_asked
             self._submit(work, unsubmitted, deadline)
         finally:
             for decision, launch in work:
@@ -138,11 +171,52 @@ class Factory:
                     del self.ledger.entries[launch.tag]
             if work:
                 self._save()
-            # `glideway stop` may have run during this cycle, and missed the newest glideins.
+            # `glideway stop` or `retire` may have run meanwhile, and missed the newest glideins.
             if stop.is_stopped(self._client.state_dir) and self.ledger.entries:
                 stop.remove_all(self._scheduler)
+            elif work and stop.is_retiring(self._client.state_dir):
+                stop.retire_all(self._scheduler)
         if failure:
             raise failure
+
+    def _note_demand(self, allocation: Allocation) -> None:
+        """Notes in each entry how long jobs have been waiting for it, and whether it is a probe.
+
+        A job may be old and yet new to the demand, so an entry's `demand_age` grows no faster than
+        time passes.
+        """
+        ages = {(grant.kind, grant.shape): grant.demand_age for grant in allocation.grants}
+        self._demand_ages = ages
+        probing = {kind for kind, counted in allocation.counted.items() if counted.probe}
+        for entry in self.ledger.entries.values():
+            age = ages.get((entry.kind, entry.shape), 0)
+            entry.demand_age = min(age, entry.demand_age + self._elapsed)
+            entry.probe |= entry.kind in probing and entry.waiting > 0 and not age
+
+    def _launch(self, name: str, shape: Shape, count: int) -> Launch:
+        kind, queue = self._settings.partitions[name], self._settings.queue_of(name)
+        tag, folder = new_tag(self._site, name), self.logs.folder
+        shared = self._scheduler.shares_files
+        test = self._scheduler.retire_test(tag, kind, folder)
+        body, inputs = job_script.render(
+            self._client, name, shape, tag, shares_files=shared, asked_to_retire=test or "false"
+        )
+        return Launch(tag, kind, queue, shape, count, body, folder, inputs, can_retire=bool(test))
+
+    def _ask_to_retire(self) -> SchedulerError | None:
+        """Asks each glidein once while the site retires. Returns the scheduler's error."""
+        unasked = {tag: e for tag, e in self.ledger.entries.items() if not e.retiring}
+        jobs = [job for tag in unasked for job in self._jobs.get(tag, []) if is_live(job)]
+        if not self._retiring or not jobs:
+            return None
+        try:
+            self._scheduler.ask_to_retire(jobs, self.logs.folder)
+        except SchedulerError as error:
+            return SchedulerError(f"cannot ask glideins to retire: {error}")
+        for job in jobs:
+            unasked[job.label].retiring = True
+        self._save()
+        return None
 
     def _tidy_up(self, snapshot: Snapshot) -> None:
         try:
@@ -176,17 +250,18 @@ class Factory:
             except RejectedError as error:
                 unsubmitted.add(launch.tag)
                 refused.add(id(decision))
-                _overrule(decision, f"the scheduler refused: {error}")
+                _overrule(decision, f"{REFUSED}: {error}")
                 self.failures.append(
                     self._backoff.note_refusal(decision.kind, launch.shape, decision.limit)
                 )
             except SchedulerError as error:
                 halt = f"the scheduler did not confirm a submission: {error}"
                 _overrule(decision, halt)
+                self._unconfirmed = [problem(Code.GLIDEIN_ERROR, halt, decision.kind)]
 
     def _reason_to_halt(self, deadline: float) -> str | None:
-        if stop.is_stopped(self._client.state_dir):
-            return stop.STOPPED
+        if order := stop.admins_order(self._client.state_dir):
+            return order.message
         if self._scheduler.runner.stopping:
             return "the client is stopping"
         return (
@@ -195,91 +270,17 @@ class Factory:
             else None
         )
 
-    def _find_blocker(self) -> str | None:
-        """Why no glidein may be submitted at all: `glideway stop`, or a bad token or file."""
-        if stop.is_stopped(self._client.state_dir):
-            return stop.STOPPED
-        try:
-            pool_token.check(self._settings, time.time())
-        except ConfigError as error:
-            return str(error)
-        return None
-
     def _caps(self) -> Caps:
         return Caps(self._settings, self.ledger, self._others)
 
     def _save(self) -> None:
         self._check_lock()
         ledger.save(self.ledger, self._client.state_dir)
+        if self._resumed:
+            stop.set_resumed(self._client.state_dir, False)
+            self._resumed = False
 
 
 def _overrule(decision: Decision, reason: str) -> None:
     """Replaces the limit that the planner found by what stopped the submission."""
     decision.limit, decision.backing_off = reason[:MAX_TEXT], False
-
-
-class Cancellations:
-    """Collects the glideins to cancel in one cycle, and cancels them in at most two calls.
-
-    `jobs` must come from `tracking.our_jobs`, so that no other job can be cancelled.
-    """
-
-    def __init__(self, ledger: Ledger, jobs: Mapping[str, list[Job]]) -> None:
-        self._ledger, self._jobs = ledger, jobs
-        self._pending: list[Job] = []
-        self._overdue: list[Job] = []
-
-    def choose_stuck(self) -> Iterator[tuple[Entry, str]]:
-        """Chooses the glideins that are long on hold, or far past their walltime.
-
-        Yields each entry that was long on hold, with the cause, so that its kind and shape can be
-        paused.
-        """
-        long_ago = self._ledger.time - STUCK_AFTER
-        for tag, entry in self._ledger.entries.items():
-            jobs = self._jobs.get(tag, [])
-            if not entry.adopted:  # an adopted entry's walltime is only a guess
-                due = long_ago - entry.shape.walltime
-                self._overdue += [
-                    j for j in jobs if j.state is State.RUNNING and 0 < j.started_at < due
-                ]
-            held = [job for job in jobs if job.state is not State.IDLE and is_waiting(job)]
-            # Some schedulers cancel by holding and then deleting. Finish one that was interrupted.
-            if held and entry.cancelled:
-                self._pending += held
-            elif held and entry.held_since is not None and entry.held_since < long_ago:
-                self._pending += held
-                entry.cancelled += sum(job.count for job in held)
-                entry.held_since = None
-                yield entry, "a glidein was stuck on hold in the queue"
-
-    def choose_surplus(self, decision: Decision) -> int:
-        """Chooses up to `decision.cancel` idle glideins, and returns how many it found.
-
-        The newest go first, because they lose the least waiting time.
-        """
-        left = decision.cancel
-        for tag, entry in reversed(self._ledger.entries.items()) if left else ():
-            if (entry.kind, entry.shape) == (decision.kind, decision.shape):
-                for job in self._jobs.get(tag, []):
-                    if left and job.state is State.IDLE and is_waiting(job):
-                        count = min(left, job.count)
-                        self._pending.append(replace(job, count=count))
-                        note_cancelled(self._ledger, entry, count)
-                        left -= count
-        return decision.cancel - left
-
-    def carry_out(self, scheduler: Scheduler) -> SchedulerError | None:
-        """Cancels the chosen glideins, and returns the scheduler's error if there was one.
-
-        It does not raise, because a glidein that cannot be cancelled must not prevent submissions.
-        """
-        failure = None
-        work = (scheduler.cancel_pending, self._pending), (scheduler.remove, self._overdue)
-        for cancel, jobs in work:
-            try:
-                if jobs:
-                    cancel(jobs)
-            except SchedulerError as error:
-                failure = error
-        return failure

@@ -33,9 +33,12 @@ class Entry(Struct, omit_defaults=True):
     held: int = 0  # how many of `waiting` are on hold
     held_since: float | None = None
     cancelled: int = 0  # how many the client cancelled; these do not count as failures
-    removed: bool = False  # ended by `glideway stop`, which is not a failure either
+    removed: bool = False  # ended by `glideway stop` or `retire`, which is not a failure either
     demand_age: float = 0  # how long jobs that fit it had been idle, by the latest allocation
     job_ids: list[str] = []  # the batch system's ids of the running glideins, or of the only one
+    probe: bool = False  # started to show the server what the nodes offer; it may well get no job
+    can_retire: bool = False  # it runs Glideway's worker, and polls for a request to retire
+    retiring: bool = False  # it has been asked to retire
 
     @property
     def size(self) -> int:
@@ -55,6 +58,7 @@ class BackoffState(Struct):
     failures: int = 0
     pauses: int = 0  # how many pauses so far; with 0, submission is not yet limited
     resume_at: float = 0
+    runnable: int | None = None  # the idle jobs that its kind would run, by the latest allocation
 
 
 class Ledger(Struct):
@@ -73,6 +77,11 @@ class Ledger(Struct):
     busy_seconds: float = 0
     spent_seconds: float = 0
     ended: dict[str, float] = {}  # by tag, oldest first: when a running glidein lately ended
+    token_expiry: float | None = None  # of the pool token, when it was last read
+    token_lifetime: float | None = None  # how long it was then valid for, if it replaced another
+
+    def clear_backoffs(self) -> None:
+        self.health, self.refusals = [], {}
 
 
 class _Header(Struct):

@@ -15,6 +15,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from glideway.client.settings import ClientSettings
 from glideway.common.allocation.tags import tag_prefix
 
 KEEP_SECONDS = 3 * 86400
@@ -71,6 +72,11 @@ def _with_first_line(ending: Ending, head: str) -> Ending:
     node, job = _node_and_job(found[1] if (found := _FIRST_LINE.search(head)) else "")
     ending.node, ending.job = node or ending.node, job or ending.job
     return ending
+
+
+def log_folder(settings: ClientSettings) -> Path:
+    """The folder to which the site's glideins write their logs."""
+    return (settings.glideins and settings.glideins.log_dir) or settings.state_dir / "glidein-logs"
 
 
 class Logs:

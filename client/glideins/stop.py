@@ -1,54 +1,120 @@
-"""`glideway stop` and `glideway resume`. They need neither the server nor a running client.
+"""`glideway stop`, `retire` and `resume`. They need neither the server nor a running client.
 
-They talk to the client through two files in the state folder. No glidein is submitted while
-`stopped` exists, and `removed` lists the tags of the glideins that were ended.
+They talk to the client through files in the state folder. No glidein is submitted while `stopped`
+or `retiring` exists. `resumed` asks the client to clear its back-offs, and `removed` lists the
+tags of the glideins that were ended.
 """
 
 import contextlib
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from glideway.client.glideins import ledger
-from glideway.client.glideins.tracking import our_jobs
+from glideway.client.glideins.ledger import Entry
+from glideway.client.glideins.logs import log_folder
+from glideway.client.glideins.tracking import has_started, is_live, is_waiting, our_jobs
 from glideway.client.schedulers.base import Scheduler
-from glideway.client.snapshot import State
+from glideway.client.snapshot import Job
 from glideway.common.errors import StateError
+from glideway.common.messages.problems import Code, Problem, problem
 from glideway.common.storage.sqlite import explained, make_private_folder
 
 STOPPED = "stopped by the site's admin; run `glideway resume` to allow glideins again"
+RETIRING = "retired by the site's admin; run `glideway resume` to allow glideins again"
+_JOBS_NAMED = 10
+
+
+class Retirement(NamedTuple):
+    """What `retire_all` did."""
+
+    cancelled: int
+    asked: int
+    unreachable: list[Job]
 
 
 def is_stopped(state_dir: Path) -> bool:
-    with explained(state_dir):
-        return (state_dir / "stopped").exists()
+    return _is_set(state_dir, "stopped")
 
 
 def set_stopped(state_dir: Path, stopped: bool) -> None:
-    make_private_folder(state_dir)
-    with explained(state_dir):
-        if stopped:
-            (state_dir / "stopped").touch()
-        else:
-            (state_dir / "stopped").unlink(missing_ok=True)
+    _set(state_dir, "stopped", stopped)
+
+
+def is_retiring(state_dir: Path) -> bool:
+    return _is_set(state_dir, "retiring")
+
+
+def set_retiring(state_dir: Path, retiring: bool) -> None:
+    _set(state_dir, "retiring", retiring)
+
+
+def is_resumed(state_dir: Path) -> bool:
+    """Whether `resume` has run, and the client has yet to save a ledger without back-offs."""
+    return _is_set(state_dir, "resumed")
+
+
+def set_resumed(state_dir: Path, resumed: bool) -> None:
+    _set(state_dir, "resumed", resumed)
+
+
+def resume(state_dir: Path) -> None:
+    set_resumed(state_dir, True)
+    set_stopped(state_dir, False)
+    set_retiring(state_dir, False)
+
+
+def admins_order(state_dir: Path) -> Problem | None:
+    """The problem that `stop` or `retire` has caused, if one of them is in force."""
+    if is_stopped(state_dir):
+        return problem(Code.STOPPED, STOPPED)
+    return problem(Code.RETIRING, RETIRING) if is_retiring(state_dir) else None
 
 
 def remove_all(scheduler: Scheduler) -> int:
     """Ends every glidein of the site, waiting or running. Returns how many there were."""
-    settings = scheduler.settings
-    try:
-        known = ledger.load(settings.state_dir).entries
-    except StateError:  # the site's tag prefix is enough to find its glideins
-        known = {}
-    found = our_jobs(scheduler.read(None), settings.required_site(), known)
-    jobs = [job for each in found.values() for job in each if job.state is not State.ENDED]
+    _, jobs = _find_all(scheduler)
     if jobs:
-        with contextlib.suppress(OSError), (settings.state_dir / "removed").open("a") as note:
-            note.writelines(f"{tag}\n" for tag in found)
+        _note_removed(scheduler.settings.state_dir, jobs)
         scheduler.remove(jobs)
-    return sum(job.count for job in jobs)
+    return _count(jobs)
+
+
+def retire_all(scheduler: Scheduler) -> Retirement:
+    """Cancels the site's waiting glideins, and asks the running ones to retire.
+
+    The waiting ones are asked too, and first, since one may start before it is cancelled.
+    """
+    known, jobs = _find_all(scheduler)
+    waiting, deaf = list(filter(is_waiting, jobs)), unreachable(jobs, known)
+    try:
+        if jobs:
+            scheduler.ask_to_retire(jobs, log_folder(scheduler.settings))
+    finally:
+        if waiting:
+            _note_removed(scheduler.settings.state_dir, waiting)
+            scheduler.cancel_pending(waiting)
+    return Retirement(_count(waiting), _count(jobs) - _count(waiting) - _count(deaf), deaf)
+
+
+def unreachable(jobs: Iterable[Job], known: Mapping[str, Entry]) -> list[Job]:
+    """The running glideins that are not known to listen for a request to retire."""
+    listening = {tag for tag, entry in known.items() if entry.can_retire}
+    return [job for job in jobs if has_started(job) and job.label not in listening]
+
+
+def describe_unreachable(jobs: Sequence[Job]) -> str:
+    more = len(jobs) - _JOBS_NAMED
+    ids = ", ".join(job.id for job in jobs[:_JOBS_NAMED]) + (f" and {more} more" * (more > 0))
+    return (
+        f"these glideins could not be asked to retire, and may take more jobs: {ids}. They run a "
+        "`start_script`, come from an older client or a lost ledger, or the scheduler cannot "
+        "reach them; wait for their walltime, or end all glideins with `glideway stop`"
+    )
 
 
 def take_removed_tags(state_dir: Path) -> list[str]:
-    """Returns and forgets the tags that `remove_all` ended, so they do not count as failures."""
+    """Returns and forgets the tags that a command ended, so they do not count as failures."""
     file = state_dir / "removed"
     try:
         tags = file.read_text(errors="replace").split()
@@ -56,3 +122,38 @@ def take_removed_tags(state_dir: Path) -> list[str]:
     except OSError:
         return []
     return tags
+
+
+def _find_all(scheduler: Scheduler) -> tuple[dict[str, Entry], list[Job]]:
+    """The saved ledger's entries, and the site's glideins that are in the queue."""
+    settings = scheduler.settings
+    snapshot = scheduler.read(None)  # first, so that the ledger knows all that it shows
+    try:
+        known = ledger.load(settings.state_dir).entries
+    except StateError:  # the site's tag prefix is enough to find its glideins
+        known = {}
+    found = our_jobs(snapshot, settings.required_site(), known)
+    return known, [job for each in found.values() for job in each if is_live(job)]
+
+
+def _note_removed(state_dir: Path, jobs: Iterable[Job]) -> None:
+    with contextlib.suppress(OSError), (state_dir / "removed").open("a") as note:
+        note.writelines(f"{tag}\n" for tag in {job.label for job in jobs})
+
+
+def _count(jobs: Iterable[Job]) -> int:
+    return sum(job.count for job in jobs)
+
+
+def _is_set(state_dir: Path, name: str) -> bool:
+    with explained(state_dir):
+        return (state_dir / name).exists()
+
+
+def _set(state_dir: Path, name: str, value: bool) -> None:
+    make_private_folder(state_dir)
+    with explained(state_dir):
+        if value:
+            (state_dir / name).touch()
+        else:
+            (state_dir / name).unlink(missing_ok=True)

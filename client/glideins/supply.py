@@ -79,14 +79,17 @@ def describe_supply(
     now, lately = ledger.time, ledger.time - settings.join_timeout
     described, starting_left = [], MAX_COHORTS
     for (kind, shape), entries in list(_by_kind_and_shape(ledger).items())[:MAX_COHORTS]:
+        allowed = backoff.allowed(kind, shape)
+        # The server says which of these tags run a job, and that may end a back-off at any time.
         starting = tuple(
             Starting(tag, recent, len(entry.started))
             for tag, entry in entries.items()
             if (recent := sum(at > lately for at in entry.started))
+            or (entry.started and allowed is not None)
         )[:starting_left]
         starting_left -= len(starting)
         waiting = _by_age(list(entries.values()), now)
-        described.append(Cohort(kind, shape, waiting, starting, backoff.allowed(kind, shape)))
+        described.append(Cohort(kind, shape, waiting, starting, allowed))
     return Supply(
         ledger=ledger.id,
         serial=ledger.serial,

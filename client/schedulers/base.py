@@ -3,6 +3,7 @@
 import os
 import pwd
 import re
+import shlex
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot
@@ -37,6 +39,8 @@ class Scheduler(ABC):
 
     # The dataclass of the adapter's own table in the site's settings. See `options`.
     settings_class: type | None = None
+    # The keys of that table that choose the queue. A running client refuses to change them.
+    fixed_options: tuple[str, ...] = ()
     # The programs that the adapter runs, which a site may override. Put the queue's listing first.
     commands: tuple[str, ...] = ()
     # The batch system's keywords, options, column names and states, separated by spaces. A bug
@@ -141,9 +145,34 @@ class Scheduler(ABC):
         """
         raise SchedulerError(f"{type(self).__name__} does not implement `remove`")
 
+    def retire_test(self, tag: str, kind: Kind, log_dir: Path) -> str | None:
+        """Returns a bash command that succeeds on a glidein's node after `ask_to_retire`.
+
+        None means that running glideins cannot be reached. By default, and only with
+        `shares_files`, the command looks for a file beside the logs.
+        """
+        return f"test -e {shlex.quote(str(_marker(tag, log_dir)))}" if self.shares_files else None
+
+    def ask_to_retire(self, jobs: Sequence[Job], log_dir: Path) -> None:
+        """Makes `retire_test` succeed for these jobs, which are all that are left of their tags.
+
+        They are our own, from the latest snapshot. Asking twice is no error.
+        """
+        for tag in {job.label for job in jobs} if self.shares_files else ():
+            try:
+                log_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+                _marker(tag, log_dir).touch()
+            except OSError as error:
+                raise SchedulerError(f"cannot write in {log_dir}: {error.strerror}") from None
+
     def tidy_up(self, snapshot: Snapshot, log_dir: Path) -> None:  # noqa: B027
         """Does the adapter's housekeeping, once a cycle at a site that runs glideins.
 
         For example, if the batch system keeps the logs itself, this moves those of ended glideins
         into `log_dir`. By default it does nothing.
         """
+
+
+def _marker(tag: str, log_dir: Path) -> Path:
+    """The file that asks a tag's glideins to retire. It is cleared away with their logs."""
+    return log_dir.absolute() / f"{tag.replace('/', '_')}.retire"

@@ -22,6 +22,7 @@ class Launch:
     body: str  # the script, in bash, without a `#!` line or directives
     log_dir: Path  # each glidein's output must go to <log_dir>/<tag>.<any unique text>.log
     inputs: tuple[Path, ...] = ()  # without `shares_files`: files to copy to the job's folder
+    can_retire: bool = False  # whether `body` polls the adapter's `retire_test`
 
     @property
     def memory_mb(self) -> int:

@@ -116,4 +116,10 @@ def describe_failure(failure: Failure) -> str:
 def describe_downtime(plan: Downtime) -> str:
     span = f" from {format_time(plan.start)}" if plan.start else ""
     span += f" until {format_time(plan.end)}" if plan.end else ""
-    return ("downtime" if span else "drained") + span + (f": {plan.reason}" if plan.reason else "")
+    what = ("downtime" if span else "drained") + span + ", retiring its glideins" * plan.retire
+    return what + (f": {plan.reason}" if plan.reason else "")
+
+
+def is_downtime(pause: str) -> bool:
+    """Whether an allocation's `pause` is from `describe_downtime`. Every release begins it so."""
+    return pause.startswith(("downtime", "drained"))

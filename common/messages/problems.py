@@ -4,7 +4,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from glideway.common.messages.fields import Name, Text
+from glideway.common.messages.fields import MAX_TEXT, Name, Text
 
 MAX_PROBLEMS = 50
 
@@ -43,3 +43,8 @@ class Problem(Struct, frozen=True, omit_defaults=True, gc=False):
     code: Name
     message: Text
     kind: Name | None = None  # if it concerns only one kind of glidein
+
+
+def problem(code: Code, message: str, kind: str | None = None) -> Problem:
+    """A problem whose message is cut to the length that the protocol allows."""
+    return Problem(code.value, message[:MAX_TEXT], kind)

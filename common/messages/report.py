@@ -119,6 +119,7 @@ class Report(Struct, kw_only=True):
     watched: Annotated[list[Trace], Meta(max_length=MAX_TRACES)] = []
     usage: MachineReport | UnsetType = UNSET  # once a period, from a site with [machine_reports]
     problems: Annotated[list[Problem], Meta(max_length=MAX_PROBLEMS)] = []
+    can_retire: bool = False  # the client obeys `Allocation.retire`
 
     def add_note(self, text: str) -> None:
         """Adds a note. If the report has no room for more, it replaces the last one."""

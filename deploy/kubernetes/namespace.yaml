@@ -14,7 +14,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: glideway, namespace: glideway}
 rules:
-  - {apiGroups: [""], resources: [pods], verbs: [list, create, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [list, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
 ---

@@ -162,6 +162,8 @@ class Coordinator:
         asking, self._asking = self._asking, []
         supplies = self._supplies({site: supply for site, supply, _ in asking})
         allocations = await self._allocate(supplies)
+        for site, each in allocations.items():
+            each.retire = downtimes.retires(self.downtimes.get(site, []), time.time())
         for site, supply, answer in asking:
             allocation = allocations.pop(site, None) or _paused(
                 supply, "the site asked twice at once"

@@ -16,6 +16,11 @@ def upcoming(plans: Sequence[Downtime], now: float) -> list[Downtime]:
     return [plan for plan in plans if plan.end is None or plan.end > now]
 
 
+def retires(plans: Sequence[Downtime], now: float) -> bool:
+    """Returns whether a downtime has begun in which running glideins take no more jobs."""
+    return any(plan.retire and plan.start <= now for plan in upcoming(plans, now))
+
+
 def apply(supply: Supply, plans: Sequence[Downtime], now: float) -> tuple[Supply, str | None]:
     """Returns the supply without the kinds whose glideins would run into a downtime.
 

@@ -89,6 +89,14 @@ def test_status_gives_a_releases_causes_as_problems(release, server):
     assert status["problems"] == [{"code": "offline", "message": "has never reported"}]
 
 
+def test_a_retirement_that_one_side_is_too_old_for_says_so(client_version, server, site):
+    site.start(client_version)
+    server.wait_for_glideins(running=0, idle=0)
+    refusal = CURRENT.run("drain", SITE, "--retire", *server.as_admin, check=False)
+    cause = "this server is too old" if client_version is CURRENT else "it is too old"
+    assert (refusal.returncode, cause in refusal.stderr) == (1, True)
+
+
 def spooled_ids(site):
     with contextlib.closing(sqlite3.connect(site.state_dir / "client.db")) as spool:
         rows = spool.execute("SELECT body FROM reports ORDER BY position").fetchall()

@@ -180,12 +180,13 @@ def test_a_pod_that_the_server_refuses_is_rejected(cluster, tmp_path, directive,
 
 
 def whole_life(cluster, log_dir):
-    """Reads, submits, cancels, removes and fetches a log. Returns what the client got."""
+    """Reads, submits, cancels, retires, removes and fetches a log. Returns what the client got."""
     scheduler, glideins = adapter(), [launch(log_dir) for _ in range(3)]
     ended, *_ = map(scheduler.submit, glideins)
     cluster.place(ended)
     cluster.finish(ended, "last words")
     scheduler.cancel_pending(queued(scheduler, glideins[1]))
+    scheduler.ask_to_retire(queued(scheduler, glideins[2]), log_dir)
     scheduler.remove(queued(scheduler, glideins[2]))
     scheduler.tidy_up(snapshot := scheduler.read(None), log_dir)
     assert names(cluster, "pods") == set()
@@ -197,6 +198,7 @@ NEEDED = {
     ("clusterrole", "nodes", "list"): 'capacity is unknown.*cannot list resource "nodes"',
     ("role", "pods", "list"): 'cannot list resource "pods"',
     ("role", "pods", "create"): 'cannot create resource "pods"',
+    ("role", "pods", "patch"): 'cannot patch resource "pods"',
     ("role", "pods", "delete"): 'cannot delete resource "pods"',
     ("role", "pods/log", "get"): 'could not be read.*cannot get resource "pods/log"',
     ("role", "secrets", "create"): 'cannot create resource "secrets"',
@@ -330,3 +332,25 @@ def test_a_clients_cycles(cluster, start_server, tmp_path):
     (log,) = (tmp_path / "state" / "glidein-logs" / "ended").glob(f"glideway.*.{name}.log")
     assert log.read_text().startswith(f"{len(token)}\n\nglideway-ending outcome=unknown code=0")
     eventually(lambda: name not in names(cluster, "pods,secrets"), timeout=120, pause=0.5)
+
+
+def test_a_retiring_pod_gets_the_annotation_that_its_volume_shows(cluster, tmp_path):
+    kubernetes = adapter()
+    asked, spared = (replace(launch(tmp_path), can_retire=True) for _ in range(2))
+    name, _ = map(kubernetes.submit, (asked, spared))
+    for _ in range(2):
+        kubernetes.ask_to_retire(queued(kubernetes, asked), tmp_path)
+    pods = cluster.get("pods", "--namespace=glideway")
+    (marked,) = [each for each in pods if each["metadata"].get("annotations")]
+    assert (marked["metadata"]["name"], len(pods)) == (name, 2)
+
+    ((key, value),) = marked["metadata"]["annotations"].items()
+    volume, mount = (
+        marked["spec"]["volumes"][-1],
+        marked["spec"]["containers"][0]["volumeMounts"][-1],
+    )
+    (item,) = volume["downwardAPI"]["items"]
+    assert (item["fieldRef"]["fieldPath"], value) == (f"metadata.annotations['{key}']", "true")
+    assert mount == {"name": volume["name"], "mountPath": "/glideway/pod"}
+    test = kubernetes.retire_test(asked.tag, asked.kind, tmp_path)
+    assert test == f"test -s {mount['mountPath']}/{item['path']}"

@@ -7,11 +7,18 @@ from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import make_log_dir, ours, writing_to
-from glideway.client.schedulers.htcondor.description import describe, script, script_file
+from glideway.client.schedulers.htcondor.description import (
+    describe,
+    retire_test,
+    script,
+    script_file,
+)
 from glideway.client.schedulers.htcondor.messages import (
     DEFAULT_PARTITION,
     ChangeRequest,
@@ -55,6 +62,7 @@ class HTCondor(Scheduler):
 
     settings_class = HTCondorSettings
     options: HTCondorSettings
+    fixed_options = ("schedd", "collector")
     shares_files = False
     # In order: the child's command, its request, jobs, nodes, and the key words of its errors.
     vocabulary = """
@@ -122,6 +130,15 @@ class HTCondor(Scheduler):
 
     def remove(self, jobs: Sequence[Job]) -> None:
         self._remove(jobs, only_pending=False)
+
+    def retire_test(self, tag: str, kind: Kind, log_dir: Path) -> str | None:
+        return retire_test(kind)
+
+    def ask_to_retire(self, jobs: Sequence[Job], log_dir: Path) -> None:
+        if tags := {job.id: job.label for job in ours(jobs)}:
+            where = self._request("queue")
+            change = ChangeRequest(where, tags=tags, only_pending=False, retire=True)
+            self._change("HTCondor's edit of glideins", change)
 
     def _remove(self, jobs: Sequence[Job], only_pending: bool) -> None:
         """Removes glideins by id. A reading never groups them, so each id names exactly one."""

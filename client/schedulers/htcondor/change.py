@@ -1,4 +1,4 @@
-"""The child process that submits and removes glideins for the adapter."""
+"""The child process that submits, removes and retires glideins for the adapter."""
 
 import contextlib
 import re
@@ -7,7 +7,11 @@ import classad2
 import htcondor2
 
 from glideway.client.schedulers.htcondor.connect import find_schedd, owned_by, with_login_retry
-from glideway.client.schedulers.htcondor.messages import ChangeRequest, ChangeResult
+from glideway.client.schedulers.htcondor.messages import (
+    RETIRE_ATTRIBUTE,
+    ChangeRequest,
+    ChangeResult,
+)
 from glideway.common.errors import SchedulerError
 from glideway.common.htcondor import child
 from glideway.common.htcondor.queries import FAILURES
@@ -33,8 +37,8 @@ def submit(change: ChangeRequest) -> ChangeResult:
     return ChangeResult(cluster=str(cluster))
 
 
-def remove(change: ChangeRequest) -> ChangeResult:
-    """Removes the glideins. The schedd tests and removes in one step, so none starts in between."""
+def _constraint(change: ChangeRequest) -> str:
+    """Selects the request's glideins, and never a job of another account or with another tag."""
     wanted = ", ".join(classad2.quote(f"{job} {tag}") for job, tag in change.tags.items())
     conditions = [
         owned_by(change.where.account),
@@ -42,7 +46,19 @@ def remove(change: ChangeRequest) -> ChangeResult:
         "(JobStatus == 1 || JobStatus == 5)" if change.only_pending else "JobStatus != 3",
         f'identicalMember(strcat(ClusterId, ".", ProcId, " ", GlidewayTag), {{{wanted}}})',
     ]
-    constraint = " && ".join(conditions)
+    return " && ".join(conditions)
+
+
+def retire(change: ChangeRequest) -> ChangeResult:
+    """Marks the glideins. Only with SetDirty does the schedd pass that on to running jobs."""
+    flags = htcondor2.TransactionFlag.SetDirty
+    find_schedd(change.where).edit(_constraint(change), RETIRE_ATTRIBUTE, "true", flags)
+    return ChangeResult()
+
+
+def remove(change: ChangeRequest) -> ChangeResult:
+    """Removes the glideins. The schedd tests and removes in one step, so none starts in between."""
+    constraint = _constraint(change)
     result = find_schedd(change.where).act(htcondor2.JobAction.Remove, constraint, "by Glideway")
     if result is None or result["TotalError"] or result["TotalPermissionDenied"]:
         raise SchedulerError(
@@ -61,8 +77,9 @@ def _explain(error: Exception) -> str:
 
 
 def _answer(change: ChangeRequest) -> ChangeResult:
+    act = retire if change.retire else remove
     try:
-        return submit(change) if change.description else with_login_retry(lambda: remove(change))
+        return submit(change) if change.description else with_login_retry(lambda: act(change))
     except (SchedulerError, *FAILURES) as error:
         raise SchedulerError(_explain(error)) from None
 

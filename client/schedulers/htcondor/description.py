@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from glideway.client.glidein_settings import Kind
+from glideway.client.schedulers.htcondor.messages import RETIRE_ATTRIBUTE
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 
@@ -24,6 +26,17 @@ _RESERVED = re.compile(
 )
 # Commands whose value from the site is joined to ours.
 _MERGED = ("requirements", "periodicremove", "transferinputfiles", "transferinput")
+# A running job learns of changes to its ad only through condor_chirp, which is not on the PATH.
+_CHIRP_PATH = "$PATH:$_CONDOR_BIN/../libexec/condor:$_CONDOR_BIN/../libexec:/usr/libexec/condor"
+_FORBIDS_CHIRP = re.compile(r"\s*(\+|my\.)WantRemoteUpdates\s*=\s*false\s*", re.IGNORECASE)
+
+
+def retire_test(kind: Kind) -> str | None:
+    """The command with which a glidein reads its own ad, unless the site forbids that."""
+    if any(map(_FORBIDS_CHIRP.fullmatch, [*kind.directives, *kind.submit_arguments])):
+        return None
+    read = f"PATH={_CHIRP_PATH} timeout 10 condor_chirp get_job_attr {RETIRE_ATTRIBUTE}"
+    return f"[[ $({read} 2>/dev/null) == true ]]"
 
 
 def script_file(launch: Launch) -> Path:
@@ -38,6 +51,8 @@ def describe(launch: Launch, partition_attribute: str | None) -> str:
     """The submit description: defaults, the site's lines, then ours. Later lines win."""
     lines = ["universe = vanilla", "getenv = false", "notification = never"]
     lines.append("stream_output = true")  # else a removed or evicted job leaves no log
+    if launch.can_retire:  # unlike want_io_proxy, this opens no files of the submit host
+        lines += ["MY.WantRemoteUpdates = true", f"MY.{RETIRE_ATTRIBUTE} = false"]
     if partition_attribute and launch.queue:
         quoted = re.sub(r'(["\\])', r"\\\1", launch.queue)
         lines.append(f'MY.{partition_attribute} = "{_literal(quoted)}"')

@@ -8,6 +8,8 @@ from glideway.client.snapshot import Job
 
 DEFAULT_PARTITION = "default"  # of jobs and slots that name none
 
+RETIRE_ATTRIBUTE = "GlidewayRetire"  # true in the ad of a glidein that is asked to retire
+
 Topic = Literal["queue", "history", "slots"]
 
 
@@ -35,12 +37,13 @@ class JobList(Struct):
 
 
 class ChangeRequest(Struct):
-    """Asks change.py to submit a description or, without one, to remove the jobs in `tags`."""
+    """Asks change.py to submit a description or, without one, to change the jobs in `tags`."""
 
     where: ReadRequest  # names the schedd and our account
     description: str = ""
     tags: dict[str, str] = {}  # by job id
     only_pending: bool = True
+    retire: bool = False  # ask the jobs to retire, instead of removing them
 
 
 class ChangeResult(Struct):

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import ours, rejected_if, writing_to
 from glideway.client.schedulers.kubernetes import manifests
@@ -57,6 +58,7 @@ class Kubernetes(Scheduler):
     options: KubernetesSettings
     vocabulary = _VOCABULARY
     commands = ("kubectl",)
+    fixed_options = ("context", "namespace")
     has_arrays = False
     shares_files = False
 
@@ -112,6 +114,13 @@ class Kubernetes(Scheduler):
 
     def remove(self, jobs: Sequence[Job]) -> None:
         self._delete(self._find(jobs))
+
+    def retire_test(self, tag: str, kind: Kind, log_dir: Path) -> str | None:
+        return f"test -s {manifests.RETIRE_FILE}"
+
+    def ask_to_retire(self, jobs: Sequence[Job], log_dir: Path) -> None:
+        tags, asked = sorted({job.label for job in ours(jobs)}), manifests.RETIRE_ANNOTATION
+        self._api.annotate_pods(self.options.namespace, pods.TAG_LABEL, tags, f"{asked}=true")
 
     def tidy_up(self, snapshot: Snapshot, log_dir: Path) -> None:
         """Saves the logs of ended pods, and deletes those pods."""

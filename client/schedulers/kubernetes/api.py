@@ -101,6 +101,14 @@ class Api:
         for some in batches(names, _NAMES_PER_CALL):
             self._run("delete", "pods", *flags, *some)
 
+    def annotate_pods(
+        self, namespace: str, label: str, values: Sequence[str], annotation: str
+    ) -> None:
+        """Sets `annotation`, given as name=value, on the pods whose label has one of the values."""
+        for some in batches(values, _NAMES_PER_CALL):
+            flags = f"--namespace={namespace}", f"--selector={label} in ({','.join(some)})"
+            self._run("annotate", "pods", *flags, "--overwrite", annotation)
+
     @cached_property
     def _root(self) -> str:
         """The path of the server's URL, where we must put it before each request's path.

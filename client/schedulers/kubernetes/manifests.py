@@ -2,6 +2,7 @@
 
 import base64
 import json
+from pathlib import PurePath
 from typing import Any
 
 from glideway.client.schedulers.kubernetes.parse import TAG_LABEL
@@ -11,6 +12,8 @@ from glideway.common.errors import RejectedError
 
 Manifest = dict[str, Any]
 MAX_SECRET_BYTES = 2**20  # the API server's limit
+# The kubelet keeps this file equal to this annotation of the pod, and empty while there is none.
+RETIRE_ANNOTATION, RETIRE_FILE = "glideway-retire", PurePath("/glideway/pod/retire")
 _NOBODY = 65534  # HTCondor needs an account with a name, and nearly every image has this one
 _OF_CONTAINER = {"env", "envFrom", "imagePullPolicy", "volumeMounts"}
 _FIXED = {"containers", "restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken"}
@@ -24,7 +27,7 @@ def pod(launch: Launch, settings: KubernetesSettings) -> Manifest:
     """Returns the pod's manifest, with the site's `directives` merged in."""
     _check(launch, settings)
     container = _container(launch, settings)
-    spec = {
+    spec: Manifest = {
         "restartPolicy": "Never",
         "activeDeadlineSeconds": launch.shape.walltime,
         "automountServiceAccountToken": False,
@@ -42,6 +45,12 @@ def pod(launch: Launch, settings: KubernetesSettings) -> Manifest:
             {"name": "given", "secret": {"secretName": pod_name(launch), "defaultMode": 0o440}},
         ],
     }
+    if launch.can_retire:
+        field = {"fieldPath": f"metadata.annotations['{RETIRE_ANNOTATION}']"}
+        files = {"items": [{"path": RETIRE_FILE.name, "fieldRef": field}]}
+        spec["volumes"].append({"name": "glideway-pod", "downwardAPI": files})
+        mount = {"name": "glideway-pod", "mountPath": str(RETIRE_FILE.parent)}
+        container["volumeMounts"].append(mount)  # a mount with `subPath` would never change
     for line in launch.directives([]):
         for name, value in _fields(line).items():
             target = container if name in _OF_CONTAINER else spec

@@ -43,7 +43,13 @@ class GlideinMethods:
         caller.require_admin()
         require_known(self.sites, self.auth, call.site)
         require_drainable(self.sites, call, time.time())
-        now, plan = time.time(), Downtime(call.start, call.end, call.reason)
+        if call.retire and call.site in self.sites and not self.sites[call.site].latest.can_retire:
+            problem = (
+                f"the client of {call.site} cannot retire glideins: it is too old, has a "
+                "`demand_file`, or runs none; upgrade it, or drain without --retire"
+            )
+            raise RpcError(ErrorCode.INVALID_PARAMS, problem)
+        now, plan = time.time(), Downtime(call.start, call.end, call.reason, call.retire)
         if plan.end is not None and plan.end <= max(now, plan.start):
             problem = "the end must be after the start, and in the future"
             raise RpcError(ErrorCode.INVALID_PARAMS, problem)

@@ -123,8 +123,9 @@ class World:
     def __init__(self, folder, kinds=None, site="cedar", **glideins):
         folder.mkdir(exist_ok=True)
         (folder / "start.sh").touch()
+        glideins = {"start_script": folder / "start.sh"} | glideins
         kinds = kinds or {"main": Kind(max_total=50, max_idle=5, max_per_cycle=5)}
-        glideins = GlideinSettings(kinds, start_script=folder / "start.sh", **glideins)
+        glideins = GlideinSettings(kinds, **glideins)
         self.cluster = Cluster(ClientSettings(site=site, state_dir=folder, glideins=glideins))
         self.needs, self.claimed, self.failures = {}, [], []
         self.restart()

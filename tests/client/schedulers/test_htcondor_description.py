@@ -2,7 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from glideway.client.schedulers.htcondor.description import describe
+from glideway.client.glidein_settings import Kind
+from glideway.client.schedulers.htcondor.description import describe, retire_test
 from glideway.common.errors import RejectedError
 from tests.client.schedulers.launches import launch
 
@@ -34,3 +35,8 @@ def test_the_queue_and_the_sites_own_conditions_are_kept():
 def test_paths_that_cannot_stay_text_are_refused(path):
     with pytest.raises(RejectedError):
         describe(launch(LOGS, inputs=(Path(path),)), None)
+
+
+def test_a_site_can_forbid_the_channel_for_retiring():
+    assert "condor_chirp" in retire_test(Kind(directives=["+WantRemoteUpdatesX = false"]))
+    assert retire_test(Kind(directives=["+WantRemoteUpdates = False"])) is None

@@ -1,0 +1,92 @@
+"""Chooses the glideins to cancel in one cycle: surplus, stuck and overdue ones."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+
+from glideway.client.glideins.ledger import Entry, Ledger
+from glideway.client.glideins.tracking import is_waiting, note_cancelled
+from glideway.client.schedulers.base import Scheduler
+from glideway.client.snapshot import Job, State
+from glideway.common.errors import SchedulerError
+from glideway.common.messages.glideins import Decision
+
+STUCK_AFTER = 1800  # seconds on hold, or past the walltime, after which a glidein is removed
+
+
+class Cancellations:
+    """Collects the glideins to cancel in one cycle, and cancels them in at most two calls.
+
+    `jobs` must come from `tracking.our_jobs`, so that no other job can be cancelled.
+    """
+
+    def __init__(self, ledger: Ledger, jobs: Mapping[str, list[Job]]) -> None:
+        self._ledger, self._jobs = ledger, jobs
+        self._pending: list[Job] = []
+        self._overdue: list[Job] = []
+
+    def choose_stuck(self) -> Iterator[tuple[Entry, str]]:
+        """Chooses the glideins that are long on hold, or far past their walltime.
+
+        Yields each entry that was long on hold, with the cause, so that its kind and shape can be
+        paused.
+        """
+        long_ago = self._ledger.time - STUCK_AFTER
+        for tag, entry in self._ledger.entries.items():
+            jobs = self._jobs.get(tag, [])
+            if not entry.adopted:  # an adopted entry's walltime is only a guess
+                due = long_ago - entry.shape.walltime
+                self._overdue += [
+                    j for j in jobs if j.state is State.RUNNING and 0 < j.started_at < due
+                ]
+            held = _held(jobs)
+            # Some schedulers cancel by holding and then deleting. Finish one that was interrupted.
+            if held and entry.cancelled:
+                self._pending += held
+            elif held and entry.held_since is not None and entry.held_since < long_ago:
+                self._pending += held
+                entry.cancelled += sum(job.count for job in held)
+                entry.held_since = None
+                yield entry, "a glidein was stuck on hold in the queue"
+
+    def choose_held(self) -> None:
+        """Chooses all glideins that are on hold, and not chosen yet."""
+        for tag, entry in self._ledger.entries.items():
+            held = [job for job in _held(self._jobs.get(tag, [])) if job not in self._pending]
+            self._pending += held
+            entry.cancelled += sum(job.count for job in held)
+
+    def choose_surplus(self, decision: Decision) -> int:
+        """Chooses up to `decision.cancel` idle glideins, and returns how many it found.
+
+        The newest go first, because they lose the least waiting time.
+        """
+        left = decision.cancel
+        for tag, entry in reversed(self._ledger.entries.items()) if left else ():
+            if (entry.kind, entry.shape) == (decision.kind, decision.shape):
+                for job in self._jobs.get(tag, []):
+                    if left and job.state is State.IDLE and is_waiting(job):
+                        count = min(left, job.count)
+                        self._pending.append(replace(job, count=count))
+                        note_cancelled(self._ledger, entry, count)
+                        left -= count
+        return decision.cancel - left
+
+    def carry_out(self, scheduler: Scheduler) -> SchedulerError | None:
+        """Cancels the chosen glideins, and returns the scheduler's error if there was one.
+
+        It does not raise, because a glidein that cannot be cancelled must not prevent submissions.
+        """
+        failure = None
+        work = (scheduler.cancel_pending, self._pending), (scheduler.remove, self._overdue)
+        for cancel, jobs in work:
+            try:
+                if jobs:
+                    cancel(jobs)
+            except SchedulerError as error:
+                failure = error
+        return failure
+
+
+def _held(jobs: list[Job]) -> list[Job]:
+    return [job for job in jobs if job.state is not State.IDLE and is_waiting(job)]
