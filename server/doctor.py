@@ -81,8 +81,8 @@ def _tls(settings: ServerSettings) -> str:
 
 
 def _pool(settings: ServerSettings) -> str:
-    demand = read_once(settings)
-    summary = describe_needs(demand.needs)
-    if demand.notes:
-        raise Advice("; ".join([summary, *demand.notes]))
+    reading = read_once(settings)
+    summary = describe_needs([each.need for each in reading.classes])
+    if reading.notes:
+        raise Advice("; ".join([summary, *reading.notes]))
     return summary

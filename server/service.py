@@ -26,6 +26,8 @@ from glideway.server.auth.authenticator import Authenticator
 from glideway.server.dashboard.base import Dashboard
 from glideway.server.dashboard.routes import page_routes
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
+from glideway.server.matching.matchmaker import Matchmaker
+from glideway.server.matching.seen_workers import SeenWorkers
 from glideway.server.prediction.by_site import Predictors
 from glideway.server.problems.changes import ProblemLog
 from glideway.server.problems.finder import SiteProblems
@@ -79,11 +81,17 @@ class Service:
             self.watched_jobs,
             expected=lambda: self.auth.site_names() | self.pulsar.sites,
         )
+        self.matchmaker = (
+            Matchmaker(self.pool, self.store, SeenWorkers(store.seen_workers()))
+            if self.pool
+            else None
+        )
         self.coordinator = Coordinator(
             settings.demand_max_age,
             downtimes.load(store),
             push=self.connections.push,
             other_waiting=partial(waiting_glideins, self.sites),
+            matchmaker=self.matchmaker,
         )
         self.predictors = Predictors(store, settings.destinations)
         self.router = Router(
@@ -93,7 +101,8 @@ class Service:
         self._subscribe()
         self._follow_role()
 
-        self.problems = SiteProblems(self.sites, self.coordinator.downtimes, sources=[])
+        sources = [self.matchmaker.problems] if self.matchmaker else []
+        self.problems = SiteProblems(self.sites, self.coordinator.downtimes, sources)
         self._status = StatusMethods(
             self.store,
             self.sites,
@@ -155,8 +164,8 @@ class Service:
             self._watch_server(),
             self._watch_sites(),
         ]
-        if self.pool:
-            tasks.append(self.pool.watch(self.coordinator.set_demand))
+        if self.matchmaker:
+            tasks.append(self.matchmaker.run(self.coordinator.set_matched))
         await asyncio.gather(*tasks)
 
     def close(self) -> None:
@@ -176,6 +185,9 @@ class Service:
         sites.forgotten.subscribe(self.coordinator.forget)
         sites.forgotten.subscribe(self.predictors.forget)
         sites.replay()
+        if self.matchmaker:
+            sites.reported.subscribe(self.matchmaker.on_report)
+            sites.forgotten.subscribe(self.matchmaker.forget)
         # The forwarders need no replay, since they resume from their own cursors.
         sites.reported.subscribe(lambda *_: self._wake_forwarders())
 

@@ -56,8 +56,8 @@ def size_for(sizing: Sizing, job: Shape) -> Shape | None:
     if sizing.memory_per_core:
         cpus = max(cpus, math.ceil(job.memory_mb / sizing.memory_per_core))
         most_memory = min(most_memory, cpus * sizing.memory_per_core)
-    memory_mb = min(most_memory, _round_up(job.memory_mb, MEMORY_STEP))
-    disk_mb = min(largest.disk_mb, _round_up(job.disk_mb, DISK_STEP))
+    memory_mb = min(most_memory, round_up(job.memory_mb, MEMORY_STEP))
+    disk_mb = min(largest.disk_mb, round_up(job.disk_mb, DISK_STEP))
     return replace(largest, cpus=cpus, memory_mb=memory_mb, disk_mb=disk_mb, gpus=job.gpus)
 
 
@@ -84,5 +84,5 @@ def by_priority(priorities: Sequence[Priority], shape: Shape) -> tuple[int, ...]
     return tuple(sign * getattr(shape, _FIELDS.get(name, name)) for name, sign in names)
 
 
-def _round_up(amount: int, step: int) -> int:
+def round_up(amount: int, step: int) -> int:
     return max(1, math.ceil(amount / step)) * step

@@ -16,3 +16,8 @@ def tag_prefix(site: str | None, kind: str | None = None) -> str:
 def new_tag(site: str, kind: str) -> str:
     """Returns a tag for one new submission."""
     return tag_prefix(site, kind) + secrets.token_hex(5)
+
+
+def prefix_of(tag: str) -> str:
+    """Returns the part of a tag that names its site and kind."""
+    return tag[: tag.rfind(".") + 1]

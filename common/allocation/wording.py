@@ -45,7 +45,7 @@ def describe_shape(shape: Shape, *, whole: bool = False) -> str:
 
 def describe_needs(needs: Sequence[Need]) -> str:
     jobs = sum(need.count for need in needs)
-    return f"{counted(jobs, 'idle job')} in {counted(len(needs), 'shape')}"
+    return f"{counted(jobs, 'idle job')} in {counted(len({need.shape for need in needs}), 'shape')}"
 
 
 def describe_decision(decision: Decision) -> str:

@@ -18,7 +18,9 @@ PAGE_ADS = 20_000
 MAX_PAGES = 16
 
 _JOB_ID = re.compile(r"\d+\.\d+")
-_IS_GROUP = "MyType is undefined && JobIds isnt undefined"
+# Every job has these three. A group has one only if the attributes that were asked for refer to it.
+_LACKS_ONE = "MyType is undefined || QDate is undefined || GlobalJobId is undefined"
+_IS_GROUP = f"JobIds isnt undefined && ({_LACKS_ONE})"
 
 
 class JobGroup(NamedTuple):

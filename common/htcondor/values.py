@@ -59,3 +59,13 @@ def text(ad: ClassAd, name: str) -> str:
 def flag(ad: ClassAd, name: str) -> bool:
     """Whether an attribute is the boolean `true`."""
     return value(ad, name) is True
+
+
+def expression(ad: ClassAd, name: str) -> str | None:
+    """An attribute's expression as text, or None if the ad lacks it."""
+    try:
+        return repr(ad.lookup(name))
+    except KeyError:
+        return None
+    except UNREADABLE:
+        return "error"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from glideway.common.allocation.allocator import allocate
+from glideway.common.allocation.allocator import Shares, allocate
 from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.glideins import (
     Allocation,
@@ -22,6 +22,8 @@ from glideway.common.messages.glideins import (
 )
 from glideway.common.messages.report import Report
 from glideway.server.allocation import downtimes
+from glideway.server.allocation.servable import count_unservable
+from glideway.server.matching.matchmaker import Matched, Matchmaker
 from glideway.server.sites.state import STALE_AFTER
 from glideway.server.storage.store import SiteRecord
 
@@ -32,6 +34,7 @@ TAKEOVER_SECONDS = 120
 _VALID_SECONDS = 30  # an allocation is valid for two of the site's intervals plus this
 _TICK_SECONDS = 5  # the longest time between two rounds
 _PAUSE_FACTOR = 3  # the pause after a round, as a multiple of the time that the round took
+_NOT_MATCHED = "the server has yet to match the site's kinds with the pool's jobs"
 _Call = tuple[str, Supply, asyncio.Future[Allocation]]
 
 
@@ -55,6 +58,7 @@ class Coordinator:
     """Runs the allocator in rounds, answers the sites that ask, and pushes changes to the rest.
 
     `other_waiting` returns the age and number of the waiting glideins of pyglidein's clients.
+    Without a `matchmaker`, the demand is set by hand, and every kind runs the jobs that fit it.
     """
 
     def __init__(
@@ -63,10 +67,14 @@ class Coordinator:
         plans: dict[str, list[Downtime]],
         push: Callable[[dict[str, Allocation]], None],
         other_waiting: Callable[[float], Sequence[tuple[float, int]]],
+        matchmaker: Matchmaker | None = None,
     ) -> None:
+        self.matchmaker = matchmaker
         self._max_age, self._push, self._other_waiting = max_age, push, other_waiting
         self.downtimes = plans
         self.demand: Demand | None = None
+        self.matched: Matched | None = None  # the source of `demand`, if that is the pool
+        self.unservable = 0  # of its jobs, as of the last round
         self.pause: str | None = None  # why no site is granted anything
         self._sites: dict[str, _SiteSupply] = {}
         self._asking: list[_Call] = []
@@ -89,6 +97,10 @@ class Coordinator:
     def set_demand(self, demand: Demand) -> None:
         self.demand = demand
         self.wake()
+
+    def set_matched(self, matched: Matched) -> None:
+        self.matched = matched
+        self.set_demand(matched.demand)
 
     def set_needs(self, needs: list[Need]) -> None:
         """Sets the demand that an admin has given.
@@ -122,8 +134,7 @@ class Coordinator:
             or known.supply.ledger != supply.ledger
             or supply.serial >= known.supply.serial
         ):
-            self._sites[record.name] = _SiteSupply(supply, record.latest.time)
-            self.wake()
+            self._take(record.name, supply, record.latest.time)
 
     def set_downtimes(self, site: str, plans: list[Downtime]) -> None:
         self.downtimes[site] = plans
@@ -137,14 +148,19 @@ class Coordinator:
         """Takes a site's supply, and returns its allocation from the next round."""
         if self.is_duplicate_client(site, supply):
             return _paused(supply, "another client of this site is active")
-        self._sites[site] = _SiteSupply(supply, time.time())
-        self.wake()
+        self._take(site, supply, time.time())
+        if self.matchmaker:
+            await self.matchmaker.wait_for(site, supply)
+            self.wake()
         answer: asyncio.Future[Allocation] = asyncio.get_running_loop().create_future()
         self._asking.append((site, supply, answer))
         return await answer
 
     async def dry_run(self, site: str, supply: Supply) -> Allocation:
         """Returns the allocation that a site would get, and remembers nothing."""
+        if self.matchmaker:
+            self.matchmaker.note_supply(site, supply, dry_run=True)
+            await self.matchmaker.wait_for(site, supply)
         async with self._allocating:
             return (await self._allocate(self._supplies({site: supply})))[site]
 
@@ -158,9 +174,19 @@ class Coordinator:
                 await self._round()
             await asyncio.sleep(max(0.05, _PAUSE_FACTOR * (time.monotonic() - started)))
 
+    def _take(self, site: str, supply: Supply, heard_at: float) -> None:
+        self._sites[site] = _SiteSupply(supply, heard_at)
+        if self.matchmaker:
+            self.matchmaker.note_supply(site, supply)
+        self.wake()
+
     async def _round(self) -> None:
         asking, self._asking = self._asking, []
         supplies = self._supplies({site: supply for site, supply, _ in asking})
+        if demand := self.demand:
+            self.unservable = await asyncio.to_thread(
+                count_unservable, demand, supplies, self.matched
+            )
         allocations = await self._allocate(supplies)
         for site, each in allocations.items():
             each.retire = downtimes.retires(self.downtimes.get(site, []), time.time())
@@ -203,8 +229,18 @@ class Coordinator:
                 for site, (supply, pause) in allowed.items()
             }
         supplies = {site: supply for site, (supply, _) in allowed.items()}
+        others, matched = self._other_waiting(now), self.matched
+
+        def share() -> tuple[Shares, set[str]]:
+            """Also returns the sites that have a kind without verdicts."""
+            if not matched:
+                return allocate(demand, supplies, others), set()
+            matches = matched.matches(live, now)
+            unmatched = {site for site in live if len(matches[site]) < len(live[site].offers)}
+            return allocate(demand, supplies, others, matches), unmatched
+
         try:
-            shares = await asyncio.to_thread(allocate, demand, supplies, self._other_waiting(now))
+            shares, unmatched = await asyncio.to_thread(share)
         except Exception:  # a bug in allocation must not stop the monitoring
             log.exception("allocation failed")
             return {site: _paused(each, "allocation failed") for site, each in live.items()}
@@ -218,7 +254,8 @@ class Coordinator:
                 claimed=[
                     s.tag for c in supply.cohorts for s in c.starting if s.tag in demand.claimed
                 ],
-                pause=pause,
+                pause=pause or (_NOT_MATCHED if site in unmatched else None),
+                counted=shares.counted.get(site, {}),
             )
             for site, (supply, pause) in allowed.items()
         }
@@ -245,7 +282,7 @@ def _paused(supply: Supply, reason: str, closed: Container[str] = ()) -> Allocat
 def _comparable(allocation: Allocation) -> Allocation:
     """Returns the allocation without the values that change merely because time passes."""
     grants = [replace(grant, demand_age=bool(grant.demand_age)) for grant in allocation.grants]
-    return replace(allocation, valid_for=0, grants=grants)
+    return replace(allocation, valid_for=0, grants=grants, counted={})
 
 
 def _as_if_started(supply: Supply, grants: list[Grant]) -> Supply:

@@ -45,6 +45,7 @@ MIGRATIONS = [
     INSERT INTO machine_report_periods
         SELECT substr(sink, 1, instr(sink, '/') - 1), substr(sink, instr(sink, '/') + 1), position
         FROM cursors WHERE instr(sink, '/') > 1;
-    DELETE FROM cursors WHERE instr(sink, '/')
+    DELETE FROM cursors WHERE instr(sink, '/');
+    CREATE TABLE seen_workers (site TEXT PRIMARY KEY, kinds BLOB NOT NULL)
     """,
 ]

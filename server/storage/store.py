@@ -115,6 +115,16 @@ class Store:
             database.execute("DELETE FROM predictors WHERE site = ?", (site,))
             database.execute("DELETE FROM downtimes WHERE site = ?", (site,))
             database.execute("DELETE FROM watched_jobs WHERE site = ?", (site,))
+            database.execute("DELETE FROM seen_workers WHERE site = ?", (site,))
+
+    def seen_workers(self) -> dict[str, bytes]:
+        """Returns, by site, what has been learnt of its workers."""
+        with self.transaction() as database:
+            return dict(database.execute("SELECT site, kinds FROM seen_workers"))
+
+    def save_seen_workers(self, by_site: dict[str, bytes]) -> None:
+        with self.transaction() as database:
+            database.executemany("REPLACE INTO seen_workers VALUES (?, ?)", by_site.items())
 
     def history(self, site: str, since: float, limit: int) -> list[msgspec.Raw]:
         """Returns a page of a site's reports as JSON. It ends early at `_PAGE_BYTES`."""

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import time
+from collections import Counter
 
 import psutil
 import pytest
@@ -13,7 +14,8 @@ from glideway.common.htcondor import queries
 from glideway.common.messages.glideins import Shape
 from glideway.server.settings import ServerSettings
 from glideway.server.sources.pool import query
-from glideway.server.sources.pool.demand import Pool, constraint, read_once
+from glideway.server.sources.pool.demand import Interest, Pool, constraint, read_once
+from glideway.server.sources.pool.messages import PoolRequest
 from tests.support import eventually, free_port
 from tests.system.htcondor import USER, condor, condor_q
 from tests.system.htcondor import pool as pool
@@ -27,12 +29,19 @@ def read(**settings):
 
 
 def counts(answer):
-    return {need.shape: need.count for need in answer.needs}
+    found = Counter()
+    for each in answer.classes:
+        found[each.need.shape] += each.need.count
+    return found
+
+
+def free_slots(reading):
+    return [slot for group in reading.state.free for slot in group.slots]
 
 
 def read_queue():
-    [address] = query.read_pool_state(COLLECTOR).schedds
-    return query.read_queue(address, constraint(ServerSettings()))
+    [address] = query.read_pool_state(PoolRequest(COLLECTOR)).schedds
+    return query.read_queue(address, constraint(ServerSettings()), set())
 
 
 def test_idle_jobs_are_grouped_by_shape_and_an_emptied_queue_is_no_demand(pool):
@@ -49,7 +58,7 @@ def test_idle_jobs_are_grouped_by_shape_and_an_emptied_queue_is_no_demand(pool):
     assert demand.notes == []
 
     condor("condor_rm", "-all")
-    assert read().needs == []
+    assert read().classes == []
 
 
 @pytest.mark.parametrize("grouped", [True, False])
@@ -80,9 +89,20 @@ def test_the_age_is_that_of_the_oldest_job_also_where_each_has_its_own(pool, mon
     for number in range(4):
         since = start - 5000 + 1000 * number
         condor("condor_qedit", f"{cluster}.{number}", "EnteredCurrentStatus", str(since))
-    [need] = read_queue().needs
+    [need] = [each.need for each in read_queue().classes]
     assert need.count == 4
     assert 5000 <= need.age <= 5000 + time.time() - start
+
+
+def test_jobs_are_one_class_unless_matching_reads_what_sets_them_apart(pool):
+    for site in "oak", "oak", "elm":
+        pool.submit(*SMALL, f'+DESIRED_Sites = "{site}"', "+Unread = $(Cluster)")
+    pool.submit(*SMALL, 'requirements = MY.MyType == "Job"')
+    with contextlib.closing(Pool(ServerSettings(collector=COLLECTOR))) as source:
+        assert [each.need.count for each in source.read().classes] == [3, 1]
+        classes = source.read(interest=Interest(frozenset({"desired_sites"}))).classes
+    assert [each.users for each in classes] == [{USER: 2}, {USER: 1}, {USER: 1}]
+    assert classes[0].ad["desired_sites"] == '"oak"'
 
 
 def test_the_constraint_and_the_user_both_apply(pool):
@@ -107,17 +127,17 @@ def test_a_glidein_joins_is_claimed_and_offers_what_is_left(pool):
     pool.start_worker(cpus=3, memory_mb=2000, extra=attributes)
     pool.start_worker(extra="START = False")
     demand = read()
-    [slot] = demand.free_slots
-    assert (demand.joined, demand.claimed) == ({"tag": 1}, set())
+    [slot] = free_slots(demand)
+    assert (demand.state.joined, demand.state.claimed) == ({"tag": 1}, set())
     assert (slot.shape.cpus, slot.shape.memory_mb, slot.shape.os) == (3, 2000, "el9")
     assert slot.glidein
     assert slot.shape.disk_mb > 0
     assert retires - time.time() - 5 <= slot.shape.walltime <= 3600
 
     pool.wait_until_running(pool.submit("request_memory = 512"))
-    demand = eventually(lambda: (demand := read()).claimed and demand)
-    assert (demand.joined, demand.claimed, demand.needs) == ({"tag": 1}, {"tag"}, [])
-    assert [(s.shape.cpus, s.shape.memory_mb) for s in demand.free_slots] == [(2, 1488)]
+    demand = eventually(lambda: (demand := read()).state.claimed and demand)
+    assert (demand.state.joined, demand.state.claimed, demand.classes) == ({"tag": 1}, {"tag"}, [])
+    assert [(s.shape.cpus, s.shape.memory_mb) for s in free_slots(demand)] == [(2, 1488)]
 
 
 def test_a_frozen_schedds_last_answer_counts_until_it_is_back(pool):

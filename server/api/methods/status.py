@@ -8,6 +8,7 @@ from msgspec import Raw
 
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode, HistoryQuery, NoParameters, StatusQuery
+from glideway.common.messages.glideins import Need, Shape
 from glideway.common.messages.status import DemandStatus, SinkStatus, SiteStatus, Status
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
@@ -53,7 +54,7 @@ class StatusMethods:
         if not self.pool and not self.coordinator.demand:
             return Status(now, listed, sinks, None, problems)
         pool = None if caller.role == "site" else self.pool  # its errors name the pool's hosts
-        read_error, unread = (pool.problem, pool.unread_schedds()) if pool else (None, [])
+        read_error, unread = (self._read_error(), pool.unread_schedds()) if pool else (None, [])
         problems += rules.of_demand(demand, read_error, unread, has_pool=bool(self.pool))
         return Status(now, listed, sinks, demand, problems)
 
@@ -64,17 +65,23 @@ class StatusMethods:
         return status, demand_metrics(status.demand, slots)
 
     async def demand(self, caller: Caller, _: NoParameters) -> DemandStatus:
-        problems = [self.pool.problem] if self.pool and self.pool.problem else []
+        problems = [error] if (error := self._read_error()) else []
         if not (demand := self.coordinator.demand):
             return DemandStatus(None, True, [], problems)
         too_old = self.coordinator.current_demand() is None
         notes = [] if caller.role == "site" else problems + demand.notes
-        return DemandStatus(round(time.time() - demand.time, 1), too_old, demand.needs, notes)
+        age, unservable = round(time.time() - demand.time, 1), self.coordinator.unservable
+        return DemandStatus(age, too_old, _by_shape(demand.needs), notes, unservable)
 
     async def history(self, caller: Caller, query: HistoryQuery) -> list[Raw]:
         if not caller.may_read(query.site):
             raise RpcError(ErrorCode.FORBIDDEN, "a site's token reads only that site")
         return await self.store.run(lambda s: s.history(query.site, query.since, query.limit))
+
+    def _read_error(self) -> str | None:
+        """Why the pool could not be read, or its jobs matched, the last time."""
+        matchmaker = self.coordinator.matchmaker
+        return (self.pool.problem or matchmaker.problem) if self.pool and matchmaker else None
 
     def _site(self, name: str, connected: bool, now: float) -> SiteStatus:
         if record := self.sites.get(name):
@@ -86,3 +93,12 @@ class StatusMethods:
             site.downtimes = downtimes.upcoming(plans, now)
         site.problems = self.problems.of(name, now)
         return site
+
+
+def _by_shape(needs: list[Need]) -> list[Need]:
+    """Adds up the classes of each shape."""
+    totals: dict[Shape, Need] = {}
+    for need in needs:
+        total = totals.setdefault(need.shape, Need(need.shape, 0))
+        total.count, total.age = total.count + need.count, max(total.age, need.age)
+    return list(totals.values())

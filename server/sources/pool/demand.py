@@ -4,27 +4,32 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
+
+from msgspec.structs import replace
 
 from glideway.common.config.units import format_duration
 from glideway.common.errors import ConfigError, SchedulerError
 from glideway.common.htcondor import child
+from glideway.common.htcondor.expressions import asked_of_target
 from glideway.common.messages.fields import MAX_TEXT
-from glideway.common.messages.glideins import Demand, Need
 from glideway.common.messages.report import MAX_NOTES
 from glideway.common.retry import ErrorLatch
 from glideway.common.runner import Runner
 from glideway.common.text import printable
 from glideway.server.settings import ServerSettings
+from glideway.server.sources.pool.classes import merge_classes
 from glideway.server.sources.pool.messages import (
+    JobClass,
     PoolRequest,
     PoolState,
+    Reading,
     ScheddAddress,
     ScheddDemand,
-    merge_needs,
 )
 
 log = logging.getLogger(__name__)
@@ -34,12 +39,20 @@ QUERY_COMMAND = child.module_command("glideway.server.sources.pool.query")
 TIMEOUT_SECONDS = 60.0
 PATIENCE_SECONDS = 10.0  # after this, a read goes on without a schedd and takes its answer later
 PARALLEL_QUERIES = 8
+MAX_SLOT_ATTRIBUTES = 1000  # that jobs refer to; the rarest others are undefined in free slots
 
 _RUNNABLE = (
     "JobStatus == 1"
     " && JobUniverse =!= 7 && JobUniverse =!= 9 && JobUniverse =!= 12"  # scheduler, grid, local
     " && (DeferralTime > time()) =!= true"
 )
+
+
+class Interest(NamedTuple):
+    """What the sites make the server look for in the pool."""
+
+    job_attributes: frozenset[str] = frozenset()  # those that their workers' ads refer to
+    ended: Mapping[str, int] = {}  # as in their supplies
 
 
 @dataclass
@@ -65,9 +78,11 @@ class _Schedd:
         except SchedulerError as error:
             self.problem = str(error)
 
-    def needs(self, now: float) -> Iterable[Need]:
-        for need in self.queue.needs if self.queue else ():
-            yield Need(need.shape, need.count, round(need.age + now - self.answered_at))
+    def classes(self, name: str, now: float) -> Iterable[JobClass]:
+        """Its classes, aged to now, and with its name in their examples."""
+        for each in self.queue.classes if self.queue else ():
+            need = replace(each.need, age=round(each.need.age + now - self.answered_at))
+            yield replace(each, need=need, example=f"{name}#{each.example}")
 
     def notes(self, now: float) -> list[str]:
         if not self.problem:
@@ -87,6 +102,9 @@ class Pool:
         self._constraint = constraint(settings)
         self._runner = Runner(TIMEOUT_SECONDS, timeout_setting=None)
         self._schedds: dict[str, _Schedd] = {}
+        self._slot_attributes: set[str] = set()  # those that the last reading's jobs refer to
+        self._sampled_at: dict[str, float] = {}
+        self._hurry = asyncio.Event()
         # Schedds that hang have threads of their own, so that the others never queue behind them.
         self._healthy = ThreadPoolExecutor(PARALLEL_QUERIES, "schedd")
         self._failing = ThreadPoolExecutor(PARALLEL_QUERIES, "failing-schedd")
@@ -96,56 +114,92 @@ class Pool:
         schedds = self._schedds.copy()  # a read may be changing them in another thread
         return sorted(name for name, each in schedds.items() if each.problem and not each.queue)
 
-    async def watch(self, on_demand: Callable[[Demand], None]) -> None:
-        """Passes each reading to `on_demand` until it is cancelled, and then calls `close`."""
+    async def watch(
+        self, on_reading: Callable[[Reading], None], interest: Callable[[], Interest] = Interest
+    ) -> None:
+        """Passes each reading to `on_reading` until it is cancelled, and then calls `close`."""
         errors = ErrorLatch(log, "the pool can be read again")
         patience = min(PATIENCE_SECONDS, self._settings.demand_max_age / 3)
         with contextlib.closing(self):
             while True:
-                due = time.monotonic() + self._settings.demand_interval
+                began = time.monotonic()
+                due = began + self._settings.demand_interval
+                self._hurry.clear()
                 try:
-                    demand = await asyncio.to_thread(self.read, patience)
+                    reading = await asyncio.to_thread(self.read, patience, interest())
                 except SchedulerError as error:
                     self.problem = printable(str(error))
                 else:
                     self.problem = None
-                    on_demand(demand)
+                    on_reading(reading)
                 errors.update(self.problem)
-                await asyncio.sleep(due - time.monotonic())
+                # However often it is hurried, the pool rests for as long as it was read.
+                await asyncio.sleep(min(time.monotonic() - began, due - time.monotonic()))
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(self._hurry.wait(), due - time.monotonic())
 
-    def read(self, patience: float | None = None) -> Demand:
-        """The demand, after waiting up to `patience` seconds for the schedds (None: for all).
+    def hurry(self) -> None:
+        """Brings the next reading forward."""
+        self._hurry.set()
+
+    def read(self, patience: float | None = None, interest: Interest | None = None) -> Reading:
+        """Reads the pool, and waits up to `patience` seconds for the schedds (None: for all).
 
         Blocks. Raises SchedulerError if the collector fails.
         """
-        # Slots come first: a job that starts meanwhile then lowers demand, and never raises it.
-        state = self._ask(PoolRequest(self._settings.collector), PoolState)
-        self._read_schedds(state.schedds, patience)
-        now = time.monotonic()
-        self._forget(now, {address.name for address in state.schedds})
-        needs, notes = merge_needs(
-            need for each in self._schedds.values() for need in each.needs(now)
-        )
-        if not state.schedds:
-            notes.append("the collector lists no schedd")
-        for name, schedd in sorted(self._schedds.items()):
-            notes += [f"schedd {name}: {note}" for note in schedd.notes(now)]
-        return Demand(
-            time.time(), needs, state.free_slots, state.joined, state.claimed, _within_limits(notes)
-        )
+        known = self._slot_attributes
+        reading = self._read(patience, interest or Interest())
+        if reading.state.free and not known >= self._slot_attributes:
+            samples = reading.state.samples
+            reading = self._read(patience, interest or Interest())  # with what new jobs refer to
+            reading.state.samples[:0] = samples
+        return reading
 
     def close(self) -> None:
         """Tells the running queries to end, and does not wait for them."""
         self._runner.stop()
 
-    def _read_schedds(self, addresses: list[ScheddAddress], patience: float | None) -> None:
+    def _read(self, patience: float | None, interest: Interest) -> Reading:
+        # Slots come first: a job that starts meanwhile then lowers demand, and never raises it.
+        state = self._read_collector(interest.ended)
+        asked = asked_of_target(group.ad for group in state.free if group.ad)
+        asked |= interest.job_attributes
+        self._read_schedds(state.schedds, asked, patience)
+        now = time.monotonic()
+        self._forget(now, {address.name for address in state.schedds})
+        classes, notes = merge_classes(
+            each for name, schedd in self._schedds.items() for each in schedd.classes(name, now)
+        )
+        uses = Counter(name for each in classes for name in asked_of_target([each.ad]))
+        self._slot_attributes = {name for name, _ in uses.most_common(MAX_SLOT_ATTRIBUTES)}
+        if not state.schedds:
+            notes.append("the collector lists no schedd")
+        for name, schedd in sorted(self._schedds.items()):
+            notes += [f"schedd {name}: {note}" for note in schedd.notes(now)]
+        return Reading(time.time(), state, classes, asked, _within_limits(notes))
+
+    def _read_collector(self, ended: Mapping[str, int]) -> PoolState:
+        request = PoolRequest(
+            self._settings.collector,
+            attributes=self._slot_attributes,
+            ended=dict(ended),
+            sampled_at=self._sampled_at,
+        )
+        state, now = self._ask(request, PoolState), time.time()
+        self._sampled_at = {group: at for group, at in self._sampled_at.items() if now - at < 86400}
+        self._sampled_at |= {sample.group: now for sample in state.samples}
+        return state
+
+    def _read_schedds(
+        self, addresses: list[ScheddAddress], asked: set[str], patience: float | None
+    ) -> None:
         started = []
         for address in addresses:
             schedd = self._schedds.setdefault(address.name, _Schedd())
             schedd.collect()
             if not schedd.reading:
                 threads = self._failing if schedd.problem else self._healthy
-                schedd.reading = threads.submit(self._read_queue, address)
+                schedd.reading = threads.submit(self._read_queue, address, asked)
                 started.append(schedd.reading)
         done, late = wait(started, patience)
         if not done and not any(each.queue or each.problem for each in self._schedds.values()):
@@ -163,8 +217,9 @@ class Pool:
             if name not in listed and not schedd.queue:
                 del self._schedds[name]
 
-    def _read_queue(self, address: ScheddAddress) -> tuple[float, ScheddDemand]:
-        queue = self._ask(PoolRequest(schedd=address, constraint=self._constraint), ScheddDemand)
+    def _read_queue(self, address: ScheddAddress, asked: set[str]) -> tuple[float, ScheddDemand]:
+        request = PoolRequest(schedd=address, constraint=self._constraint, attributes=asked)
+        queue = self._ask(request, ScheddDemand)
         return time.monotonic(), queue
 
     def _ask(self, request: PoolRequest, answer_type: type[T]) -> T:
@@ -172,8 +227,8 @@ class Pool:
         return child.ask(self._runner, QUERY_COMMAND, request, answer_type, name=name)
 
 
-def read_once(settings: ServerSettings) -> Demand:
-    """Reads the demand once, waiting for every schedd. Raises ConfigError or SchedulerError."""
+def read_once(settings: ServerSettings) -> Reading:
+    """Reads the pool once, waiting for every schedd. Raises ConfigError or SchedulerError."""
     with contextlib.closing(Pool(settings)) as pool:
         return pool.read()
 

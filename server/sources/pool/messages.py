@@ -1,10 +1,9 @@
 """What the server and its child processes tell each other about the pool."""
 
-from collections.abc import Iterable
-
 from msgspec import Struct
 
-from glideway.common.messages.glideins import MAX_SHAPES, FreeSlot, Need, Shape
+from glideway.common.htcondor.expressions import Ad
+from glideway.common.messages.glideins import FreeSlot, Need
 
 
 class ScheddAddress(Struct):
@@ -21,36 +20,60 @@ class PoolRequest(Struct):
     collector: str | None = None
     schedd: ScheddAddress | None = None
     constraint: str = "true"
+    attributes: set[str] = set()  # of the jobs or slots: those that the other side refers to
+    ended: dict[str, int] = {}  # as in the sites' supplies
+    sampled_at: dict[str, float] = {}  # by `Sample.group`
+
+
+class JobClass(Struct):
+    """Idle jobs that have one shape, and that every machine treats alike."""
+
+    need: Need
+    ad: Ad  # `requirements`, without what the shape says, and every attribute that matching reads
+    users: dict[str, int] = {}  # how many of the jobs each of the main users has
+    example: str = ""  # the id of the job that has waited longest
+
+
+class SlotGroup(Struct):
+    """Free slots that every job treats alike, apart from their size."""
+
+    ad: Ad | None  # `start`, and every attribute that matching reads; None if they were too many
+    slots: list[FreeSlot]
+
+
+class Sample(Struct):
+    """The ad of one worker of a glidein, from which its kind's ad is learnt."""
+
+    group: str  # equal for the workers of one kind and profile, with GPUs or without
+    tag: str
+    worker: str
+    profile: str
+    has_gpus: bool
+    ad: Ad
 
 
 class PoolState(Struct):
     """What the collector knows: the schedds, the free slots and our glideins."""
 
     schedds: list[ScheddAddress] = []
-    free_slots: list[FreeSlot] = []
+    free: list[SlotGroup] = []
     joined: dict[str, int] = {}  # glideins in the pool, by tag
     claimed: set[str] = set()  # the tags with a glidein that runs a job
+    samples: list[Sample] = []
 
 
 class ScheddDemand(Struct):
-    """The idle jobs of one schedd, by shape."""
+    """The idle jobs of one schedd, by class."""
 
-    needs: list[Need]
+    classes: list[JobClass]
     notes: list[str] = []
 
 
-def merge_needs(needs: Iterable[Need]) -> tuple[list[Need], list[str]]:
-    """Adds up needs by shape, most jobs first. Also returns a note if shapes were left out."""
-    by_shape: dict[Shape, Need] = {}
-    for need in needs:
-        total = by_shape.setdefault(need.shape, Need(need.shape, 0))
-        total.count += need.count
-        total.age = max(total.age, need.age)
-    ranked = sorted(by_shape.values(), key=lambda need: (-need.count, -need.age, need.shape))
-    kept, rest = ranked[:MAX_SHAPES], ranked[MAX_SHAPES:]
-    if not rest:
-        return kept, []
-    jobs = sum(need.count for need in rest)
-    return kept, [
-        f"{jobs} jobs of the rarest shapes are left out; the limit is {MAX_SHAPES} shapes"
-    ]
+class Reading(Struct):
+    """One reading of the whole pool, before any matching."""
+
+    time: float
+    state: PoolState
+    classes: list[JobClass]
+    job_attributes: set[str]  # those that were asked for
+    notes: list[str]

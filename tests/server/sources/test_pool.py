@@ -14,14 +14,15 @@ from hypothesis import strategies as st
 from glideway.common.errors import ConfigError, SchedulerError
 from glideway.common.messages.glideins import FreeSlot, Need, Shape
 from glideway.server.settings import ServerSettings
-from glideway.server.sources.pool import ads, messages, query
+from glideway.server.sources.pool import classes, query, slots
 from glideway.server.sources.pool import demand as pool
+from glideway.server.sources.pool import jobs as job_ads
 from glideway.server.sources.pool.demand import Pool
 from glideway.server.sources.pool.messages import (
+    JobClass,
     PoolState,
     ScheddAddress,
     ScheddDemand,
-    merge_needs,
 )
 from tests.support import eventually, is_gone, write_command
 
@@ -40,7 +41,7 @@ def daemons_of(tmp_path, monkeypatch):
             if isinstance(does, list):
                 does = PoolState([ScheddAddress(each, "", "") for each in does])
             elif isinstance(does, int):
-                does = ScheddDemand([Need(Shape(), does, 100)] if does else [])
+                does = ScheddDemand([JobClass(Need(Shape(), does, 100), {})] if does else [])
             if not isinstance(does, str):
                 does = f"echo '{json.dumps(msgspec.to_builtins(does))}'"
             write_command(tmp_path / "new", name, does)
@@ -56,7 +57,7 @@ def source():
 
 
 def jobs(demand):
-    return sum(need.count for need in demand.needs)
+    return sum(each.need.count for each in demand.classes)
 
 
 @pytest.mark.parametrize(
@@ -71,10 +72,10 @@ def test_a_lost_schedds_answer_counts_until_it_is_too_old(daemons_of, source, fa
     source._schedds["b"].answered_at -= 200
     demand = source.read()
     assert jobs(demand) == 4
-    assert demand.needs[0].age >= 300
+    assert demand.classes[0].need.age >= 300
     assert [note for note in demand.notes if note.startswith("schedd b") and cause in note]
     source._schedds["b"].answered_at -= 101
-    assert source.read().needs == []
+    assert source.read().classes == []
     daemons_of(collector=["a", "b"], b=1)
     demand = source.read()
     assert (jobs(demand), demand.notes) == (1, [])
@@ -149,13 +150,48 @@ def test_a_constraint_that_does_not_parse_is_refused(text):
         Pool(ServerSettings(collector="cm", job_constraint=text))
 
 
-def test_the_rarest_shapes_are_left_out_with_a_note(monkeypatch):
-    monkeypatch.setattr(messages, "MAX_SHAPES", 2)
-    needs, [note] = merge_needs(
-        [Need(Shape(1), 2, 9), Need(Shape(2), 3), Need(Shape(3), 5), Need(Shape(1), 2, 4)]
+def a_class(cpus, count, age=0, user="ann", **ad):
+    return JobClass(
+        Need(Shape(cpus), count, age), {"requirements": "true"} | ad, {user: count}, user
     )
-    assert needs == [Need(Shape(3), 5), Need(Shape(1), 4, 9)]
+
+
+def test_the_rarest_classes_are_left_out_with_a_note(monkeypatch):
+    monkeypatch.setattr(classes, "MAX_CLASSES", 2)
+    given = [a_class(1, 2, 4), a_class(2, 3), a_class(3, 5), a_class(1, 2, 9, "bob")]
+    kept, [note] = classes.merge_classes(given)
+    assert [each.need for each in kept] == [Need(Shape(3), 5), Need(Shape(1), 4, 9)]
+    assert (kept[1].users, kept[1].example) == ({"ann": 2, "bob": 2}, "bob")
     assert note.startswith("3 jobs")
+
+
+def test_a_policy_on_what_differs_for_every_job_loses_no_demand(monkeypatch):
+    monkeypatch.setattr(classes, "MAX_CLASSES", 200)
+    given = [a_class(1, 1, procid=str(n), acctgroup=str(n % 2)) for n in range(300)]
+    own = a_class(1, 1, procid="7", requirements="ProcId > 5")
+    kept, [note] = classes.merge_classes([*given, own])
+    assert [(each.need.count, each.ad.get("procid")) for each in kept] == [
+        (150, None),
+        (150, None),
+        (1, "7"),
+    ]
+    assert "procid" in note
+
+
+def test_a_jobs_ad_has_only_what_sets_it_apart_in_matching():
+    job = ClassAd(
+        """[Requirements = (Site == Wanted) && (TARGET.Disk >= RequestDisk); Wanted = "oak";
+        RequestDisk = DiskUsage; DiskUsage = 7; RequestMemory = 2 * Half; Half = 50; Group = "g"]"""
+    )
+    ad = job_ads.job_ad(job, job_ads.job_shape(job), {"requestmemory", "group", "absent"})
+    assert ad == {
+        "requirements": "(Site == Wanted)",
+        "wanted": '"oak"',
+        "requestmemory": "100",
+        "group": '"g"',
+    }
+    job["Wanted"] = "x" * job_ads.MAX_AD_SIZE
+    assert job_ads.job_ad(job, Shape(), set()) is None
 
 
 @pytest.mark.parametrize(
@@ -175,25 +211,25 @@ def test_the_rarest_shapes_are_left_out_with_a_note(monkeypatch):
     ],
 )
 def test_a_jobs_shape(ad, shape):
-    assert ads.job_shape(ClassAd(f"[{ad}]")) == shape
+    assert job_ads.job_shape(ClassAd(f"[{ad}]")) == shape
 
 
 def test_a_number_too_large_for_a_time_does_not_hide_a_jobs_age():
     job = ClassAd({"EnteredCurrentStatus": 400, "DeferralTime": 5 * 10**11})
-    assert ads.idle_time(job, now=1000) == 600
+    assert job_ads.idle_time(job, now=1000) == 600
 
 
 atoms = st.sampled_from(
     ["1", "-3", "1e300", 'real("nan")', "true", "error", '"x"', r'"\351"', "{1}", "[a = 1]",
-     "Cpus", "TARGET.Memory", "absTime(0)", "relTime(5)", *ads.SHAPE_ATTRIBUTES]
+     "Cpus", "TARGET.Memory", "absTime(0)", "relTime(5)", *job_ads.SHAPE_ATTRIBUTES]
 )  # fmt: skip
 expressions = atoms | st.tuples(atoms, st.sampled_from(["*", "-", "?:"]), atoms).map(" ".join)
 
 
-@given(st.dictionaries(st.sampled_from(ads.SHAPE_ATTRIBUTES), expressions))
+@given(st.dictionaries(st.sampled_from(job_ads.SHAPE_ATTRIBUTES), expressions))
 def test_any_job_has_a_valid_shape_or_none(attributes):
     ad = "; ".join(f"{name} = {expression}" for name, expression in attributes.items())
-    shape = ads.job_shape(ClassAd(f"[{ad}]"))
+    shape = job_ads.job_shape(ClassAd(f"[{ad}]"))
     assert msgspec.json.decode(msgspec.json.encode(shape), type=Shape | None) == shape
 
 
@@ -201,24 +237,35 @@ def slot(**attributes):
     return ClassAd({"State": "Unclaimed", "Cpus": 2, "Memory": 100, "Disk": 2048, **attributes})
 
 
+def free_slots(ads, asked=frozenset(), ended=None):
+    workers = slots.still_running(map(slots.Worker.of, ads), ended or {})
+    return slots.group_free_slots(ads, workers, asked, now=1000)
+
+
 def test_free_slots_are_those_that_would_take_a_job():
-    closed = [{"State": "Claimed"}, {"State": "Owner"}, {"Start": False}, {"Draining": True},
-              {"Cpus": 0}, {"Memory": 0}, {"GlidewayRetireTime": 1000}]  # fmt: skip
+    closed = [{"Start": False}, {"Cpus": 0}, {"Memory": 0}, {"GlidewayRetireTime": 1000}]
     clocks = {"MyCurrentTime": 5000, "LastHeardFrom": 990}  # the worker's is far ahead
     glidein = slot(GlidewayTag="t", GlidewayRetireTime=5100, GlidewayOS="el9", GPUs=1, **clocks)
-    slots = [slot(), slot(), glidein, *(slot(**each) for each in closed)]
-    assert ads.parse_pool_state(slots, now=1000).free_slots == [
+    [group] = free_slots([slot(), slot(), glidein, *(slot(**each) for each in closed)])
+    assert group.slots == [
         FreeSlot(Shape(2, 100, 2), 2, glidein=False),
         FreeSlot(Shape(2, 100, 2, 1, 90, "el9")),
     ]
 
 
-def test_a_glidein_joins_once_however_many_slots_it_has():
-    slots = [
-        *(slot(GlidewayTag="a", GlidewayId=name) for name in "112"),
-        slot(GlidewayTag="b", GlidewayId="3", NumDynamicSlots=1),
-        slot(GlidewayTag="c", GlidewayId="4", State="Claimed"),
-        slot(State="Claimed"),
+def test_slots_differ_only_in_what_jobs_ask_for_and_too_many_are_not_matched(monkeypatch):
+    ads = [slot(Site=site, Name=str(n)) for n, site in enumerate("aab")]
+    assert [group.slots[0].count for group in free_slots(ads)] == [3]
+    assert [group.slots[0].count for group in free_slots(ads, {"site"})] == [2, 1]
+    monkeypatch.setattr(slots, "MAX_GROUPS", 1)
+    found = free_slots(ads, {"name"})
+    assert [(bool(group.ad), group.slots[0].count) for group in found] == [(True, 1), (False, 2)]
+
+
+def test_the_slots_of_ended_glideins_are_those_longest_silent():
+    ads = [
+        slot(GlidewayTag=tag, Name=f"{tag}{heard}", LastHeardFrom=heard, Cpus=heard)
+        for tag, heard in [("a", 1), ("a", 3), ("a", 2), ("b", 4), ("c", 5)]
     ]
-    state = ads.parse_pool_state(slots, now=0)
-    assert (state.joined, state.claimed) == ({"a": 2, "b": 1, "c": 1}, {"b", "c"})
+    [group] = free_slots(ads, ended={"a": 2, "b": 0})
+    assert [each.shape.cpus for each in group.slots] == [2, 3, 5]

@@ -1,35 +1,31 @@
-"""Turns the pool's job ads into shapes, and its slot ads into free slots and glideins."""
+"""Turns the pool's job ads into shapes, and into the ads that matching needs."""
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterable
 from functools import lru_cache
 
 from classad2 import ClassAd, Value
 
+from glideway.common.htcondor.expressions import Ad, beyond_shape, project
 from glideway.common.htcondor.values import (
     UNREADABLE,
     as_number,
-    flag,
+    expression,
     number,
     text,
     timestamp,
     value,
 )
 from glideway.common.messages.fields import MAX_NAME
-from glideway.common.messages.glideins import FreeSlot, Shape
+from glideway.common.messages.glideins import Shape
 from glideway.common.text import printable
-from glideway.server.sources.pool.messages import PoolState
 
 SHAPE_ATTRIBUTES = [
     *("RequestCpus", "RequestMemory", "RequestDisk", "RequestGpus", "MaxRuntime", "RequestOS"),
 ]
 TIME_ATTRIBUTES = ["EnteredCurrentStatus", "DeferralTime"]
-SLOT_ATTRIBUTES = [
-    *("Name", "State", "Start", "Draining", "Offline", "BackfillSlot", "NumDynamicSlots"),
-    *("Cpus", "Memory", "Disk", "Gpus", "MyCurrentTime", "LastHeardFrom"),
-    *("GlidewayTag", "GlidewayId", "GlidewayRetireTime", "GlidewayOS"),
-]
+MAX_AD_SIZE = 20_000  # characters, of the expressions that matching reads
+BAD_REQUESTS = "requests are not valid numbers"
+TOO_LONG = f"requirements are longer than {MAX_AD_SIZE} characters"
 
 # The worker that a request sees if it refers to the machine. Memory is in MB, and disk in KB.
 _SMALL_WORKER = {"Cpus": 1, "Memory": 2048, "Disk": 1024 * 1024, "Gpus": 0}
@@ -51,32 +47,39 @@ def job_shape(job: ClassAd) -> Shape | None:
         disk_mb=math.ceil(amounts["Disk"] / 1024),
         gpus=amounts["Gpus"],
         walltime=number(job, "MaxRuntime"),
-        os=_os(job, "RequestOS"),
+        os=os_name(job, "RequestOS"),
     )
+
+
+def job_ad(job: ClassAd, shape: Shape, asked: set[str]) -> Ad | None:
+    """What matching reads of a job, given the attributes that machines ask for. None if too long.
+
+    The requests stand as the numbers in the shape, or else what they are computed from would set
+    apart jobs that match alike.
+    """
+    amounts = {
+        "requestcpus": shape.cpus,
+        "requestmemory": shape.memory_mb,
+        "requestdisk": shape.disk_mb * 1024,
+        "requestgpus": shape.gpus,
+    }
+
+    def lookup(name: str) -> str | None:
+        if (found := expression(job, name)) is None:
+            return None
+        if name == "requirements":
+            return beyond_shape(found)
+        return str(amounts[name]) if name in amounts else found
+
+    present = asked.intersection(map(str.lower, job))
+    ad = {"requirements": "undefined"} | project(lookup, ["requirements", *present])
+    return ad if sum(map(len, ad.values())) <= MAX_AD_SIZE else None
 
 
 def idle_time(job: ClassAd, now: float) -> float:
     """Seconds since the job last became able to start, or 0 if its ad does not say."""
     since = max(timestamp(job, name) for name in TIME_ATTRIBUTES)
     return max(0, now - since) if since else 0
-
-
-def parse_pool_state(slots: Iterable[ClassAd], now: float) -> PoolState:
-    """Counts free slots and glideins. Needs no dynamic slots, since their parents count them."""
-    free: Counter[tuple[Shape, bool]] = Counter()
-    glideins, claimed = defaultdict(set), set()
-    for slot in slots:
-        if tag := text(slot, "GlidewayTag"):
-            glideins[tag].add(text(slot, "GlidewayId") or text(slot, "Name"))
-            if text(slot, "State") == "Claimed" or number(slot, "NumDynamicSlots"):
-                claimed.add(tag)
-        if _is_open(slot) and (shape := _free_shape(slot, now)):
-            free[shape, bool(tag)] += 1
-    return PoolState(
-        free_slots=[FreeSlot(shape, count, ours) for (shape, ours), count in sorted(free.items())],
-        joined={tag: len(ids) for tag, ids in glideins.items()},
-        claimed=claimed,
-    )
 
 
 def _requests(job: ClassAd, worker: dict[str, int]) -> dict[str, int] | None:
@@ -106,33 +109,8 @@ def _as_ad(*items: tuple[str, int]) -> ClassAd:
     return ClassAd(dict(items))
 
 
-def _is_open(slot: ClassAd) -> bool:
-    return (
-        text(slot, "State") in ("Unclaimed", "Backfill")
-        and not any(flag(slot, name) for name in ("Draining", "Offline", "BackfillSlot"))
-        and value(slot, "Start") is not False  # undefined where it depends on the job
-    )
-
-
-def _free_shape(slot: ClassAd, now: float) -> Shape | None:
-    """What is left of a slot, or None if that could run no job."""
-    cpus, memory_mb, left = number(slot, "Cpus"), number(slot, "Memory"), _time_left(slot, now)
-    if not cpus or not memory_mb or (left is not None and left <= 0):
-        return None
-    disk_mb, gpus = number(slot, "Disk") // 1024, number(slot, "Gpus")
-    return Shape(cpus, memory_mb, disk_mb, gpus, left or 0, _os(slot, "GlidewayOS"))
-
-
-def _time_left(slot: ClassAd, now: float) -> int | None:
-    """Seconds until a glidein stops taking jobs, or None if the slot names no such time."""
-    if (retires := _whole(value(slot, "GlidewayRetireTime"))) is None:
-        return None
-    sent, heard = timestamp(slot, "MyCurrentTime"), timestamp(slot, "LastHeardFrom")
-    workers_now = sent + max(0, now - heard) if sent and heard else now  # its clock may be off
-    return int(retires - workers_now)
-
-
-def _os(ad: ClassAd, name: str) -> str:
+def os_name(ad: ClassAd, name: str) -> str:
+    """An operating system's name as shapes have it."""
     return printable(text(ad, name).strip().lower())[:MAX_NAME]
 
 
