@@ -14,7 +14,7 @@ def settings_ad(site: str, offer: Offer) -> Ad:
     """What is certain of a kind's workers before any has been seen."""
     ad = {"os": "TARGET.RequestOS", "partitionableslot": "true"} | _STATE | _size(offer.sizing)
     if not (worker := offer.worker):
-        return ad | {"start": _site_lists(site), "glidewaysite": to_literal(site)}
+        return ad | {"start": _site_lists(to_literal(site)), "glidewaysite": to_literal(site)}
     own = {name.lower(): to_literal(value) for name, value in worker.attributes.items()}
     return own | ad | _times(offer) | {"start": beyond_shape(worker.start)}
 
@@ -34,7 +34,7 @@ def learnt_ad(site: str, offer: Offer, sample: Ad) -> Ad:
     starts = [sample.get("start", "true")]
     # Other workers than this release's do not enforce the site's policy, but it selects the demand.
     if not offer.worker:
-        starts.append(_site_lists(site))
+        starts.append(_site_lists(sample.get("glidein_site", to_literal(site))))
     elif offer.worker.start_script:
         own = settings_ad(site, offer)
         starts.append(own["start"])
@@ -86,6 +86,6 @@ def _times(offer: Offer) -> Ad:
     }
 
 
-def _site_lists(site: str) -> str:
-    """The site lists' clauses, for a worker that may not advertise GLIDEIN_Site."""
-    return all_of(SITE_LISTS).replace("MY.GLIDEIN_Site", f"(MY.GLIDEIN_Site ?: {to_literal(site)})")
+def _site_lists(name: str) -> str:
+    """The site lists' clauses for a worker that lacks them. `name` is a ClassAd expression."""
+    return all_of(SITE_LISTS).replace("MY.GLIDEIN_Site", f"({name})")
