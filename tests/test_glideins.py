@@ -127,6 +127,7 @@ def test_the_end_of_a_failed_glideins_log_reaches_the_server(site, server, start
     assert "cvmfs is not mounted" in glideway(*status).stdout
     assert "exit code 3" in glideway(*status).stdout
     assert "`glideway resume`" in eventually(lambda: site.problems(server).get("back_off"))
+    assert "`glideway resume`" in glideway("doctor", *site.flags).stdout
     site.write()
     assert "Cleared: main (1 CPU" in glideway("resume", *site.flags).stdout
     eventually(lambda: site.glideins() == (2, 3) and not site.problems(server))

@@ -140,7 +140,7 @@ def test_an_upgrade_in_place_loses_nothing_and_starts_nothing_twice(release, ser
     assert [report["id"] for report in history[: len(old_ids)]] == old_ids
     counts = [report["total"]["glideins"] for report in history]
     assert sum(each.get("submitted", 0) for each in counts) == counts[-1]["submitted_total"] == 5
-    assert server.site_status()["downtimes"] == downtimes
+    assert server.site_status()["downtimes"] == [each | {"retire": False} for each in downtimes]
     assert server.call("stats", tool="bwa")["tools"] == statistics
     assert server.call("add_jobs", jobs=[job])["repeated"] == 1
     assert queued_jobs(CURRENT, site) == jobs
