@@ -1,13 +1,14 @@
 """Simulates a week of our allocation beside "every site submits for all demand". Exits 1 on a miss.
 
-Run it as: scripts/bench allocation [--seeds N...]
+Run it as: scripts/bench allocation [--seeds N...] [--patience X...] [--all-matchable]
 """
 
 import argparse
+import math
 import statistics
 import sys
 from collections import defaultdict
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Iterable
 from functools import partial
 
 from simulated_pool import (
@@ -16,6 +17,7 @@ from simulated_pool import (
     IDLE_EXIT,
     TIME_TO_JOIN,
     WALLTIME,
+    Burst,
     Glidein,
     Outcome,
     Pool,
@@ -29,19 +31,26 @@ from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.planner import plan
 from glideway.client.glideins.supply import describe_supply
-from glideway.common.allocation.allocator import allocate
+from glideway.common.allocation.allocator import PATIENCE, allocate
 from glideway.common.allocation.sizing import size_for
 from glideway.common.messages.glideins import (
+    DOUBTFUL,
+    NO,
+    YES,
     Allocation,
     Demand,
     FreeSlot,
     Grant,
+    Match,
     Need,
     Shape,
     Supply,
 )
 
-MAX_UNUSED_RATIO, MAX_WAIT_RATIO = 0.2, 1.1
+MAX_UNUSED = 0.05  # of the number under pyglidein's rule
+MAX_CANCELLED = 0.2  # of all that are submitted
+MAX_WAIT = 1.05  # times the median wait when no site counts as too slow
+PROBE_AFTER, PROBE_LEARNT_AFTER = HOUR, 4 * HOUR  # as on the server
 JOB, KIND = Shape(cpus=1, memory_mb=2048), "main"
 
 
@@ -88,6 +97,13 @@ class Client:
         self.caps = Caps(self.settings, self.ledger, [])
         return describe_supply(self.ledger, self.settings, self.caps, self.backoff, CYCLE)
 
+    def match(self, classes: Iterable[frozenset[Site]]) -> Match:
+        """What the server would make of the kind, for classes that may run at these sites."""
+        site = self.site
+        verdicts = "".join(YES if site in sites else NO if sites else DOUBTFUL for sites in classes)
+        pause = PROBE_LEARNT_AFTER if site.has_joined else PROBE_AFTER
+        return Match(verdicts, site.has_joined, self.pool.now - site.last_running >= pause)
+
     def act(self, grants: list[Grant]) -> None:
         allocation = Allocation(ledger=self.ledger.id, serial=0, valid_for=CYCLE, grants=grants)
         for decision in plan(self.ledger, self.settings, self.caps, self.backoff, allocation):
@@ -108,81 +124,88 @@ class Client:
             tracking.note_cancelled(self.ledger, self.submissions[submitted], count)
 
 
-def share_demand(pool: Pool, clients: list[Client]) -> None:
+def share_demand(pool: Pool, clients: list[Client], patience: float) -> None:
     joined: dict[str, int] = {}
     for client in clients:
         client.observe()
-    if not pool.idle_jobs and not any(site.waiting for site in pool.sites):
+    if not pool.idle and not any(site.waiting for site in pool.sites):
         return  # there is nothing to start or to cancel
     for client in clients:
         joined |= client.joined()
-    needs = [Need(JOB, len(jobs), pool.now - jobs[0][0])] if (jobs := pool.idle_jobs) else []
-    demand = Demand(pool.now, needs, [FreeSlot(JOB, pool.free_slots)], joined)
-    granted = allocate(demand, {client.site.name: client.supply() for client in clients}).grants
+    classes: dict[frozenset[Site], list[Burst]] = defaultdict(list)
+    for burst in pool.idle:
+        classes[burst.sites].append(burst)
+    needs = [
+        Need(JOB, sum(len(burst.run_times) for burst in bursts), pool.now - bursts[0].arrival)
+        for bursts in classes.values()
+    ]
+    matches = {client.site.name: {KIND: client.match(classes)} for client in clients}
+    free = [
+        FreeSlot(JOB, count, verdicts=matches[site.name][KIND].verdicts)
+        for site, count in pool.free_slots().items()
+    ]
+    supplies = {client.site.name: client.supply() for client in clients}
+    demand = Demand(pool.now, needs, free, joined)
+    granted = allocate(demand, supplies, (), matches, patience).grants
     for client in clients:
         client.act(granted[client.site.name])
 
 
 def submit_for_all_demand(pool: Pool) -> None:
+    """pyglidein's rule. It sees only sizes, so site lists and unmatchable jobs are demand too."""
+    idle_jobs = pool.idle_jobs
     for site in pool.sites:
         waiting = len(site.waiting)
         room = min(site.max_idle - waiting, site.max_total - waiting - site.running)
-        pool.submit(site, min(len(pool.idle_jobs), site.max_per_cycle, room))
+        pool.submit(site, min(idle_jobs, site.max_per_cycle, room))
 
 
-def submit_for_all_demand_then_cancel(pool: Pool) -> None:
-    """About the shortest waits that any rule can have which wants nothing without idle jobs."""
-    submit_for_all_demand(pool)
-    if not pool.idle_jobs:
-        for glidein in [glidein for site in pool.sites for glidein in site.waiting]:
-            pool.cancel(glidein)
+def simulate(seed: int, unmatchable: bool, patience: float) -> Outcome:
+    pool = Pool(seed, unmatchable)
+    clients = [Client(pool, site) for site in pool.sites]
+    return pool.run(partial(share_demand, pool, clients, patience))
 
 
-def simulate(seed: int) -> list[dict[str, float]]:
-    ours, theirs, eager = Pool(seed), Pool(seed), Pool(seed)
-    clients = [Client(ours, site) for site in ours.sites]
-    return [
-        figures(ours.run(partial(share_demand, ours, clients))),
-        figures(theirs.run(partial(submit_for_all_demand, theirs))),
-        figures(eager.run(partial(submit_for_all_demand_then_cancel, eager))),
-    ]
+def show(rule: str, outcome: Outcome) -> None:
+    figures = (
+        outcome.submitted,
+        outcome.cancelled,
+        outcome.unused,
+        outcome.idle_seconds / HOUR,
+        statistics.median(outcome.waits),
+        statistics.quantiles(outcome.waits, n=20)[-1],
+    )
+    print(f"{rule:<15}" + "".join(f"{figure:>13,.0f}" for figure in figures), flush=True)
 
 
-def figures(outcome: Outcome) -> dict[str, float]:
-    return {
-        "never ran a job": outcome.unused,
-        "median wait, s": statistics.median(outcome.waits),
-        "p95 wait, s": statistics.quantiles(outcome.waits, n=20)[-1],
-        "jobs": len(outcome.waits),
-        "glideins started": outcome.started,
-        "cancelled waiting": outcome.cancelled,
-        "idle glidein hours": outcome.idle_seconds / HOUR,
+def judge(ours: Outcome, baseline: Outcome, unlimited: Outcome) -> bool:
+    wait = statistics.median(ours.waits) / statistics.median(unlimited.waits)
+    goals = {
+        "unused, of the baseline's": (ours.unused / baseline.unused, MAX_UNUSED),
+        "cancelled, of all submitted": (ours.cancelled / ours.submitted, MAX_CANCELLED),
+        "median wait, of that with patience inf": (wait, MAX_WAIT),
     }
-
-
-def report(
-    seed: int, ours: dict[str, float], theirs: dict[str, float], eager: dict[str, float]
-) -> bool:
-    goals = {"never ran a job": MAX_UNUSED_RATIO, "median wait, s": MAX_WAIT_RATIO}
-    met = {name: ours[name] <= goal * theirs[name] for name, goal in goals.items()}
-    print(f"\n{f'seed {seed}':<20}{'all demand':>12}{'and cancel':>12}{'':8}{'ours':>12}")
-    for name, yardstick in theirs.items():
-        line = f"{name:<20}{yardstick:>12,.0f}"
-        for value in eager[name], ours[name]:
-            line += f"{value:>12,.0f}" + (f"{value / yardstick:>7.3f}x" if yardstick else " " * 8)
-        if name in goals:
-            line += f"  {'within' if met[name] else 'MISSES'} the goal of {goals[name]}"
-        print(line.rstrip(), flush=True)
-    return all(met.values())
+    for name, (value, goal) in goals.items():
+        print(f"    {name}: {value:.3f}, {'within' if value <= goal else 'MISSES'} {goal}")
+    return all(value <= goal for value, goal in goals.values())
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4])
-    seeds = parser.parse_args().seeds
-    with ProcessPoolExecutor(2) as workers:
-        results = zip(seeds, workers.map(simulate, seeds), strict=True)
-        met = [report(seed, *outcomes) for seed, outcomes in results]
+    parser.add_argument("--patience", type=float, nargs="+", default=[PATIENCE])
+    parser.add_argument("--all-matchable", action="store_true", help="leave out unmatchable jobs")
+    options = parser.parse_args()
+    unmatchable, met = not options.all_matchable, []
+    columns = "submitted", "cancelled", "unused", "idle hours", "median wait", "p95 wait"
+    for seed in options.seeds:
+        print(f"\n{f'seed {seed}':<15}" + "".join(f"{column:>13}" for column in columns))
+        pool = Pool(seed, unmatchable)
+        show("baseline", baseline := pool.run(partial(submit_for_all_demand, pool)))
+        show("patience inf", unlimited := simulate(seed, unmatchable, math.inf))
+        for patience in options.patience:
+            show(f"patience {patience}", ours := simulate(seed, unmatchable, patience))
+            met.append(judge(ours, baseline, unlimited))
     return 0 if all(met) else 1
 
 

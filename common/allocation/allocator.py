@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from glideway.common.allocation.backlog import Backlog
+from glideway.common.allocation.backlog import NEGLIGIBLE, Backlog, SiteName
 from glideway.common.allocation.job_classes import ClassSet, JobClass
 from glideway.common.allocation.kind_state import KindState
 from glideway.common.allocation.probes import share_probes
@@ -32,6 +32,9 @@ from glideway.common.messages.glideins import (
 
 SOON = 90  # seconds; a glidein that is expected to start within this time counts in full
 MOST_PER_JOB = 16  # the most glideins that slow sites may hold, between them, for one job
+# A kind gets new glideins if its delay is at most this many times as long as other sites will take
+# to start the open jobs. More shortens the jobs' waits, and has more glideins cancelled.
+PATIENCE = 1.25
 QUICKEST = 60  # seconds; the unit of the tiers, so quicker sites than this rank no higher
 
 
@@ -61,9 +64,19 @@ class _Site:
                 own, match = cohorts[offer.kind], matches[offer.kind] if matches else None
                 runs = self.runs(offer.kind) & backlog.classes.served_by(offer.sizing)
                 delay = max(offer.start_delay or 0, _mean_age(own.values()))
-                tier = int(math.log2(min(max(1, (supply.interval + delay) / QUICKEST), 2**16)))
+                turnover = max(QUICKEST, supply.interval + delay)
                 self.kinds[offer.kind] = KindState(
-                    name, offer, match, runs, offer.room, room, tier, _weight(delay), own
+                    site=name,
+                    offer=offer,
+                    match=match,
+                    runs=runs,
+                    room=offer.room,
+                    site_room=room,
+                    delay=delay,
+                    tier=int(math.log2(min(turnover / QUICKEST, 2**16))),
+                    weight=_weight(delay),
+                    rate=1 / turnover,
+                    cohorts=own,
                 )
 
     def runs(self, kind: str) -> ClassSet:
@@ -81,6 +94,7 @@ def allocate(
     supplies: Mapping[str, Supply],
     other_waiting: Sequence[tuple[float, int]] = (),
     matches: Mapping[str, Mapping[str, Match]] | None = None,
+    patience: float = PATIENCE,
 ) -> Shares:
     """Returns each site's grants, and what was counted for each of its kinds.
 
@@ -101,7 +115,7 @@ def allocate(
     if backlog.unmet:
         for site in sites:
             _count_starting(backlog, site, demand.joined)
-        _share(backlog, kinds, other_waiting)
+        _share(backlog, kinds, other_waiting, patience)
         share_probes(backlog, kinds)
     ages: dict[ClassSet, float] = {0: 0}
     shares = Shares(
@@ -110,12 +124,14 @@ def allocate(
     )
     summaries = backlog.summarize([(kind.site, kind.runs) for kind in kinds])
     for kind, counted in zip(kinds, summaries, strict=True):
-        counted.probe = kind.probe
+        counted.probe, counted.too_slow = kind.probe, bool(kind.too_slow_for)
         shares.counted[kind.site][kind.offer.kind] = counted
     return shares
 
 
-def _share(backlog: Backlog, kinds: list[KindState], others: Sequence[tuple[float, int]]) -> None:
+def _share(
+    backlog: Backlog, kinds: list[KindState], others: Sequence[tuple[float, int]], patience: float
+) -> None:
     """Decides which waiting glideins to keep and which new ones to start, tier by tier."""
     by_tier: dict[int, list[KindState]] = defaultdict(list)
     for kind in kinds:
@@ -127,10 +143,10 @@ def _share(backlog: Backlog, kinds: list[KindState], others: Sequence[tuple[floa
         _keep(backlog, tier)
     _count_others(backlog, others, reduce(or_, (kind.runs for kind in kinds), 0))
     for tier in tiers:
-        _start(backlog, tier, spend_gpus=False)
+        _start(backlog, tier, patience, spend_gpus=False)
     for tier in tiers:
         with_gpus = [k for k in tier if k.offer.sizing.fixed and k.offer.sizing.largest.gpus]
-        _start(backlog, with_gpus, spend_gpus=True)
+        _start(backlog, with_gpus, patience, spend_gpus=True)
 
 
 def _mean_age(cohorts: Iterable[Cohort]) -> float:
@@ -201,11 +217,11 @@ def _keep(backlog: Backlog, kinds: list[KindState]) -> None:
     ]
     for kind, cohort in sorted(waiting, key=lambda pair: (pair[1].shape.gpus, pair[1].shape)):
         kind.kept[cohort.shape] = backlog.cover(
-            kind.site, kind.runs, cohort.shape, cohort.waiting_count, kind.weight
+            kind.site, kind.runs, cohort.shape, cohort.waiting_count, kind.weight, kind.rate
         )
 
 
-def _start(backlog: Backlog, kinds: list[KindState], spend_gpus: bool) -> None:
+def _start(backlog: Backlog, kinds: list[KindState], patience: float, spend_gpus: bool) -> None:
     """Grants new glideins for the open jobs to the kinds of one tier.
 
     In a first pass each kind gets an even share. In a second, any kind with room takes what is
@@ -213,6 +229,7 @@ def _start(backlog: Backlog, kinds: list[KindState], spend_gpus: bool) -> None:
     """
     kinds = sorted((kind for kind in kinds if kind.has_room()), key=lambda kind: kind.room)
     candidates = [_candidates(backlog, kind, spend_gpus) for kind in kinds]
+    _rule_out(backlog, kinds, candidates, patience)
     competing_kinds: dict[JobClass, int] = defaultdict(int)
     for classes, number in Counter(candidates).items():
         for jobs in backlog.classes.members(classes):
@@ -220,8 +237,8 @@ def _start(backlog: Backlog, kinds: list[KindState], spend_gpus: bool) -> None:
     even = {jobs: jobs.open / number for jobs, number in competing_kinds.items()}
     for shares in even, {jobs: jobs.open for jobs in competing_kinds}:
         for kind, classes in zip(kinds, candidates, strict=True):
-            if classes & backlog.open and kind.has_room():
-                _take(backlog, kind, classes & backlog.open, shares)
+            if (left := classes & backlog.open & ~kind.too_slow_for) and kind.has_room():
+                _take(backlog, kind, left, shares, patience)
 
 
 def _candidates(backlog: Backlog, kind: KindState, spend_gpus: bool) -> ClassSet:
@@ -232,11 +249,31 @@ def _candidates(backlog: Backlog, kind: KindState, spend_gpus: bool) -> ClassSet
     return classes
 
 
+def _rule_out(
+    backlog: Backlog, kinds: list[KindState], candidates: list[ClassSet], patience: float
+) -> None:
+    """Marks the classes for which even a tier's quickest kind is too slow.
+
+    This only saves time: `_take` would find the same, for thousands of kinds one by one.
+    """
+    delay = min((kind.delay for kind in kinds), default=0)
+    hopeless = backlog.classes.where(lambda jobs: _too_slow(backlog, None, delay, jobs, patience))
+    for kind, classes in zip(kinds, candidates, strict=True) if hopeless else ():
+        kind.too_slow_for |= classes & hopeless & ~backlog.held_by(kind.site)
+
+
 def _take(
-    backlog: Backlog, kind: KindState, candidates: ClassSet, shares: dict[JobClass, float]
+    backlog: Backlog,
+    kind: KindState,
+    candidates: ClassSet,
+    shares: dict[JobClass, float],
+    patience: float,
 ) -> None:
     """Grants a kind glideins for its share of each candidate, until it has no room left."""
     for jobs in backlog.preferred(candidates, kind.offer.priorities):
+        if jobs.open > NEGLIGIBLE and _too_slow(backlog, kind.site, kind.delay, jobs, patience):
+            kind.too_slow_for |= jobs.bit
+            continue
         if not (wanted := backlog.wanted(kind.site, jobs, kind.weight)):
             continue
         shape = size_for(kind.offer.sizing, jobs.shape)
@@ -245,10 +282,24 @@ def _take(
         if (room := kind.room_for(shape)) and (each := jobs_that_fit(usable(shape), jobs.shape)):
             share = math.ceil(shares[jobs] / kind.weight)
             count = min(room, math.ceil(min(share, wanted) / each))
-            if used := backlog.cover(kind.site, kind.runs, shape, count, kind.weight, jobs):
+            if used := backlog.cover(
+                kind.site, kind.runs, shape, count, kind.weight, kind.rate, jobs
+            ):
                 kind.grant(shape, used)
             if not kind.has_room():
                 return
+
+
+def _too_slow(
+    backlog: Backlog, site: SiteName, delay: float, jobs: JobClass, patience: float
+) -> bool:
+    """Whether other sites will start the open jobs within the delay of a site's new glidein.
+
+    Such a glidein would most likely be cancelled. The margin keeps a few jobs from depending on
+    the luck of a few glideins.
+    """
+    started_meanwhile = delay * backlog.rate_elsewhere(site, jobs)
+    return delay > SOON and started_meanwhile > patience * jobs.open + MOST_PER_JOB
 
 
 def _grants(backlog: Backlog, site: _Site, ages: dict[ClassSet, float]) -> list[Grant]:

@@ -30,8 +30,8 @@ class Backlog:
 
     def __init__(self, demand: Demand, verdicts_of_kinds: Iterable[str]) -> None:
         self.classes = classes = JobClasses(demand.needs, verdicts_of_kinds)
-        # How many jobs each site holds glideins for: (the plain number, the weighted number).
-        self._held: dict[SiteName, dict[JobClass, tuple[int, float]]] = defaultdict(dict)
+        # What each site holds for a class: (the number of jobs, the weighted number, their rate).
+        self._held: dict[SiteName, dict[JobClass, tuple[int, float, float]]] = defaultdict(dict)
         self._fitting: dict[Shape, ClassSet] = {}
         self._preferred: dict[tuple[Priority, ...], list[JobClass]] = {}
         self.unmet = classes.all  # the classes with jobs that have no free slot
@@ -64,16 +64,33 @@ class Backlog:
 
         A site never holds two glideins for the same job.
         """
-        held, counted = self._held[site].get(jobs, (0, 0))
+        held, counted, _ = self._held[site].get(jobs, (0, 0, 0))
         untrusted = max(0, counted - _most_trusted(jobs)) if counted else 0
         uncovered = math.ceil((jobs.open - untrusted - NEGLIGIBLE) / weight)
         return max(0, min(jobs.unmet - held, uncovered))
 
-    def count(self, site: SiteName, jobs: JobClass, number: int, weight: float) -> None:
+    def rate_elsewhere(self, site: SiteName, jobs: JobClass) -> float:
+        """How many of these jobs a second the glideins that wait at other sites will start.
+
+        For overdue jobs the site that promises most is left out, as it may never deliver.
+        """
+        _, _, own = self._held[site].get(jobs, (0, 0, 0))
+        return jobs.rate - own - (jobs.top_rate if jobs.age >= OVERDUE_AFTER else 0)
+
+    def held_by(self, site: SiteName) -> ClassSet:
+        """The classes for which a site's glideins have been counted."""
+        return sum(jobs.bit for jobs in self._held[site])
+
+    def count(
+        self, site: SiteName, jobs: JobClass, number: int, weight: float, rate: float = 0
+    ) -> None:
         """Records that a site's glideins will run `number` of these jobs."""
-        held, before = self._held[site].get(jobs, (0, 0))
+        held, before, site_rate = self._held[site].get(jobs, (0, 0, 0))
         after, most = before + number * weight, _most_trusted(jobs)
-        self._held[site][jobs] = held + number, after
+        site_rate += number * rate
+        self._held[site][jobs] = held + number, after, site_rate
+        jobs.rate += number * rate
+        jobs.top_rate = max(jobs.top_rate, site_rate)
         jobs.open -= min(after, most) - min(before, most)
         if jobs.open <= NEGLIGIBLE:
             self.open &= ~jobs.bit
@@ -85,6 +102,7 @@ class Backlog:
         glidein: Shape,
         count: int,
         weight: float,
+        rate: float = 0,
         first: JobClass | None = None,
     ) -> int:
         """Assigns open jobs of `runs` to up to `count` equal glideins. Returns how many got a job.
@@ -99,7 +117,7 @@ class Backlog:
             if not load:
                 break
             for jobs, each in load:
-                self.count(site, jobs, each * times, weight)
+                self.count(site, jobs, each * times, weight, rate)
             used += times
         return used
 
@@ -121,7 +139,7 @@ class Backlog:
         for site, runs in kinds:
             runnable, unmet, still_open = totals[runs]
             here, covered_here = 0, 0.0
-            for jobs, (held, counted) in self._held[site].items():
+            for jobs, (held, counted, _) in self._held[site].items():
                 if jobs.bit & runs:
                     here += held
                     covered_here += min(counted, _most_trusted(jobs))

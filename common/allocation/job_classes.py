@@ -32,6 +32,8 @@ class JobClass:
     count: int
     unmet: int  # how many have no free slot
     open: float = 0  # `unmet`, less the weighted glideins that are counted for them
+    rate: float = 0  # how many of the jobs a second the waiting and new glideins will start
+    top_rate: float = 0  # the largest part of `rate` that one site has
 
 
 class JobClasses:

@@ -16,12 +16,15 @@ class KindState:
     runs: ClassSet  # the classes that it has a size for, and that its workers would run
     room: int
     site_room: Headroom  # shared by the site's kinds
+    delay: float  # how long a new glidein is expected to wait in the site's queue
     tier: int  # 0 for the quickest; each tier takes twice as long to start a glidein
     weight: float  # how much each of its glideins counts against the demand
+    rate: float  # how often a second each place in its queue yields a running glidein
     cohorts: dict[Shape, Cohort]
     start: dict[Shape, int] = field(default_factory=dict)
     kept: dict[Shape, int] = field(default_factory=dict)
     probe: bool = False  # one glidein of `start` or `kept` is a probe
+    too_slow_for: ClassSet = 0  # the classes whose open jobs other sites will start sooner
 
     def has_room(self) -> bool:
         return min(self.room, self.site_room.glideins, self.site_room.cpus) > 0

@@ -98,8 +98,10 @@ def _what_was_counted(decision: Decision, jobs: Counted) -> str:
     }
     if parts := [f"{what} cover {number}" for what, number in covers.items() if number]:
         reason += ": " + ", ".join(parts)
-    elif not decision.start:
+    elif not decision.start and not jobs.too_slow:
         reason += ", but the site's caps or a back-off allow no glidein of their size"
+    if jobs.too_slow and not decision.start:
+        reason += "; other sites will start the rest sooner than this site's queue could"
     if jobs.probe:
         reason += "; one more glidein is a probe, to learn whether the nodes suit other jobs"
     return reason

@@ -172,6 +172,7 @@ class Counted(Struct, omit_defaults=True, gc=False):
     here: Count = 0  # the jobs that this site's glideins cover, the new ones included
     elsewhere: Count = 0  # the jobs that other sites' glideins cover
     probe: bool = False  # one glidein is there only to show what the kind's nodes offer
+    too_slow: bool = False  # other sites will start some jobs before a new glidein could start here
 
 
 class Allocation(Struct, kw_only=True):

@@ -80,6 +80,33 @@ def test_slow_sites_are_asked_for_more_within_bounds():
     assert starts(idle(10), a=site(start_delay=9 * HOUR)) == {"a": 10}
 
 
+# Its 200 waiting glideins start a job every 3 seconds.
+BUSY = site(cohort(SMALL, 200), room=0, start_delay=540)
+
+
+@pytest.mark.parametrize(("jobs", "started"), [(500, 0), (5000, 50)])
+def test_a_slow_site_gets_only_jobs_that_will_outlast_its_queue(jobs, started):
+    shares = allocate(idle(jobs), {"a": BUSY, "b": site(room=50, start_delay=HOUR)})
+    assert sum(grant.start for grant in shares.grants["b"]) == started
+    assert shares.counted["b"]["main"].too_slow == (not started)
+
+
+def test_a_site_that_is_too_slow_for_new_glideins_keeps_those_that_wait():
+    slow = site(cohort(SMALL, 30), start_delay=HOUR)
+    [grant] = allocate(idle(500), {"a": BUSY, "b": slow}).grants["b"]
+    assert (grant.start, grant.keep) == (0, 30)
+
+
+def test_no_site_is_too_slow_beside_its_own_glideins():
+    alone = site(cohort(SMALL, 900), start_delay=100)
+    assert starts(idle(1000), a=alone) == {"a": 100}
+
+
+def test_one_job_does_not_depend_on_one_slow_site():
+    granted = starts(idle(1), **{f"s{n}": site(start_delay=HOUR) for n in range(100)})
+    assert sum(granted.values()) == MOST_PER_JOB
+
+
 def test_a_slot_near_its_end_does_not_offset_a_long_job():
     job = replace(SMALL, walltime=8 * HOUR)
     for left, needed in (20 * 60, 1), (9 * HOUR, 0):
@@ -163,7 +190,7 @@ def test_a_shape_that_backs_off_leaves_its_demand_to_others(allowed):
 
 
 @pytest.mark.parametrize("allowed", [0, 1])
-def test_only_a_probe_waits_while_a_shape_backs_off(allowed):
+def test_only_one_glidein_waits_while_a_shape_backs_off(allowed):
     [grant] = allocate(idle(9), {"a": site(cohort(SMALL, 5, allowed=allowed))}).grants["a"]
     assert (grant.start, grant.keep) == (0, allowed)
 

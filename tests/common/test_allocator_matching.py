@@ -193,6 +193,12 @@ def test_each_kind_is_told_what_was_counted():
             "but the site's caps or a back-off allow no glidein of their size",
         ),
         (
+            0,
+            Counted(540, 540, elsewhere=20, too_slow=True),
+            "because 540 idle jobs can run on this kind: other sites' glideins cover 20; "
+            "other sites will start the rest sooner than this site's queue could",
+        ),
+        (
             1,
             Counted(540, probe=True),
             "as a probe, to learn whether this kind's nodes suit any idle job",
