@@ -46,6 +46,8 @@ class Job(Struct, kw_only=True, gc=False):
     own: bool = False  # belongs to the account that runs this client
     uid: int | None = None  # its user's, for job monitoring; it never leaves the site
     label: str = ""  # for an own job, the name or attribute in which `submit` puts `Launch.tag`
+    user: str = ""  # its owner's name, to tell the router's jobs; it never leaves the site
+    never_starts: str = ""  # for an own job that would wait for ever, the scheduler's reason
 
     @property
     def origin(self) -> str:
@@ -62,15 +64,45 @@ class NodeUsage(Struct, kw_only=True, gc=False):
     used: Amounts  # as measured
 
 
+class Outage(Struct, frozen=True, order=True, gc=False):
+    """A period in which a node runs no job of our account: maintenance, or a reservation."""
+
+    start: float
+    end: float
+
+
 class Node(Struct, kw_only=True, gc=False):
     """One machine, listed once however many partitions it serves."""
 
     name: str
     partitions: tuple[str, ...]
-    total: Resources
-    unused: Resources  # what no job holds, even if the node is not usable
-    usable: bool  # up, and neither draining nor reserved
+    total: Resources  # what jobs can get; a size that nobody configured is 0
+    unused: Resources  # what no job or reservation holds, even if the node is not usable
+    usable: bool  # our account could start a job on it now, if it had room
     usage: NodeUsage | None = None  # only from `read_in_detail`
+    outages: tuple[Outage, ...] = ()  # those that have begun or are planned
+
+
+class Limit(Struct, frozen=True):
+    """A bound on one job, with the name by which the site's admin knows it."""
+
+    amount: int
+    name: str  # such as "the partition's MaxTime"; it leaves the site, so it names no user
+
+
+class Limits(Struct, frozen=True, kw_only=True):
+    """What a partition allows a job of our account, and what it gives one. None is no limit."""
+
+    denied: str = ""  # why our account can start no job there; it names no user
+    max_walltime: Limit | None = None  # seconds
+    max_cpus: Limit | None = None
+    max_memory_mb: Limit | None = None
+    max_gpus: Limit | None = None
+    min_cpus: Limit | None = None
+    min_gpus: Limit | None = None
+    cpu_step: int = 1  # a job's CPUs are rounded up to a multiple of this, such as a core's threads
+    memory_per_cpu_mb: int = 0  # a job with more memory is given more CPUs
+    whole_nodes: bool = False  # a job holds all of its node
 
 
 class Snapshot(Struct, kw_only=True):
@@ -82,6 +114,9 @@ class Snapshot(Struct, kw_only=True):
     partitions: dict[str, bool] = {}  # whether each starts jobs; one that is not listed does
     all_users: bool = True  # False where the scheduler hides other users' jobs
     notes: list[str] = []  # what is missing from this reading, and why
+    limits: dict[str, Limits] = {}  # by partition; one that is not listed has none that we know
+    default_partition: str = ""  # where a job goes that names none, if that is known
+    lists_all_partitions: bool = False  # a partition that `partitions` lacks does not exist
 
     def partition_names(self) -> set[str]:
         """Returns every partition that is listed, or that a job or a node names."""

@@ -5,18 +5,21 @@ import pwd
 import re
 import shlex
 import shutil
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar, cast
 
 from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Job, Snapshot
+from glideway.client.snapshot import Job, Limits, Snapshot
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.runner import Overrides, Runner
+
+T = TypeVar("T")
 
 
 class Account(NamedTuple):
@@ -95,6 +98,20 @@ class Scheduler(ABC):
         """
         return None
 
+    def rarely(self, name: str, read: Callable[[], T]) -> T:
+        """Returns what `read` last gave under this name, and calls it anew every tenth interval.
+
+        It is for what seldom changes, such as limits. If `read` raises, nothing is kept.
+        """
+        now, longest = time.monotonic(), min(600, 10 * self.settings.interval)
+        if name not in self._kept or now - self._kept[name][0] >= longest:
+            self._kept[name] = now, read()
+        return cast(T, self._kept[name][1])
+
+    @cached_property
+    def _kept(self) -> dict[str, tuple[float, object]]:
+        return {}
+
     # Monitoring
 
     @abstractmethod
@@ -129,6 +146,22 @@ class Scheduler(ABC):
         that the glideins may exist.
         """
         raise RejectedError(f"{type(self).__name__} does not implement `submit`")
+
+    def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
+        """Returns the limits that a kind's glideins meet. It runs no command.
+
+        By default they are their partition's. Override it if the kind's own directives matter, such
+        as one that asks for whole nodes.
+        """
+        return snapshot.limits.get(queue or snapshot.default_partition, Limits())
+
+    def test_submit(self, launch: Launch) -> str | None:
+        """Asks the batch system whether it would accept a launch, for `doctor`. Queues nothing.
+
+        Returns a few words on its answer, or None if it cannot be asked. Raises RejectedError if it
+        would refuse.
+        """
+        return None
 
     def cancel_pending(self, jobs: Sequence[Job]) -> None:
         """Cancels `count` waiting tasks of each of these idle or held jobs, in a few calls.
