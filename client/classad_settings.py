@@ -19,13 +19,17 @@ PROTECTED = "|".join(
     (
         "true|false|undefined|error|is|isnt|parent|my|target|currenttime",
         "glideway.*|glidein_todie|glidein_toretire|pyglidein_time_to_live|os",
-        "start|requirements|rank|withinresourcelimits|maxjobretirementtime|isvalidcheckpointplatform",
+        "start|requirements|rank|withinresourcelimits|maxjobretirementtime",
         "(total|totalslot|detected|child)?(cpus|memory|disk|gpus)|(assigned|available)gpus|gpus_.*",
         "machineresources|arch|opsys.*|condorversion|condorplatform",
         "name|machine|mytype|targettype|myaddress|addressv1|startdipaddr|authenticatedidentity",
         "state|activity|offline|lastheardfrom|mycurrenttime|daemonstarttime|updatesequencenumber",
         "slot(id|type|typeid|weight)|(partitionable|dynamic)slot|numdynamicslots",
-        "capability|claimid.*|remote(user|owner)|user|execute|startd_attrs|startd_exprs",
+        "capability|claimid.*|remote(user|owner)|daemonshutdown.*",
+        # HTCondor would take these for the slot's own settings.
+        "preempt|kill|suspend|continue|want_(suspend|vacate|hold.*)|is_owner|machinemaxvacatetime",
+        "partitionable|backfill|name_prefix|slot_weight|consumption_.*|claim_worklife",
+        "user|execute|startd_attrs|startd_exprs",
     )
 )
 

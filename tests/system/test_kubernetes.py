@@ -330,7 +330,7 @@ def test_a_clients_cycles(cluster, start_server, tmp_path):
     cluster.finish(name, run_container(first["spec"], secret["data"], tmp_path / "container"))
     cycle()
     (log,) = (tmp_path / "state" / "glidein-logs" / "ended").glob(f"glideway.*.{name}.log")
-    assert log.read_text().startswith(f"{len(token)}\n\nglideway-ending outcome=unknown code=0")
+    assert f"\n{len(token)}\n\nglideway-ending outcome=unknown code=0" in log.read_text()
     eventually(lambda: name not in names(cluster, "pods,secrets"), timeout=120, pause=0.5)
 
 

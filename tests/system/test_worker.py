@@ -1,15 +1,18 @@
 """The rendered job script, against the testbed's real pool."""
 
+import contextlib
+import platform
 import shutil
 import subprocess
 import time
 from pathlib import Path
 
+import classad2
 import psutil
 import pytest
 from msgspec.structs import replace
 
-from glideway.client.glidein_settings import S3Settings
+from glideway.client.glidein_settings import Kind, S3Settings
 from glideway.client.glideins.logs import parse_ending
 from glideway.common.allocation.sizing import usable_time
 from tests.support import eventually, is_gone
@@ -160,6 +163,9 @@ def test_an_image_hides_the_client(site):
         (image / link).symlink_to(f"usr/{link}")
     for file in ("passwd", "group", "hosts", "nsswitch.conf"):
         shutil.copy(f"/etc/{file}", image / "etc")
+    (image / "etc/os-release").write_text(
+        'NAME="AlmaLinux"\nID="almalinux"\nVERSION_ID="9.4"\nPRETTY_NAME="AlmaLinux 9.4"\n'
+    )
     secrets = [
         site.write("site.token", "gw_secret"),
         site.write(f"/home/{USER}/secret", "gw_secret"),
@@ -177,6 +183,7 @@ def test_an_image_hides_the_client(site):
         idle_exit=PATIENT,
     )
     seen = output()
+    assert advertised("OpSysAndVer") == [["AlmaLinux9"]]
     site.wait_until_worked()
     assert glidein.stop().outcome == "worked"
     secrets[1].unlink()
@@ -184,3 +191,161 @@ def test_an_image_hides_the_client(site):
     assert seen.count("No such file or directory") >= 2
     assert "PASSED=on" in seen and "Read-only file system" in seen
     assert "condor_startd" in seen and "condor_schedd" not in seen
+
+
+@pytest.fixture
+def repository():
+    folder = Path("/cvmfs/icecube.opensciencegrid.org")  # the testbed's root is its own
+    folder.mkdir(parents=True)
+    (folder / "README").touch()
+    yield folder
+    shutil.rmtree(folder)
+
+
+def idle():
+    return condor_q("ClusterId", constraint="JobStatus == 1 && NumJobStarts == 0")
+
+
+def test_the_first_ad_is_whole_and_follows_the_node(site, repository):
+    said = site.write("said", 'Speed = 2.5\nNote = "$(LOG)"\nCpus = 99\n')
+    own = {"Log": 'a "b" $(c)', "HAS_AVX2": True, "Big": -(2**62), "GLIDEIN_ResourceName": "CE 1"}
+    site.start(
+        attributes=own,
+        start='regexp("^pilot$", TARGET.Owner)',
+        cvmfs=[repository.name, "absent.example.org"],
+        wrapper=["env", "WRAPPED=true"],
+        health_checks=[site.write("check", f"#!/bin/sh\ncat {said}; echo Wrapped = $WRAPPED")],
+        health_interval=1,
+        accept_jobs_for=1000,
+        idle_exit=PATIENT,
+    )
+    ad = classad2.parseOne(eventually(lambda: condor("condor_status", "-long").strip(), timeout=60))
+    cvmfs = ("HAS_CVMFS_icecube_opensciencegrid_org", "ICECUBE_CVMFS_Exists")
+    expected = site.profile.attributes | own | dict.fromkeys(cvmfs, True)
+    expected |= {"Speed": 2.5, "Note": "$(LOG)", "Wrapped": True, "Cpus": 2, "GPU_NAMES": ""}
+    expected |= {"HAS_CVMFS_absent_example_org": False, "GlidewayProfile": site.profile.id}
+    expected["OpSysAndVer"] = "Debian" + platform.freedesktop_os_release()["VERSION_ID"]
+    assert {name: ad.get(name) for name in expected} == expected
+    assert str(ad["Start"]) == str(classad2.ExprTree(site.profile.start))
+    assert ad["GLIDEIN_ToDie"] == ad["GlidewayRetireTime"]
+    assert ad["GLIDEIN_ToDie"] - ad["GLIDEIN_ToRetire"] == site.profile.lifetime - 1000
+    assert 0 < site.profile.lifetime - ad.eval("PYGLIDEIN_TIME_TO_LIVE") < 120
+
+    (repository / "README").unlink()
+    said.write_text("Speed = 3\n")
+    changed = [["false", "false", "3", "undefined"]]
+    eventually(lambda: advertised(*cvmfs, "Speed", "Note") == changed, timeout=60)
+    (repository / "README").touch()
+    assert site.submit("echo $WRAPPED", f"requirements = {cvmfs[0]} && Speed == 3")() == "true\n"
+
+
+def test_site_lists_and_start_choose_the_jobs_and_history_names_the_site(site):
+    refused = [
+        '+DESIRED_Sites = "oak, cedars"',
+        '+UNDESIRED_Sites = "oak, Cedar"',
+        "+A = 1",
+        "+B = 1",
+    ]
+    clusters = [site.pool.submit(line, "request_memory = 128") for line in refused]
+    lists = ('+DESIRED_Sites = "oak, CEDAR"', '+UNDESIRED_Sites = "elm"')
+    with schedd_setting("SYSTEM_JOB_MACHINE_ATTRS = $(SYSTEM_JOB_MACHINE_ATTRS) GLIDEIN_Site"):
+        output = site.submit("echo ran", *lists)
+        cluster = condor_q("ClusterId")[-1]
+        kind = Kind(start="TARGET.B =!= 1")
+        site.start(kind=kind, start="TARGET.A =!= 1 || false", idle_exit=PATIENT)
+        assert output() == "ran\n"
+    assert idle() == clusters
+    history = ("condor_history", cluster, "-af", "MachineAttrGLIDEIN_Site0", "LastRemoteHost")
+    name, host = eventually(lambda: condor(*history).split())
+    assert name == "cedar" and f"@{TAG}." in host
+
+
+@contextlib.contextmanager
+def schedd_setting(line):
+    file = Path("/etc/condor/config.d/99-worker-test")
+    file.write_text(line + "\n")
+    condor("condor_reconfig", "-schedd")
+    try:
+        yield
+    finally:
+        file.unlink()
+        condor("condor_reconfig", "-schedd")
+
+
+def test_cpu_jobs_leave_room_for_gpus_and_gpu_jobs_get_whole_ids(site):
+    uuid = "a0223334-4445-5667-899a-abbccddeeff0"
+    ids = {"fixed": f"GPU-{uuid},MIG-{uuid}", "sized": f"0,MIG-GPU-{uuid}/1/0", "only": "10,2"}
+    kinds = {
+        "fixed": Kind(cpus=4, memory=2048, gpus=2),
+        "sized": Kind(max_gpus=2),
+        "only": Kind(gpu_only=True, max_gpus=2),
+    }
+    on = 'requirements = GlidewaySite == "{}"'.format
+    cpu_jobs = {name: site.pool.submit(on(name), "request_memory = 128", count=3) for name in kinds}
+    shape = replace(SHAPE, cpus=4, memory_mb=2048, gpus=2)
+    for name, kind in kinds.items():
+        setup = [f"export CUDA_VISIBLE_DEVICES={ids[name]}"]
+        site.start(site=name, kind=kind, shape=shape, setup=setup, idle_exit=PATIENT)
+    joined("Name", count=3)
+    site.pool.wait_until_running(cpu_jobs["fixed"], 2)
+    outputs = [site.submit("echo $CUDA_VISIBLE_DEVICES", "request_gpus = 2", on(n)) for n in kinds]
+    for output, given in zip(outputs, ids.values(), strict=True):
+        assert set(output().strip().split(",")) == set(given.split(","))
+
+    for name in ("sized", "only"):  # with every GPU in use, the spare cores are for CPU jobs
+        gpu_job = site.pool.submit("request_gpus = 2", "request_memory = 128", on(name))
+        site.pool.wait_until_running(gpu_job)
+    site.pool.wait_until_running(cpu_jobs["sized"], 3)
+    assert idle().count(cpu_jobs["only"]) == 3 and idle().count(cpu_jobs["fixed"]) <= 1
+
+
+def test_a_discovered_gpu_has_its_id_and_its_name(site):
+    release = site.folder / "release"
+    (release / "sbin").mkdir(parents=True)
+    shutil.copy("/usr/sbin/condor_startd", release / "sbin")
+    (release / "sbin/condor_starter").symlink_to("/usr/sbin/condor_starter")
+    (release / "sbin/condor_procd").symlink_to("/usr/sbin/condor_procd")
+    (release / "bin").symlink_to("/usr/bin")
+    (release / "libexec").mkdir()
+    simulate = "/usr/libexec/condor/condor_gpu_discovery -simulate:1,2"
+    site.write("release/libexec/condor_gpu_discovery", f'#!/bin/sh\nexec {simulate} "$@"')
+    found = classad2.parseOne(condor(*simulate.split(), "-properties", "-not-nested"))
+    output = site.submit("echo $CUDA_VISIBLE_DEVICES", "request_gpus = 2")
+    site.start(
+        shape=replace(SHAPE, gpus=2), setup=[f"PATH={release}/sbin:$PATH"], idle_exit=PATIENT
+    )
+    assert joined("GPU_NAMES") == [[",".join([found["CUDADeviceName"]] * 2)]]
+    assert sorted(output().strip().split(",")) == sorted(found["DetectedGPUs"].split(", "))
+
+
+@pytest.mark.parametrize("cause", ["asked to retire", "failed with code 1", "accept_jobs_for"])
+def test_a_closed_worker_finishes_its_job_and_takes_no_other(site, cause):
+    go, sick = site.folder / "go", site.folder / "sick"
+    settings = {
+        "asked to retire": {"condor_config": {"START": "true"}},
+        "failed with code 1": {
+            "health_checks": [site.write("check", f"#!/bin/sh\n! test -e {sick}")],
+            "health_interval": 1,
+        },
+        "accept_jobs_for": {"accept_jobs_for": 20},
+    }[cause]
+    code = f"until [ -e {go} ]; do sleep 0.1; done; echo finished"
+    output = site.submit(code, "max_job_retirement_time = 0")
+    busy = site.start(shape=replace(SHAPE, cpus=1), idle_exit=PATIENT, **settings)
+    site.wait_until_worked()
+    unused = site.start(idle_exit=PATIENT, kind=Kind(start="false"), **settings)
+    joined("Name", count=2)
+    sick.touch()
+    if cause == "asked to retire":
+        site.retire_file.touch()
+    closed = ("condor_status", "-af", "GlidewayRetiring || !GlidewayHealthy")
+    eventually(lambda: set(condor(*closed).split()) == {"true"}, timeout=60)
+    # This one would fit the first job's claim.
+    waiting = site.pool.submit("request_memory = 128")
+    go.touch()
+
+    assert output() == "finished\n"
+    assert (busy.end().outcome, idle()) == ("worked", [waiting])
+    ending = ("unhealthy", 1) if "failed" in cause else ("retired", 0)
+    assert (unused.end().outcome, unused.end().code) == ending
+    assert cause in busy.end().log_tail and cause in unused.end().log_tail

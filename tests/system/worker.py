@@ -9,6 +9,7 @@ import pytest
 from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins.logs import parse_ending
 from glideway.client.glideins.worker import job_script, pool_token
+from glideway.client.glideins.worker.profile import profile
 from glideway.client.settings import ClientSettings
 from glideway.common.messages.glideins import MAX_LOG_TAIL, Shape
 from tests.support import eventually
@@ -53,7 +54,7 @@ class Glidein:
 class Site:
     def __init__(self, pool):
         self.pool, self.folder, self.glideins = pool, pool.folder, []
-        self.scratch = self.folder / "scratch"
+        self.scratch, self.retire_file = self.folder / "scratch", self.folder / "retire"
         self.token = self.write("pool.token", new_token(), 0o600)
 
     def write(self, name, text, mode=0o700):
@@ -62,12 +63,17 @@ class Site:
         shutil.chown(self.folder / name, USER)
         return self.folder / name
 
-    def script(self, shape=SHAPE, site="cedar", shares_files=True, name=None, **settings):
+    def script(
+        self, shape=SHAPE, site="cedar", shares_files=True, name=None, kind=None, **settings
+    ):
         usual = {"collector": "127.0.0.1:9618", "idle_exit": 5, "scratch_dir": str(self.scratch)}
-        glideins = GlideinSettings({"main": Kind()}, pool_token_file=self.token, **usual | settings)
+        kinds = {"main": kind or Kind(walltime=shape.walltime, os=shape.os)}
+        glideins = GlideinSettings(kinds, pool_token_file=self.token, **usual | settings)
         pool_token.check(glideins, time.time())
         client = ClientSettings(site=site, glideins=glideins)
-        body, _ = job_script.render(client, "main", shape, TAG, shares_files=shares_files)
+        self.profile = profile(glideins, site, "main")
+        options = {"shares_files": shares_files, "asked_to_retire": f"test -e {self.retire_file}"}
+        body, _ = job_script.render(client, "main", shape, TAG, **options)
         return self.write(name or f"glidein{len(self.glideins)}.sh", f"#!/bin/bash\n{body}")
 
     def start(self, options=None, **settings):

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 
 from glideway.client.glidein_settings import GlideinSettings
-from glideway.common.messages.glideins import Shape
+from glideway.client.glideins.worker.profile import STATE
+from glideway.common.messages.glideins import Shape, WorkerProfile
 
 # The worker keeps to its own folder, and needs only outgoing connections.
 _SELF_CONTAINED = """
@@ -46,7 +47,7 @@ ENABLE_RUNTIME_CONFIG = False
 ENABLE_PERSISTENT_CONFIG = False
 """
 
-# One partitionable slot, which starts only jobs that would end before the worker retires.
+# One partitionable slot. Its START comes from the profile, and its GPUs from advertise.sh.
 # condor_submit makes a job with RequestOS require `regexp(RequestOS, TARGET.OS)`. The worker's OS
 # repeats the job's request, so that test passes and START alone decides.
 _POLICY = """
@@ -54,50 +55,67 @@ NUM_SLOTS_TYPE_1 = 1
 SLOT_TYPE_1 = 100%
 SLOT_TYPE_1_PARTITIONABLE = True
 STARTD_DETECT_GPUS =
-ENVIRONMENT_FOR_AssignedGPUs = CUDA_VISIBLE_DEVICES
 ENVIRONMENT_VALUE_FOR_UnAssignedGPUs = 10000
-STARTD_ATTRS = GlidewayTag GlidewaySite GlidewayId GlidewayRetireTime OS
+STARTD_ATTRS = GlidewayId GlidewayRetireTime GLIDEIN_ToDie PYGLIDEIN_TIME_TO_LIVE GPU_NAMES OS
+GLIDEIN_ToDie = $(GlidewayRetireTime)
+PYGLIDEIN_TIME_TO_LIVE = $(GlidewayRetireTime) - time()
 OS = TARGET.RequestOS
-START = time() + (TARGET.MaxRuntime ?: 0) < MY.GlidewayRetireTime
 STARTD.DAEMON_SHUTDOWN_FAST = time() > $(GlidewayRetireTime)
 """
 
-_ONE_OS = """
-STARTD_ATTRS = $(STARTD_ATTRS) GlidewayOS
-START = $(START) && ((TARGET.RequestOS ?: "") == "" || TARGET.RequestOS == MY.GlidewayOS)
-"""
 
-
-def lines(settings: GlideinSettings, site: str, shape: Shape, tag: str) -> list[str]:
+def lines(settings: GlideinSettings, profile: WorkerProfile, shape: Shape, tag: str) -> list[str]:
     """Glideway's own lines of condor_config. The site's `condor_config` follows and overrides."""
     shortest_timeout = int(min(settings.idle_exit, settings.join_timeout))
     values: dict[str, object] = {
         "COLLECTOR_HOST": settings.collector,
+        # The server takes a glidein for dead when its ad is 300 s old.
         "UPDATE_INTERVAL": max(2, min(120, shortest_timeout // 4)),
         "NUM_CPUS": shape.cpus,
         "MAXJOBRETIREMENTTIME": shape.walltime,
+        "SHUTDOWN_GRACEFUL_TIMEOUT": shape.walltime,
         # A fallback in case worker.sh, which ends an idle worker sooner, has been killed.
         "STARTD_NOCLAIM_SHUTDOWN": int(settings.idle_exit + settings.join_timeout) + 60,
-        "GlidewayTag": _string(tag),
-        "GlidewaySite": _string(site),
+        "START": _without_macros(profile.start),
     }
     known = {"MEMORY": shape.memory_mb, "DISK": shape.disk_mb * 1024}
     values |= {name: amount for name, amount in known.items() if amount}
-    fixed = _SELF_CONTAINED + _SECURITY + _POLICY
-    if shape.os:
-        values["GlidewayOS"] = _string(shape.os)
-        fixed += _ONE_OS
-    return [line for line in fixed.split("\n") if line] + assignments(values)
+    fixed = [line for line in (_SELF_CONTAINED + _SECURITY + _POLICY).split("\n") if line]
+    attributes = profile.attributes | {"GlidewayTag": tag, "GlidewayProfile": profile.id}
+    return fixed + assignments(values) + _advertising(attributes)
+
+
+def site_lines(settings: GlideinSettings) -> list[str]:
+    """The site's `condor_config`. Whatever START it sets, a retiring worker takes no job."""
+    own = assignments(settings.condor_config)
+    if any(name.upper().rpartition(".")[2] == "START" for name in settings.condor_config):
+        own.append("STARTD.START = " + " && ".join(f"({part})" for part in (*STATE, "$(START)")))
+    return own
 
 
 def assignments(values: Mapping[str, object]) -> list[str]:
     return [f"{name} = {value}" for name, value in values.items()]
 
 
-def _string(text: str) -> str:
-    """Quotes text as a ClassAd string in which no macro expands.
+def _advertising(attributes: Mapping[str, bool | int | float | str]) -> list[str]:
+    """The lines that put attributes into the worker's ad.
 
-    Backslashes become slashes, because the syntax cannot express a backslash in every position.
+    An attribute's value is a setting of the same name. The names that a site chooses get the slot's
+    prefix, so that an attribute called `Log` does not move HTCondor's logs.
     """
-    escaped = text.replace("\\", "/").replace('"', '\\"').replace("$", "$(DOLLAR)")
-    return f'"{escaped}"'
+    found = []
+    for name, value in attributes.items():
+        prefix = "" if name.lower().startswith(("glideway", "glidein_")) else "SLOT_TYPE_1_"
+        found.append(f"{prefix}{name} = {_literal(value)}")
+        found.append(f"{prefix}STARTD_ATTRS = $({prefix}STARTD_ATTRS) {name}")
+    return found
+
+
+def _literal(value: bool | int | float | str) -> str:
+    if isinstance(value, str):
+        return '"' + _without_macros(value).replace('"', '\\"') + '"'
+    return str(value).lower()
+
+
+def _without_macros(text: str) -> str:
+    return text.replace("$", "$(DOLLAR)")

@@ -1,7 +1,8 @@
 # shellcheck shell=bash disable=SC2154,SC2034  # it shares the gw_ variables with job.sh
 # Starts worker.sh with no more rights than it needs: never as root, and inside the image if one is
 # set. The scratch folder holds:
-#   given/   what the worker reads: its script, its settings, the token and HTCondor
+#   given/   what the worker reads: its script, its settings, the token, HTCondor, the health
+#            checks' attributes, and the flags `retire` and `unhealthy`
 #   work/    what the worker and the pool's jobs write
 #   result   the worker's outcome, for job.sh
 # A pool job could put a link to any file in work/. So this script and job.sh, which may have more
@@ -13,7 +14,10 @@ gw_run_worker() {
     [[ -z $gw_tarball ]] || gw_unpack
     ((EUID)) || gw_drop_root
     [[ -z $gw_image ]] || gw_contain
-    gw_run --foreground "$gw_walltime" "${prefix[@]}" bash "$seen_as/given/worker.sh" "$seen_as"
+    gw_start_rechecking
+    gw_run --foreground "$gw_walltime" "${prefix[@]}" bash "$seen_as/given/worker.sh" "$seen_as" ||
+        return
+    [[ ! -e $gw_scratch/given/unhealthy ]] || gw_fail "$(<"$gw_scratch/given/unhealthy")"
 }
 
 # Writes worker.sh and its settings into given/.
@@ -22,6 +26,7 @@ gw_hand_over() {
     gw_worker_script >"$gw_scratch/given/worker.sh" && : >"$gw_scratch/result" || return
     {
         declare -p gw_began gw_tag gw_cpus gw_gpus gw_lifetime gw_idle_exit gw_join_timeout \
+            gw_accepts_for gw_cvmfs gw_cvmfs_interval gw_health_timeout \
             gw_whole_logs gw_condor_config gw_site_config
         for name in "${gw_variables[@]%%=*}" "${gw_environment[@]%%=*}" CUDA_VISIBLE_DEVICES; do
             [[ -z ${!name+set} ]] || printf 'export %s=%q\n' "$name" "${!name}"
@@ -37,14 +42,15 @@ gw_unpack() {
 
 # Adds a command to `prefix` that runs the worker as the user nobody.
 gw_drop_root() {
-    gw_owner=$(id -u nobody):$(id -g nobody)
-    chgrp -hR "${gw_owner#*:}" "$gw_scratch" && chmod -R g+rX,g-w "$gw_scratch" &&
-        chown "$gw_owner" "$gw_scratch"/{work,result} ||
+    local owner
+    owner=$(id -u nobody):$(id -g nobody)
+    chgrp -hR "${owner#*:}" "$gw_scratch" && chmod -R g+rX,g-w "$gw_scratch" &&
+        chown "$owner" "$gw_scratch"/{work,result} ||
         echo "glideway: cannot give the user nobody access to $gw_scratch"
     gw_token_seen=''
     gw_copy_token
-    prefix=("$(PATH=$PATH:/usr/sbin command -v chroot)" "--userspec=$gw_owner"
-        "--groups=${gw_owner#*:}" / env "HOME=$gw_scratch/work" USER=nobody LOGNAME=nobody)
+    prefix=("$(PATH=$PATH:/usr/sbin command -v chroot)" "--userspec=$owner"
+        "--groups=${owner#*:}" / env "HOME=$gw_scratch/work" USER=nobody LOGNAME=nobody)
 }
 
 # Adds a command to `prefix` that runs the worker in the image, with the scratch folder and

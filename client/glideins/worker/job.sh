@@ -4,7 +4,36 @@
 # Names begin with gw_, because the site's set-up lines run in this same shell.
 
 gw_began=$(date +%s)
-gw_outcome=unhealthy gw_busy=0 gw_scratch='' gw_made='' gw_child='' gw_token_seen='' gw_owner=''
+gw_outcome=unhealthy gw_busy=0 gw_scratch='' gw_made='' gw_child='' gw_token_seen=''
+gw_rechecker='' gw_tick=0 gw_chores=gw_outer_chores
+
+# Prints the node and the batch job as `node=NAME job=ID`, in plain characters.
+gw_whereabouts() {
+    local LC_ALL=C node=${HOSTNAME:0:100} job=''
+    if [[ -n ${SLURM_ARRAY_JOB_ID:-} ]]; then
+        job=${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID:-}
+    elif [[ -n ${LSB_JOBID:-} && ${LSB_JOBINDEX:-0} != 0 ]]; then
+        job="${LSB_JOBID}[$LSB_JOBINDEX]"
+    elif [[ -n ${JOB_ID:-} && ${SGE_TASK_ID:-} == [0-9]* ]]; then
+        job=$JOB_ID.$SGE_TASK_ID
+    else
+        job=${SLURM_JOB_ID:-${PBS_JOBID:-${LSB_JOBID:-${JOB_ID:-$(gw_htcondor_job)}}}}
+    fi
+    node=${node//[^A-Za-z0-9._-]/_} job=${job//[^A-Za-z0-9._\[\]-]/_} job=${job:0:100}
+    echo "node=${node:--} job=${job:--}"
+}
+
+gw_htcondor_job() {
+    local name value cluster='' process=''
+    [[ -r ${_CONDOR_JOB_AD:-} ]] || return
+    while IFS=' =' read -r name value; do
+        case $name in
+        ClusterId) cluster=$value ;;
+        ProcId) process=$value ;;
+        esac
+    done <"$_CONDOR_JOB_AD"
+    echo "${cluster:+$cluster.$process}"
+}
 
 gw_fail() {
     echo "glideway: $*"
@@ -28,41 +57,66 @@ gw_finish() {
     local code=$?
     set +eux
     trap '' TERM INT HUP USR2 XCPU PIPE
-    if [[ -n $gw_child ]]; then
-        kill -TERM "$gw_child" 2>/dev/null
-        gw_reap
-    fi
+    [[ -z $gw_child || ${#gw_wrapper[@]} == 0 ]] || gw_stop_wrapped
+    gw_stop_children
     if [[ -n $gw_scratch ]]; then
         gw_read_result
         cd / && chmod -R u+rwX "$gw_scratch" 2>/dev/null # jobs leave read-only folders
         rm -rf --one-file-system "$gw_scratch"
         [[ -z $gw_made ]] || rmdir "$gw_made" 2>/dev/null
     fi
-    printf '\nglideway-ending outcome=%s code=%d seconds=%d busy=%d\n' \
-        "$gw_outcome" "$code" $(($(date +%s) - gw_began)) "$gw_busy"
+    printf '\nglideway-ending outcome=%s code=%d seconds=%d busy=%d %s\n' \
+        "$gw_outcome" "$code" $(($(date +%s) - gw_began)) "$gw_busy" "$gw_where"
     exit "$code"
+}
+
+gw_stop_children() {
+    trap '' TERM INT HUP USR2 XCPU
+    [[ -z $gw_rechecker ]] || kill -TERM "$gw_rechecker" 2>/dev/null
+    if [[ -n $gw_child ]]; then
+        kill -TERM "$gw_child" 2>/dev/null
+        gw_reap
+    fi
+    [[ -z $gw_rechecker ]] || wait "$gw_rechecker"
+}
+
+# Makes a shell that job.sh has started stop its own children when it ends.
+gw_set_inner_traps() {
+    trap gw_stop_children EXIT
+    trap 'exit 143' TERM INT HUP USR2 XCPU
 }
 
 # Reads the outcome that worker.sh recorded. Pool jobs can write to that file too, so only a known
 # word and a number are accepted.
 gw_read_result() {
-    local pattern='^(worked|unclaimed|unjoined|unhealthy) (0|[1-9][0-9]{0,8})$'
+    local pattern='^(worked|unclaimed|unjoined|unhealthy|retired|unknown) (0|[1-9][0-9]{0,8})$'
     if [[ $(head -c 40 "$gw_scratch/result" 2>/dev/null) =~ $pattern ]]; then
         gw_outcome=${BASH_REMATCH[1]} gw_busy=${BASH_REMATCH[2]}
     fi
 }
 
-# Runs a command under `timeout`, with the same arguments, and keeps the token's copy up to date.
+# Runs a command under `timeout`, with the same arguments, and does this shell's chores meanwhile.
 # The command runs in the background, because bash delays traps until a foreground command ends.
 gw_run() {
     timeout --kill-after=15 "$@" </dev/null &
     gw_child=$!
-    local tick=0
     while kill -0 "$gw_child" 2>/dev/null; do
-        ((++tick % 10)) || gw_copy_token
+        "$gw_chores"
         sleep 0.5
     done
     gw_reap
+}
+
+# The chores of the batch job's own shell, which no wrapper or image hides anything from.
+gw_outer_chores() {
+    ((++gw_tick % 6 == 0)) || return
+    gw_copy_token
+    [[ -e $gw_scratch/given/retire ]] || ! gw_asked_to_retire &>/dev/null </dev/null ||
+        : >"$gw_scratch/given/retire"
+}
+
+gw_wrapped_chores() {
+    [[ ! -e $gw_scratch/stop ]] || exit 143
 }
 
 # Waits for the child, and returns its exit code.
@@ -92,7 +146,7 @@ gw_copy_token() {
     [[ -s $gw_token ]] && version=$(stat -Lc '%i %s %y' "$gw_token") || return
     [[ $version != "$gw_token_seen" ]] || return 0
     (umask 077 && LC_ALL=C tr -cd '\n!-~' <"$gw_token" >"$new") || return
-    [[ -z $gw_owner ]] || chown "$gw_owner" "$new"
+    ((EUID)) || chown --reference="$gw_scratch/work" "$new"
     mv -f "$new" "$gw_scratch/given/tokens/pool" && gw_token_seen=$version
 }
 
@@ -102,42 +156,71 @@ gw_runnable() {
     if [[ -x $1 ]]; then echo "$1"; else install -m 700 "$1" "$copy" && echo "$copy"; fi
 }
 
-gw_check_health() {
-    local check program
-    for check in "${gw_checks[@]}"; do
-        program=$(gw_runnable "$check") || gw_fail "this node cannot read the health check $check"
-        gw_run "$gw_health_timeout" "$program"
-        case $? in
-        0) ;;
-        124 | 137) gw_fail "the health check $check took more than $gw_health_timeout s" ;;
-        *) gw_fail "the health check $check failed with code $?" ;;
-        esac
-    done
-}
-
 gw_run_start_script() {
     local program
     program=$(gw_runnable "$gw_start_script") || gw_fail "this node cannot read $gw_start_script"
     [[ -z $gw_tarball ]] || ln -s "$gw_tarball" .
     [[ -z $gw_token ]] || export GLIDEWAY_TOKEN_FILE=$gw_scratch/given/tokens/pool
-    gw_outcome=unknown
+    export GLIDEWAY_RETIRE_FILE=$gw_scratch/given/retire
+    echo "unknown 0" >"$gw_scratch/result"
     gw_run "$gw_walltime" "$program"
+}
+
+gw_leave_unused() {
+    echo "glideway: asked to retire before it started"
+    gw_outcome=retired
+    [[ -z $gw_scratch ]] || echo "retired 0" >"$gw_scratch/result"
+    exit 0
+}
+
+# The part of the job that the site's wrapper goes around.
+gw_check_and_run() {
+    gw_check_health || gw_fail "$gw_sickness"
+    [[ ! -e $gw_scratch/given/retire ]] || gw_leave_unused
+    if [[ -n $gw_start_script ]]; then gw_run_start_script; else gw_run_worker; fi
+}
+
+# Runs gw_check_and_run in a new bash behind the wrapper. That shell deletes its script, which shows
+# that the wrapper did start it.
+gw_run_wrapped() {
+    local script=$gw_scratch/wrapped.sh functions code
+    mapfile -t functions < <(compgen -A function gw_)
+    # shellcheck disable=SC2016  # the new shell expands these
+    {
+        declare -p "${!gw_@}" && declare -f "${functions[@]}" &&
+            printf '%s\n' 'rm "$0"' 'gw_chores=gw_wrapped_chores' gw_set_inner_traps \
+                'cd "$gw_scratch/work" && gw_check_and_run'
+    } >"$script" || gw_fail "cannot write in $gw_scratch; set scratch_dir"
+    gw_run --foreground "$gw_walltime" "${gw_wrapper[@]}" bash "$script"
+    code=$?
+    [[ ! -e $script ]] ||
+        gw_fail "the wrapper ${gw_wrapper[0]} ended with code $code and started nothing; check wrapper"
+    return "$code"
+}
+
+# Asks the shell behind the wrapper to end, through a file, as a wrapper may not pass signals on.
+gw_stop_wrapped() {
+    local deadline=$((SECONDS + 17))
+    [[ ! -e $gw_scratch/wrapped.sh ]] && : >"$gw_scratch/stop" || return
+    while kill -0 "$gw_child" 2>/dev/null && ((SECONDS < deadline)); do sleep 0.1; done
 }
 
 gw_main() {
     set +eux +o pipefail +o noclobber +o noglob # undo any options that the site's set-up set
     unset IFS
     gw_set_traps
-    export "${gw_environment[@]}" GLIDEWAY_TAG="$gw_tag"
+    export "${gw_environment[@]}" GLIDEWAY_TAG="$gw_tag" GLIDEWAY_PROFILE="$gw_profile"
+    ! gw_asked_to_retire &>/dev/null </dev/null || gw_leave_unused
     gw_make_scratch
     if [[ -n $gw_token ]] && ! gw_copy_token; then
         gw_fail "this node cannot read the pool token $gw_token"
     fi
-    gw_check_health
-    if [[ -n $gw_start_script ]]; then gw_run_start_script; else gw_run_worker; fi
+    if ((${#gw_wrapper[@]})); then gw_run_wrapped; else gw_check_and_run; fi
 }
 
 exec 2>&1
+gw_where=$(gw_whereabouts)
+echo "glideway-began $gw_where"
 gw_set_traps
 export "${gw_variables[@]}"
 /bin/bash -O extglob -n -c "$gw_setup" || gw_fail "the setup lines are not valid bash"

@@ -8,13 +8,20 @@ from importlib.resources import files
 from pathlib import Path
 from shlex import quote
 
+from glideway.client.classad_settings import PROTECTED, cvmfs_attributes
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.worker import condor_config
-from glideway.client.glideins.worker.profile import lifetime, pyglidein_walltime
+from glideway.client.glideins.worker.profile import (
+    accepts_for,
+    lifetime,
+    profile,
+    pyglidein_walltime,
+)
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import ConfigError
-from glideway.common.messages.glideins import Shape
+from glideway.common.messages.glideins import Shape, WorkerProfile
 
+_CVMFS_INTERVAL = 300  # seconds, unless the site sets `health_interval`
 _VARIABLE = re.compile(r"(\$[A-Za-z_]\w*|\$\{[A-Za-z_]\w*(?::-[\w./-]*)?\})", re.ASCII)
 
 
@@ -36,11 +43,17 @@ def render(
     if glideins is None:
         raise ConfigError("the settings have no [glideins] table; add one")
     environment = glideins.environment | glideins.partitions[kind].environment
+    worker = profile(glideins, site, kind)
+    own = {"GLIDEWAY_TAG": tag, "GLIDEWAY_PROFILE": worker.id}
     variables = {
         "tag": quote(tag),
+        "profile": worker.id,
         "walltime": shape.walltime,
         "health_timeout": math.ceil(glideins.health_timeout),
-        "variables": _exports(_pyglidein_variables(site, kind, shape) | {"GLIDEWAY_TAG": tag}),
+        "health_interval": math.ceil(glideins.health_interval or 0),
+        "variables": _exports(_pyglidein_variables(site, kind, shape) | own),
+        "protected": quote(_protected(glideins, worker)),
+        "wrapper": _array(glideins.wrapper),
         "environment": _exports(environment),
         "setup": quote("\n".join(glideins.setup)),
         **_file_variables(glideins, shares_files),
@@ -48,11 +61,12 @@ def render(
     parts = [f"gw_scratch_parent() {{ printf %s {_expanding(glideins.scratch_dir)}; }}"]
     parts.append(f"gw_asked_to_retire() {{ {asked_to_retire}; }}")
     if not glideins.start_script:
-        variables |= _worker_variables(glideins, site, shape, tag)
-        worker = f"gw_worker_script() {{\ncat <<'END_OF_WORKER'\n{_shipped('worker.sh')}"
-        parts += [worker + "END_OF_WORKER\n}", _shipped("confine.sh")]
+        variables |= _worker_variables(glideins, worker, shape, tag)
+        script = _shipped("advertise.sh") + _shipped("worker.sh")
+        parts.append(f"gw_worker_script() {{\ncat <<'END_OF_WORKER'\n{script}END_OF_WORKER\n}}")
+        parts.append(_shipped("confine.sh"))
     head = [f"gw_{name}={value}" for name, value in variables.items()]
-    body = "\n".join([*head, *parts, _shipped("job.sh")])
+    body = "\n".join([*head, *parts, _shipped("health.sh"), _shipped("job.sh")])
     return body, () if shares_files else _inputs(glideins)
 
 
@@ -65,6 +79,12 @@ def needed_files(glideins: GlideinSettings) -> list[tuple[str, Path]]:
         *(("health_checks", check) for check in glideins.health_checks),
     ]
     return [(setting, path) for setting, path in named if path]
+
+
+def _protected(glideins: GlideinSettings, worker: WorkerProfile) -> str:
+    """A pattern of the attributes that a health check may not set, in lower case."""
+    checked = [name for repository in glideins.cvmfs for name in cvmfs_attributes(repository)]
+    return f"^({'|'.join([PROTECTED, *worker.attributes, *checked]).lower()})$"
 
 
 def _pyglidein_variables(site: str, kind: str, shape: Shape) -> dict[str, object]:
@@ -96,20 +116,23 @@ def _file_variables(glideins: GlideinSettings, shares_files: bool) -> dict[str, 
 
 
 def _worker_variables(
-    glideins: GlideinSettings, site: str, shape: Shape, tag: str
+    glideins: GlideinSettings, worker: WorkerProfile, shape: Shape, tag: str
 ) -> dict[str, object]:
     return {
         "cpus": shape.cpus,
         "gpus": shape.gpus,
         "lifetime": lifetime(shape.walltime),
+        "accepts_for": accepts_for(glideins, shape.walltime),
+        "cvmfs": _array(" ".join([name, *cvmfs_attributes(name)]) for name in glideins.cvmfs),
+        "cvmfs_interval": math.ceil(glideins.health_interval or _CVMFS_INTERVAL),
         "idle_exit": math.ceil(glideins.idle_exit),
         "join_timeout": math.ceil(glideins.join_timeout),
         "whole_logs": "yes" if glideins.s3 else "''",
         "image": quote(glideins.image or ""),
         "apptainer": quote(glideins.apptainer),
         "binds": _array(glideins.image_binds),
-        "condor_config": _array(condor_config.lines(glideins, site, shape, tag)),
-        "site_config": _array(condor_config.assignments(glideins.condor_config)),
+        "condor_config": _array(condor_config.lines(glideins, worker, shape, tag)),
+        "site_config": _array(condor_config.site_lines(glideins)),
     }
 
 

@@ -16,7 +16,7 @@ from glideway.common.allocation.site_lists import SITE_LISTS
 from glideway.common.allocation.sizing import usable_time
 from glideway.common.messages.glideins import WorkerProfile
 
-_STATE = ("MY.GlidewayHealthy", "!MY.GlidewayRetiring", "time() < MY.GLIDEIN_ToRetire")
+STATE = ("MY.GlidewayHealthy", "!MY.GlidewayRetiring", "time() < MY.GLIDEIN_ToRetire")
 _ENDS_IN_TIME = "time() + (TARGET.MaxRuntime ?: 0) < MY.GlidewayRetireTime"
 _SAME_OS = '(TARGET.RequestOS ?: "") == "" || TARGET.RequestOS == MY.GlidewayOS'
 _GPU_JOB = "(TARGET.RequestGPUs ?: 0) > 0"
@@ -91,7 +91,7 @@ def _attributes(glideins: GlideinSettings, site: str, name: str) -> Attributes:
 def _clauses(glideins: GlideinSettings, kind: Kind) -> list[str]:
     clauses = list(SITE_LISTS)
     if not glideins.start_script:
-        clauses = [*_STATE, _ENDS_IN_TIME, *([_SAME_OS] if kind.os else []), *clauses]
+        clauses = [*STATE, _ENDS_IN_TIME, *([_SAME_OS] if kind.os else []), *clauses]
     if kind.gpu_only:
         clauses.append(_GPU_JOB)
     elif kind.sizing.largest.gpus and not glideins.start_script:

@@ -1,10 +1,9 @@
-# shellcheck shell=bash disable=SC2154  # the gw_ variables come from given/settings
-# Runs an HTCondor startd until it has been idle for too long or retires, and records the outcome
+# shellcheck shell=bash disable=SC2154,SC2034  # it shares variables with given/settings and advertise.sh
+# Runs an HTCondor startd until it has been idle for too long or must leave, and records the outcome
 # for job.sh. If the site sets an image, this script runs inside it.
 
-shopt -s extglob
 scratch=$1 work=$1/work
-startd='' query='' problem='' outcome=unhealthy recorded='' cpu_seconds=0
+startd='' query='' problem='' outcome=unhealthy recorded='' closed='' cpu_seconds=0
 declare -A job_cpus
 
 fail() {
@@ -37,49 +36,23 @@ find_htcondor() {
     apptainer=$(type -P "$libexec/apptainer" apptainer singularity | head -n 1)
 }
 
-# Sets `gpu_setting` to the line that tells HTCondor which GPUs belong to this glidein. Discovery is
-# trusted only if it finds exactly as many as were requested. Otherwise CUDA_VISIBLE_DEVICES must
-# name them: a guess could take another job's GPU.
-configure_gpus() {
-    local found given
-    if ((gw_gpus == 0)); then
-        gpu_setting="MACHINE_RESOURCE_GPUs = 0"
-        return
-    fi
-    IFS=, read -ra given <<<"${CUDA_VISIBLE_DEVICES:-}"
-    timeout 60 "$libexec/condor_gpu_discovery" -properties -extra >"$work/gpus" 2>/dev/null
-    IFS=, read -ra found < <(value_of DetectedGPUs "$work/gpus")
-    if [[ ${#found[@]} == "$gw_gpus" && ${found[0]} == \"* ]]; then
-        gpu_setting="MACHINE_RESOURCE_INVENTORY_GPUs = /bin/cat $work/gpus"
-    elif ((${#given[@]} >= gw_gpus)); then
-        given=("${given[@]/#/CUDA}") # HTCondor would read a bare number as a count
-        given=("${given[@]/#CUDAGPU-/GPU-}")
-        gpu_setting="MACHINE_RESOURCE_GPUs = ${given[*]:0:gw_gpus}"
-    else
-        fail "cannot tell which $gw_gpus GPUs belong to this glidein; set CUDA_VISIBLE_DEVICES"
-    fi
-}
-
-# Prints the attribute $1 of the ClassAd in the file $2.
-value_of() {
-    local name value
-    while IFS=' =' read -r name value; do
-        [[ $name != "$1" ]] || { echo "$value" && return; }
-    done <"$2"
-} 2>/dev/null
-
 configure() {
     id=$gw_tag.$(od -An -N6 -tx1 /dev/urandom | tr -d ' ')
     retire_time=$((gw_began + gw_lifetime))
     export CONDOR_CONFIG=$work/condor_config
-    mkdir -p "$work"/{log,execute,spool} || fail "cannot write in $work"
+    mkdir -p "$work"/{log,execute,spool,cvmfs} || fail "cannot write in $work"
+    check_cvmfs
     configure_gpus
+    wait # for CVMFS: the server learns what a kind offers from a worker's first ad
+    write_changing_settings || fail "cannot write in $work"
     {
         printf '%s = %s\n' RELEASE_DIR "$release" LIBEXEC "$libexec" LOCAL_DIR "$work" \
             SEC_TOKEN_DIRECTORY "$scratch/given/tokens" STARTD_NAME "$id" \
-            SINGULARITY "$apptainer" \
-            GlidewayId "\"$id\"" GlidewayRetireTime "$retire_time"
-        printf '%s\n' "${gw_condor_config[@]}" "$gpu_setting" "${gw_site_config[@]}"
+            SINGULARITY "$apptainer" ENVIRONMENT_FOR_AssignedGPUs "$gpu_variable" \
+            GlidewayId "\"$id\"" GlidewayRetireTime "$retire_time" \
+            GLIDEIN_ToRetire $((gw_began + gw_accepts_for)) GPU_NAMES "\"$gpu_names\""
+        printf '%s\n' "${gw_condor_config[@]}" "$gpu_setting" "${gw_site_config[@]}" \
+            "include : $work/changing_config"
     } >"$CONDOR_CONFIG"
 }
 
@@ -121,10 +94,34 @@ record() {
     recorded=$result
 }
 
-# Checks on the startd every second, until it exits, fails to join in time, or must retire.
+# Sets `closed` to the outcome of a worker without jobs, once this one must take no more.
+close_if_due() {
+    local why
+    if [[ $healthy == true && -e $scratch/given/unhealthy ]]; then
+        why="the node is unhealthy" healthy=false closed=unhealthy
+    elif [[ -n $closed ]]; then
+        return
+    elif [[ -e $scratch/given/retire ]]; then
+        why="asked to retire" retiring=true closed=retired
+    elif [[ $outcome != unjoined ]] && ((gw_accepts_for < gw_lifetime && SECONDS >= closes)); then
+        why="accept_jobs_for has passed" retiring=true closed=retired
+    else
+        return
+    fi
+    echo "glideway: $why; taking no more jobs, and leaving when the running ones end"
+}
+
+# Brings the worker's ad up to date. SIGHUP would kill a startd that has only just started.
+update_ad() {
+    ((SECONDS < next_cvmfs_check)) || check_cvmfs
+    [[ $outcome != unjoined ]] && write_changing_settings && kill -HUP "$startd"
+}
+
+# Checks on the startd every second, until it exits, fails to join in time, or reaches its lifetime.
 watch() {
     local began=$SECONDS looked=$SECONDS active=$SECONDS next_query=$SECONDS leaving=''
     local retires=$((SECONDS + retire_time - $(date +%s)))
+    local closes=$((retires - gw_lifetime + gw_accepts_for))
     record unjoined
     while sleep 1 && kill -0 "$startd" 2>/dev/null; do
         count_used_cpus
@@ -135,11 +132,19 @@ watch() {
             is_in_pool && active=$SECONDS && record unclaimed
             next_query=$((SECONDS + (SECONDS - began) / 4)) # less and less often
         fi
+        close_if_due
+        update_ad
+        if [[ -n $closed ]] && ((active < looked)); then
+            # Not sooner: a graceful shutdown evicts a job that waives its retirement time.
+            [[ $outcome == worked ]] || record "$closed"
+            [[ -n $leaving ]] || kill -TERM "$startd"
+            leaving=yes
+        fi
         if [[ $outcome == unjoined ]]; then
             ((SECONDS - began < gw_join_timeout && SECONDS < retires)) ||
                 fail "the collector did not accept this worker in $((SECONDS - began)) s"
         elif ((SECONDS >= retires)); then
-            echo "glideway: retiring before the walltime" && return
+            echo "glideway: shutting down before the walltime" && return
         elif [[ -z $leaving ]] && ((SECONDS - active >= gw_idle_exit)); then
             echo "glideway: leaving after $gw_idle_exit s without a job"
             kill -TERM "$startd" # gracefully: a job that has just begun runs to its end
@@ -148,6 +153,7 @@ watch() {
     done
     wait "$startd"
     local code=$?
+    [[ -z $closed || -z $leaving ]] || return 0
     [[ $outcome != unjoined ]] || record unhealthy
     [[ $outcome != unhealthy && $code =~ ^(0|99)$ ]] || fail "condor_startd ended with code $code"
 }
@@ -182,7 +188,7 @@ finish() {
     [[ -z $startd ]] || { cp "$work/log/StartLog" "$work/StartLog" 2>/dev/null; stop_startd; }
     [[ -z $gw_whole_logs ]] || print_logs 1000000 "$work"/log/*Log* | head -c 8000000
     # StartLog was copied before the startd was stopped, so it ends with the error, not the shutdown.
-    if [[ $outcome != worked || $code != 0 ]]; then
+    if [[ ($outcome != worked && -z $closed) || $code != 0 ]]; then
         print_complaints >"$work/complaints"
         print_logs 600 "$work"/{StartLog,log/QueryLog,log/output,complaints}
     fi

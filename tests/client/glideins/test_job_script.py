@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins.logs import parse_ending
 from glideway.client.glideins.worker import job_script
+from glideway.client.glideins.worker.profile import lifetime
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.sizing import usable_time
 from glideway.common.errors import ConfigError
@@ -25,10 +27,12 @@ TAG = "glideway.a.b.c"
 SHAPE = Shape(2, 4096, 10, 0, 3600)
 
 
-def render(shape=SHAPE, kind=None, shares_files=True, **values):
+def render(shape=SHAPE, kind=None, shares_files=True, asked="false", **values):
     glideins = GlideinSettings({"main": kind or Kind()}, collector="127.0.0.1:1", **values)
     client = ClientSettings(site="cedar", glideins=glideins)
-    return job_script.render(client, "main", shape, TAG, shares_files=shares_files)
+    return job_script.render(
+        client, "main", shape, TAG, shares_files=shares_files, asked_to_retire=asked
+    )
 
 
 class Node:
@@ -41,11 +45,14 @@ class Node:
         (self.folder / name).chmod(mode)
         return self.folder / name
 
-    def start(self, code=None, **values):
+    def start(self, code=None, batch=None, **values):
         start_script = code and self.script("start", code)
         job = self.script("job", render(start_script=start_script, **values)[0])
         env = {"PATH": os.environ["PATH"], "TMPDIR": str(self.tmp), "HOME": str(self.folder)}
-        return subprocess.Popen([job], cwd=self.folder, env=env, stdout=subprocess.PIPE)
+        options = {"cwd": self.folder, "env": env | (batch or {}), "bufsize": 0}
+        process = subprocess.Popen([job], stdout=subprocess.PIPE, **options)
+        self.first_line = process.stdout.readline().decode()
+        return process
 
     def end(self, process):
         log = process.communicate(timeout=60)[0].decode()
@@ -114,6 +121,8 @@ def test_scratch_is_private_and_removed(node, setting, folder):
         ({"setup": ["echo no module; exit 4"]}, "no module"),
         ({"pool_token_file": Path("/absent")}, "cannot read the pool token"),
         ({"health_checks": [Path("/absent")]}, "cannot read the health check"),
+        ({"wrapper": ["absent", "--"]}, "the wrapper absent ended with code 127"),
+        ({"wrapper": ["true"]}, "started nothing"),
         ({"tarball": Path("/absent")}, "cannot unpack"),
         ({"image": "x.sif", "apptainer": "absent"}, "this node has no absent"),
     ],
@@ -133,8 +142,72 @@ def test_a_failed_check_stops_the_glidein(node, check, cause):
     assert "started" not in ending.log_tail
 
 
-def test_sigterm_ends_the_start_script_and_its_children(node):
-    process = node.start("sleep 99 & echo $!; wait")
+def test_a_check_publishes_only_literals_under_free_names(node):
+    taken = ["A = TRUE", "  B=-1.5e3 ", 'C = "x $(LOG) [y]"\r', "Log = 7"]
+    refused = ["D = Memory", 'E = "a" + "b"', 'F = "a\\"', "G = 010", 'H = "é"', "I = 1 // x"]
+    refused += ["START = true", "glidewayhealthy = true", 'GLIDEIN_Site = "oak"', "region = 1"]
+    refused += ["HAS_CVMFS_a_org = true"]
+    (node.folder / "lines").write_text("\n".join([*taken, *refused, "all is well"]))
+    check = node.script("check", f"cat {node.folder}/lines; echo J = 1 >&2")
+    values = {"attributes": {"Region": "eu"}, "cvmfs": ["a.org"]}
+    log = node.run("echo begin; cat ../given/attributes", health_checks=[check], **values).log_tail
+    assert 'begin\nA TRUE\nB -1.5e3\nC "x $(LOG) [y]"\nLog 7\n\n' in log
+    assert all(f"ignoring {line.split()[0]} from" in log for line in refused)
+
+
+def test_checks_and_the_start_script_see_what_the_wrapper_provides(node):
+    wrapper = node.script("wrap", 'export MOUNTED=$1; shift 2; "$@"')
+    check = node.script("check", 'echo "check: $MOUNTED"')
+    words = [str(wrapper), "a $(b)", "--"]
+    ending = node.run('echo "start: $MOUNTED"; exit 5', wrapper=words, health_checks=[check])
+    assert ending.log_tail.startswith("check: a $(b)\nstart: a $(b)\n")
+    assert (ending.outcome, ending.code) == ("unknown", 5)
+
+
+@pytest.mark.parametrize(
+    ("batch", "job"),
+    [
+        ({}, "-"),
+        ({"SLURM_JOB_ID": "9", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}, "7_2"),
+        ({"PBS_JOBID": "7[2].head"}, "7[2].head"),
+        ({"LSB_JOBID": "7", "LSB_JOBINDEX": "0"}, "7"),
+        ({"LSB_JOBID": "7", "LSB_JOBINDEX": "2"}, "7[2]"),
+        ({"JOB_ID": "7", "SGE_TASK_ID": "undefined"}, "7"),
+        ({"JOB_ID": "7", "SGE_TASK_ID": "2"}, "7.2"),
+        ({"_CONDOR_JOB_AD": "job.ad"}, "7.2"),
+        ({"JOB_ID": "a b\n<c>"}, "a_b__c_"),
+    ],
+)
+def test_the_first_and_last_lines_name_the_node_and_the_job(node, batch, job):
+    (node.folder / "job.ad").write_text("AutoClusterId = 1\nClusterId = 7\nProcId = 2\n")
+    ending = node.run(setup=["exit 1"], batch=batch)
+    assert node.first_line == f"glideway-began node={socket.gethostname()} job={job}\n"
+    assert (ending.node, ending.job) == (socket.gethostname(), job.strip("-"))
+
+
+@pytest.mark.parametrize("code", [None, "echo ran"])
+def test_a_glidein_that_is_asked_to_retire_does_not_start(node, code):
+    ending = node.run(code, asked="true")
+    assert (ending.outcome, ending.code) == ("retired", 0)
+    assert ending.log_tail.startswith("glideway: asked to retire")
+
+
+def test_a_start_script_hears_of_retirement_through_a_wrapper(node):
+    code = f'touch {node.folder}/asked; until [ -e "$GLIDEWAY_RETIRE_FILE" ]; do sleep 0.1; done'
+    ending = node.run(code, asked=f"test -e {node.folder}/asked", wrapper=["env"])
+    assert (ending.outcome, ending.code) == ("unknown", 0)
+
+
+def test_sigterm_during_a_check_still_prints_the_last_line(node):
+    process = node.start(health_checks=[node.script("check", "touch ~/begun; sleep 99")])
+    eventually((node.folder / "begun").exists)
+    process.terminate()
+    assert node.end(process).code == 143
+
+
+@pytest.mark.parametrize("wrapper", [[], ["env"], ["bash", "-c", 'setsid "$@"; exit', "deaf"]])
+def test_sigterm_ends_the_start_script_and_its_children(node, wrapper):
+    process = node.start("sleep 99 & echo $!; wait", wrapper=wrapper)
     child = int(process.stdout.readline())
     process.terminate()
     ending = node.end(process)
@@ -171,7 +244,7 @@ def test_an_image_gets_the_sites_binds_and_the_gpus(node):
 def test_a_worker_takes_no_gpus_that_may_be_anothers(node):
     (node.folder / "sbin").mkdir()
     (node.folder / "libexec").mkdir()
-    node.script("sbin/condor_startd", 'grep RESOURCE "$CONDOR_CONFIG"; exit 1')
+    node.script("sbin/condor_startd", 'grep -e RESOURCE -e ^GPU_NAMES "$CONDOR_CONFIG"; exit 1')
     node.script("libexec/condor_gpu_discovery", "echo 'DetectedGPUs=\"GPU-a, GPU-b\"'")
 
     def log(gpus, *setup):
@@ -181,12 +254,15 @@ def test_a_worker_takes_no_gpus_that_may_be_anothers(node):
     assert "MACHINE_RESOURCE_INVENTORY_GPUs" in log(2)
     assert "cannot tell which 1 GPUs belong to this glidein" in log(1)
     assert "MACHINE_RESOURCE_GPUs = GPU-b\n" in log(1, "export CUDA_VISIBLE_DEVICES=GPU-b")
+    node.script("sbin/nvidia-smi", '[ "$3" = --id=0,1,MIG-c ] && printf "A100\\nA100\\nH100\\n"')
+    given = log(3, "export CUDA_VISIBLE_DEVICES=0,1,MIG-c,3")
+    assert "GPUs = 0 1 MIG-c\n" in given and 'GPU_NAMES = "A100,A100,H100"' in given
 
 
 @given(st.integers(10, 365 * 86400))
 @settings(derandomize=True)
 def test_retirement_leaves_time_to_start_and_to_leave(walltime):
-    assert usable_time(walltime) < job_script.lifetime(walltime) < walltime
+    assert usable_time(walltime) < lifetime(walltime) < walltime
 
 
 def test_the_shipped_scripts_pass_shellcheck():
