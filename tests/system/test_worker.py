@@ -86,7 +86,7 @@ def all_processes():
     return psutil.process_iter(["cmdline"])
 
 
-def test_retires_with_a_job_that_would_outlast_it(site):
+def test_shuts_down_with_a_job_that_would_outlast_it(site):
     site.submit("sleep 600")
     ending = site.start(shape=replace(SHAPE, walltime=25), idle_exit=PATIENT).end()
     assert (ending.outcome, ending.code) == ("worked", 0)
@@ -150,7 +150,8 @@ def test_inside_a_slurm_job_and_inside_another_startd(site):
     finally:
         condor("scancel", job)
         site.pool.remove(outer)
-    assert eventually(lambda: parse_ending(log.read_text()), timeout=60).code == 143
+    ending = eventually(lambda: parse_ending(log.read_text()), timeout=60)
+    assert (ending.code, ending.node, ending.job) == (143, "testbed", job)
     eventually(lambda: not condor("squeue", "--noheader", "--jobs", job), timeout=60)
 
 
@@ -178,12 +179,14 @@ def test_an_image_hides_the_client(site):
         as_user(CLIENTS_OWN="gw_secret", APPTAINER_BIND="/home", APPTAINERENV_X="gw_secret"),
         image=str(image),
         image_binds=["/usr:/usr:ro"],
+        wrapper=["env"],
+        health_checks=[site.write("check", "#!/bin/sh\necho Checked = true")],
         environment={"PASSED": "on"},
         s3=S3Settings("http://127.0.0.1:1", "logs", Path("unused")),
         idle_exit=PATIENT,
     )
     seen = output()
-    assert advertised("OpSysAndVer") == [["AlmaLinux9"]]
+    assert advertised("OpSysAndVer", "Checked") == [["AlmaLinux9", "true"]]
     site.wait_until_worked()
     assert glidein.stop().outcome == "worked"
     secrets[1].unlink()
@@ -193,27 +196,31 @@ def test_an_image_hides_the_client(site):
     assert "condor_startd" in seen and "condor_schedd" not in seen
 
 
-@pytest.fixture
-def repository():
-    folder = Path("/cvmfs/icecube.opensciencegrid.org")  # the testbed's root is its own
-    folder.mkdir(parents=True)
-    (folder / "README").touch()
-    yield folder
-    shutil.rmtree(folder)
+# As cvmfsexec does, this mounts /cvmfs in a user namespace, and runs the command as the real user.
+MOUNTING_WRAPPER = """#!/bin/sh
+export WRAPPED=true
+unshare -Urm sh -c 'mount --bind "$0" /cvmfs && exec unshare --map-user="$@"' "$@"
+"""
 
 
 def idle():
     return condor_q("ClusterId", constraint="JobStatus == 1 && NumJobStarts == 0")
 
 
-def test_the_first_ad_is_whole_and_follows_the_node(site, repository):
+def test_the_first_ad_is_whole_and_follows_the_node(site):
+    Path("/cvmfs").mkdir(exist_ok=True)  # the testbed's root is its own
+    repository = site.folder / "cvmfs/icecube.opensciencegrid.org"
+    repository.mkdir(parents=True)
+    (repository / "README").touch()
+    wrapper = [site.write("wrap", MOUNTING_WRAPPER), repository.parent, as_user()["user"]]
+    wrapper.append(f"--map-group={as_user()['group']}")
     said = site.write("said", 'Speed = 2.5\nNote = "$(LOG)"\nCpus = 99\n')
     own = {"Log": 'a "b" $(c)', "HAS_AVX2": True, "Big": -(2**62), "GLIDEIN_ResourceName": "CE 1"}
     site.start(
         attributes=own,
         start='regexp("^pilot$", TARGET.Owner)',
         cvmfs=[repository.name, "absent.example.org"],
-        wrapper=["env", "WRAPPED=true"],
+        wrapper=list(map(str, wrapper)),
         health_checks=[site.write("check", f"#!/bin/sh\ncat {said}; echo Wrapped = $WRAPPED")],
         health_interval=1,
         accept_jobs_for=1000,
