@@ -6,12 +6,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
-from classad2 import ClassAd
+from classad2 import ClassAd, ExprTree
 
 from glideway.common.allocation.tags import prefix_of
-from glideway.common.htcondor.expressions import Ad, beyond_shape, project
+from glideway.common.htcondor.expressions import Ad, beyond_shape, clauses, project
 from glideway.common.htcondor.values import (
+    UNREADABLE,
     as_number,
     expression,
     number,
@@ -122,8 +124,7 @@ def group_free_slots(
         is_glidein = bool(text(slot, "GlidewayTag"))
         if is_glidein and text(slot, "Name") not in running:
             continue
-        # START is undefined where it depends on the job.
-        if value(slot, "Start") is not False and (shape := _free_shape(slot, now)):
+        if not _refuses_every_job(slot) and (shape := _free_shape(slot, now)):
             key = tuple(_slot_ad(slot, asked).items())
             if key in groups or len(groups) < MAX_GROUPS:
                 groups[key][shape, is_glidein] += 1
@@ -136,6 +137,27 @@ def group_free_slots(
         )
         for key, counts in groups.items()
     ]
+
+
+def _refuses_every_job(slot: ClassAd) -> bool:
+    """Whether a clause of START is false that reads nothing of the job.
+
+    The whole START cannot tell: `(TARGET.RequestGPUs ?: 0) > 0` is also false without a job.
+    """
+    if value(slot, "Start") is not False:
+        return False
+    try:
+        return any(
+            clause.eval(slot) is False and not any(slot.externalRefs(clause))
+            for clause in _parsed_clauses(expression(slot, "Start") or "true")
+        )
+    except UNREADABLE:  # the matcher decides
+        return False
+
+
+@lru_cache(maxsize=1 << 12)
+def _parsed_clauses(start: str) -> list[ExprTree]:
+    return list(map(ExprTree, clauses(start)))
 
 
 def _slot_ad(slot: ClassAd, asked: set[str]) -> Ad:

@@ -7,7 +7,7 @@ from unittest import mock
 import htcondor2
 import msgspec
 import pytest
-from classad2 import ClassAd
+from classad2 import ClassAd, ExprTree
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -251,6 +251,21 @@ def test_free_slots_are_those_that_would_take_a_job():
         FreeSlot(Shape(2, 100, 2), 2, glidein=False),
         FreeSlot(Shape(2, 100, 2, 1, 90, "el9")),
     ]
+
+
+@pytest.mark.parametrize(
+    ("start", "is_free"),
+    [
+        ("(TARGET.RequestGPUs ?: 0) > 0", True),
+        ('MY.Cpus > 1 && AcctGroup =?= "ligo"', True),
+        ("MY.IsGpuJob", True),
+        ("(TARGET.RequestGPUs ?: 0) > 0 && time() < MY.GLIDEIN_ToRetire", False),
+        ("TARGET.RequestGPUs > 0 && MY.Cpus > 2", False),
+    ],
+)
+def test_a_start_that_is_false_only_without_a_job_leaves_the_slot_free(start, is_free):
+    ad = slot(Start=ExprTree(start), IsGpuJob=ExprTree("RequestGPUs =?= 1"), GLIDEIN_ToRetire=1)
+    assert bool(free_slots([ad])) == is_free
 
 
 def test_slots_differ_only_in_what_jobs_ask_for_and_too_many_are_not_matched(monkeypatch):
