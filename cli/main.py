@@ -25,6 +25,7 @@ COMMANDS = {
     "retire": "glideway.cli.commands.stop:retire",
     "resume": "glideway.cli.commands.stop:resume",
     "demand": "glideway.cli.commands.demand:demand",
+    "why": "glideway.cli.commands.why:why",
     "stats": "glideway.cli.commands.stats:stats",
     "import": "glideway.cli.commands.imports:imports",
     "drain": "glideway.cli.commands.drain:drain",

@@ -1,5 +1,6 @@
 """Text for people: made safe for a terminal, counted, and read from bytes."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 
 import webencodings
@@ -13,6 +14,11 @@ def printable(text: str) -> str:
 def counted(count: int, thing: str) -> str:
     """Returns a count with its noun, such as "1 job" or "2 jobs"."""
     return f"{count} {thing}{'s' * (count != 1)}"
+
+
+def some_of(names: Sequence[str], most: int = 4) -> str:
+    """Returns the first few names, such as "a, b, c, d and 7 more"."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def format_time(seconds: float) -> str:

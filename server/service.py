@@ -21,6 +21,7 @@ from glideway.server.api.methods.ranking import RankMethods
 from glideway.server.api.methods.sites import SiteMethods
 from glideway.server.api.methods.statistics import StatisticsMethods
 from glideway.server.api.methods.status import StatusMethods
+from glideway.server.api.methods.why import WhyMethods
 from glideway.server.api.routes import api_routes
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.dashboard.base import Dashboard
@@ -115,6 +116,7 @@ class Service:
         self.methods = method_table(
             SiteMethods(self.sites, self.auth, self.standby),
             self._status,
+            WhyMethods(settings, self.sites, self.coordinator, self.problems),
             GlideinMethods(settings, self.coordinator, self.store, self.sites, self.auth),
             RankMethods(self.router),
             StatisticsMethods(settings, self.statistics_store, self.store, self.sites),

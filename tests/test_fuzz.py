@@ -27,6 +27,7 @@ from glideway.common.messages import calls, statistics
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode, ReportCall
 from glideway.common.messages.glideins import AllocationCall
 from glideway.common.messages.ranking import RankCall
+from glideway.common.messages.why import DemandQuery, WhyQuery
 from glideway.server.api.methods import pyglidein
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
@@ -176,7 +177,8 @@ METHODS = {
     "history": calls.HistoryQuery,
     "rank": RankCall,
     "forget": calls.SiteCall,
-    "demand": calls.NoParameters,
+    "demand": DemandQuery,
+    "why": WhyQuery,
     "allocation": AllocationCall,
     "set_demand": calls.DemandCall,
     "drain": calls.DrainCall,

@@ -1,7 +1,7 @@
 """Reads and writes demand in pyglidein's format: a JSON list with a row for each shape."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -11,7 +11,9 @@ from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError
 from glideway.common.messages.fields import Count, Text
 from glideway.common.messages.glideins import MAX_SHAPES, Need, Shape
+from glideway.common.messages.why import ServedClass
 
+_MAX_BYTES = 128 << 20  # each of thousands of classes may name hundreds of sites
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
@@ -25,6 +27,28 @@ class DemandRow(msgspec.Struct, kw_only=True):
     os: Text | None = None
     walltime: _Amount = 0  # seconds; Glideway's addition, which pyglidein ignores
     count: Count
+
+
+class ClassRow(DemandRow, kw_only=True):
+    """The idle jobs of one class. Those who read a file of demand ignore these further keys."""
+
+    sites: list[str]
+    undecided: bool
+    users: dict[str, int]
+    example: str | None
+
+
+def to_class_rows(classes: Sequence[ServedClass]) -> list[ClassRow]:
+    return [
+        ClassRow(
+            **msgspec.structs.asdict(row),
+            sites=each.sites,
+            undecided=each.undecided,
+            users=each.users,
+            example=each.example or None,
+        )
+        for each, row in zip(classes, to_rows(each.need for each in classes), strict=True)
+    ]
 
 
 def to_rows(needs: Iterable[Need]) -> list[DemandRow]:
@@ -45,7 +69,8 @@ def to_rows(needs: Iterable[Need]) -> list[DemandRow]:
 def read_needs(file: Path) -> list[Need]:
     """Reads a file of demand. Raises ConfigError if it is unreadable or malformed."""
     try:
-        rows = msgspec.json.decode(read_text(file), type=list[DemandRow], strict=False)
+        text = read_text(file, _MAX_BYTES)
+        rows = msgspec.json.decode(text, type=list[DemandRow], strict=False)
     except (ValueError, RecursionError) as error:
         example = '[{"cpus": 1, "memory": 2000, "count": 10}]'
         raise ConfigError(f"{file} is not a list of demand ({error}); expected {example}") from None

@@ -47,15 +47,15 @@ def defaults(kind: type[T], table: str) -> T:
     return found
 
 
-def read_text(file: Path) -> str:
+def read_text(file: Path, most: int = MAX_FILE_BYTES) -> str:
     """Returns the text of a small file, with its line ends made uniform. Raises ConfigError."""
     try:
         with file.open("rb") as stream:
-            data = stream.read(MAX_FILE_BYTES + 1)
+            data = stream.read(most + 1)
     except OSError as error:
         raise ConfigError(f"cannot read {file}: {error.strerror}") from None
-    if len(data) > MAX_FILE_BYTES:
-        raise ConfigError(f"{file} is larger than 1 MB; is it the right file?")
+    if len(data) > most:
+        raise ConfigError(f"{file} is larger than {most >> 20} MB; is it the right file?")
     try:
         text = decode_text(data)
     except ValueError as error:

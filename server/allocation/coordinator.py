@@ -14,6 +14,7 @@ from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.glideins import (
     Allocation,
     Cohort,
+    Counted,
     Demand,
     Downtime,
     Grant,
@@ -75,6 +76,7 @@ class Coordinator:
         self.demand: Demand | None = None
         self.matched: Matched | None = None  # the source of `demand`, if that is the pool
         self.unservable = 0  # of its jobs, as of the last round
+        self.counted: dict[str, dict[str, Counted]] = {}  # by site and kind, in the last round
         self.pause: str | None = None  # why no site is granted anything
         self._sites: dict[str, _SiteSupply] = {}
         self._asking: list[_Call] = []
@@ -93,6 +95,13 @@ class Coordinator:
     def demand_to_serve(self) -> Demand | None:
         """Returns the current demand, or None while allocation is paused."""
         return None if self.pause else self.current_demand()
+
+    def known_supplies(self) -> dict[str, Supply]:
+        """Returns each site's last supply, however old it is."""
+        return {site: known.supply for site, known in self._sites.items()}
+
+    def live_supplies(self) -> dict[str, Supply]:
+        return self._supplies({})
 
     def set_demand(self, demand: Demand) -> None:
         self.demand = demand
@@ -188,6 +197,7 @@ class Coordinator:
                 count_unservable, demand, supplies, self.matched
             )
         allocations = await self._allocate(supplies)
+        self.counted = {site: each.counted for site, each in allocations.items()}
         for site, each in allocations.items():
             each.retire = downtimes.retires(self.downtimes.get(site, []), time.time())
         for site, supply, answer in asking:
@@ -208,7 +218,7 @@ class Coordinator:
         if (known := self._sites.get(site)) and any(grant.start for grant in allocation.grants):
             known.supply = _as_if_started(supply, allocation.grants)
 
-    def _why_no_demand(self) -> str:
+    def why_no_demand(self) -> str:
         return self.pause or ("the demand is too old" if self.demand else "no demand is known")
 
     def _supplies(self, given: dict[str, Supply]) -> dict[str, Supply]:
@@ -223,7 +233,7 @@ class Coordinator:
             for site, supply in live.items()
         }
         if not live or not (demand := self.demand_to_serve()):
-            cause = self._why_no_demand()
+            cause = self.why_no_demand()
             return {
                 site: _paused(supply, pause or cause, _closed_kinds(live[site], supply))
                 for site, (supply, pause) in allowed.items()

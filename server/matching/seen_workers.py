@@ -43,7 +43,14 @@ class SeenKind(Struct):
 
     def is_probe_due(self, gpus: bool, now: float) -> bool:
         since = now - (self.gpus_ran_at if gpus else self.ran_at)
-        return abs(since) >= (RECHECK if self.is_learnt(gpus) else ASK_AGAIN)
+        return abs(since) >= self._probe_interval(gpus)
+
+    def next_probe(self, gpus: bool) -> float:
+        """The time at which a probe is next due."""
+        return (self.gpus_ran_at if gpus else self.ran_at) + self._probe_interval(gpus)
+
+    def _probe_interval(self, gpus: bool) -> float:
+        return RECHECK if self.is_learnt(gpus) else ASK_AGAIN
 
     def stays_unseen(self, now: float) -> bool:
         """Whether its glideins run without their workers showing in the pool as ours."""

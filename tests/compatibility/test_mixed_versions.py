@@ -10,7 +10,7 @@ import pytest
 
 from tests.compatibility.pool import PATIENCE, SITE
 from tests.compatibility.versions import CURRENT
-from tests.support import eventually
+from tests.support import eventually, glideway
 
 
 @pytest.fixture(params=["old client, new server", "new client, old server"])
@@ -35,6 +35,22 @@ def test_glideins_follow_demand_and_back_off(client_version, server, site, trans
     server.set_demand(100)
     eventually(lambda: "back-off" in server.request("/").text, PATIENCE)
     eventually(lambda: "exit code 3" in server.request(f"/site?name={SITE}").text, PATIENCE)
+
+
+def test_why_says_that_an_old_server_is_too_old(release, server):
+    server.start(release)
+    assert "too old" in glideway("why", "1.0", *server.as_admin, check=False).stderr
+
+
+def test_an_old_release_reads_the_classes_that_demand_prints(release, server, tmp_path):
+    server.start(CURRENT)
+    server.set_demand(7)
+    (file := tmp_path / "demand.json").write_text(
+        CURRENT.run("demand", "--json", *server.as_admin).stdout
+    )
+    assert json.loads(file.read_text())[0]["sites"] == []
+    (row,) = json.loads(release.run("demand", "--set", file, "--json", *server.as_admin).stdout)
+    assert row["count"] == 7
 
 
 def test_an_operators_commands(client_version, server, site, tmp_path):

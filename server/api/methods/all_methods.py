@@ -4,6 +4,7 @@ from glideway.common.messages import calls
 from glideway.common.messages.glideins import AllocationCall
 from glideway.common.messages.ranking import RankCall
 from glideway.common.messages.statistics import JobsCall, QueueImport, StatsQuery, TimesImport
+from glideway.common.messages.why import DemandQuery, WhyQuery
 from glideway.server.api.jsonrpc import Methods, typed
 from glideway.server.api.methods.glideins import GlideinMethods
 from glideway.server.api.methods.pyglidein import Monitoring, PyglideinMethods
@@ -11,6 +12,7 @@ from glideway.server.api.methods.ranking import RankMethods
 from glideway.server.api.methods.sites import SiteMethods
 from glideway.server.api.methods.statistics import StatisticsMethods
 from glideway.server.api.methods.status import StatusMethods
+from glideway.server.api.methods.why import WhyMethods
 from glideway.server.standby import Standby
 
 PYGLIDEIN_METHODS = ("get_state", "monitoring")  # all that a caller without a token may call
@@ -19,6 +21,7 @@ PYGLIDEIN_METHODS = ("get_state", "monitoring")  # all that a caller without a t
 def method_table(
     sites: SiteMethods,
     status: StatusMethods,
+    why: WhyMethods,
     glideins: GlideinMethods,
     ranking: RankMethods,
     statistics: StatisticsMethods,
@@ -34,7 +37,8 @@ def method_table(
         "report": typed(sites.report, calls.ReportCall),
         "forget": typed(sites.forget, calls.SiteCall),
         "status": typed(status.status, calls.StatusQuery),
-        "demand": typed(status.demand, calls.NoParameters),
+        "demand": typed(status.demand, DemandQuery),
+        "why": typed(why.why, WhyQuery),
         "history": typed(status.history, calls.HistoryQuery),
         "allocation": typed(glideins.allocation, AllocationCall),
         "set_demand": typed(glideins.set_demand, calls.DemandCall),

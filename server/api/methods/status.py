@@ -1,15 +1,18 @@
 """The RPC methods that read the state of the sites and the server. They change nothing."""
 
+import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import Raw
+from msgspec.structs import astuple
 
 from glideway.common.errors import RpcError
-from glideway.common.messages.calls import ErrorCode, HistoryQuery, NoParameters, StatusQuery
+from glideway.common.messages.calls import ErrorCode, HistoryQuery, StatusQuery
 from glideway.common.messages.glideins import Need, Shape
 from glideway.common.messages.status import DemandStatus, SinkStatus, SiteStatus, Status
+from glideway.common.messages.why import DemandByClass, DemandQuery
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.api.connections import Connections
@@ -23,6 +26,8 @@ from glideway.server.sites.registry import Sites
 from glideway.server.sites.state import NEVER_REPORTED, status_of
 from glideway.server.sources.pool.demand import Pool
 from glideway.server.storage.store import StoreThread
+from glideway.server.why.classes import served_classes
+from glideway.server.why.sites import surveyor
 
 _SERVER = Caller("reader", "the server", RateLimit(1))  # calls handlers directly, so never limited
 _NO_SITE = StatusQuery("")  # matches none: listing thousands would hold up the event loop
@@ -39,6 +44,7 @@ class StatusMethods:
     coordinator: Coordinator
     pool: Pool | None
     problems: SiteProblems
+    _listing: asyncio.Lock = field(default_factory=asyncio.Lock)  # one list of classes at a time
 
     async def status(self, caller: Caller, query: StatusQuery) -> Status:
         now, connected = time.time(), self.connections.sites()
@@ -49,7 +55,7 @@ class StatusMethods:
             if caller.may_read(name)
         ]
         sinks = [] if caller.role == "site" else self.sinks()
-        demand = await self.demand(caller, NoParameters())
+        demand = await self.demand(caller, DemandQuery())
         problems = rules.of_sinks(sinks)
         if not self.pool and not self.coordinator.demand:
             return Status(now, listed, sinks, None, problems)
@@ -64,8 +70,26 @@ class StatusMethods:
         slots = demand.free_slots if demand and self.pool else None
         return status, demand_metrics(status.demand, slots)
 
-    async def demand(self, caller: Caller, _: NoParameters) -> DemandStatus:
+    async def demand(self, caller: Caller, query: DemandQuery) -> DemandStatus:
+        if not query.by_class or caller.role == "site":  # classes name users and other sites
+            return self._demand_by_shape(caller)
+        async with self._listing:
+            totals, coordinator = self._demand_by_shape(caller), self.coordinator
+            if not (demand := coordinator.current_demand()):
+                return totals
+            survey = surveyor(self.sites, coordinator, self.problems, time.time())
+            matched = coordinator.matched
+            rows = await asyncio.to_thread(
+                lambda: served_classes(demand.needs, survey().open, matched)
+            )
+        answer = DemandByClass(*astuple(totals))
+        answer.classes = rows
+        return answer
+
+    def _demand_by_shape(self, caller: Caller) -> DemandStatus:
         problems = [error] if (error := self._read_error()) else []
+        if problems and caller.role == "site":  # the error names the pool's hosts
+            problems = ["the server cannot read the pool; its operator can see why"]
         if not (demand := self.coordinator.demand):
             return DemandStatus(None, True, [], problems)
         too_old = self.coordinator.current_demand() is None

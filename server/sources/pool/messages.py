@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from glideway.common.htcondor.expressions import Ad
-from glideway.common.messages.glideins import FreeSlot, Need
+from glideway.common.messages.glideins import FreeSlot, Need, Shape
 
 
 class ScheddAddress(Struct):
@@ -77,3 +77,24 @@ class Reading(Struct):
     classes: list[JobClass]
     job_attributes: set[str]  # those that were asked for
     notes: list[str]
+
+
+class JobRequest(Struct):
+    """Asks a schedd for one job, as a list of at most one FoundJob. `proc` None means any."""
+
+    schedd: ScheddAddress
+    cluster: int
+    proc: int | None
+    constraint: str  # the jobs that are demand
+    job_user: str | None
+    attributes: set[str]  # those that machines refer to
+
+
+class FoundJob(Struct):
+    """One job: either what matching needs of it, or why it is not demand."""
+
+    id: str
+    user: str
+    not_demand: str = ""  # completes "The job ..."
+    shape: Shape = Shape()
+    ad: Ad = {}  # as in JobClass

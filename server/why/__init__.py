@@ -1,0 +1,1 @@
+"""Says why a job of the pool waits, and which sites can serve each class of the demand."""
