@@ -13,8 +13,11 @@ from glideway.common.htcondor.queries import FAILURES
 
 T = TypeVar("T")
 _CHANNEL_BINDING = "SEC_FS_ENFORCE_CHANNEL_BINDING"
-# The bindings give no cause for a failed query or removal; both are safe to repeat.
-_LOGIN_FAILED = re.compile("AUTHENTICATE|communication with collector|when performing action")
+# The bindings give no cause for a failed query, removal or edit; all are safe to repeat.
+_LOGIN_FAILED = re.compile(
+    r"AUTHENTICATE|communication with collector|when performing action"
+    r"|^Failed to connect to schedd\.$"
+)
 
 
 def find_schedd(request: ReadRequest) -> htcondor2.Schedd:
