@@ -220,7 +220,7 @@ def test_no_call_makes_a_method_fail(start_server, tmp_path):
             answered.add(name)
         else:
             assert reply["error"]["code"] != ErrorCode.INTERNAL_ERROR, call
-    assert answered >= METHODS.keys() - {"promote"}  # which only a standby may take
+    assert answered >= METHODS.keys() - {"promote", "why"}  # they need a standby, and a pool
     assert [fetch(server, path)[0] for path in ("/", "/metrics")] == [200, 200]
     server.stop()
     assert server.start().status()["sites"]  # what it took, it can read back
