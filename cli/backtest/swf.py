@@ -6,7 +6,6 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import cast
 
 import webencodings
 from msgspec import Struct
@@ -83,7 +82,7 @@ def _lines(path: Path) -> Iterator[str]:
         stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
         chunks, _ = webencodings.iter_decode(iter(lambda: stream.read(1 << 16), b""), "utf-8")
         size = 0
-        for line in _split_lines(cast(Iterator[str], chunks)):  # the type stubs are too wide
+        for line in _split_lines(chunks):
             size += max(len(line) + 1, 32)  # so that endless blank lines are refused soon, too
             if len(line) > MAX_LINE:
                 raise TraceError(f"a line is over {MAX_LINE:,} characters; is it an SWF log?")
