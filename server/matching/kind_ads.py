@@ -1,9 +1,12 @@
 """The ClassAd that a new worker of a kind would have, as its settings and its samples tell."""
 
+from itertools import cycle, islice
+
 from glideway.common.allocation.site_lists import SITE_LISTS
 from glideway.common.allocation.sizing import DISK_STEP, MEMORY_STEP, round_up, usable_time
 from glideway.common.htcondor.expressions import Ad, all_of, beyond_shape, to_literal
 from glideway.common.messages.glideins import Offer, Shape, Sizing
+from glideway.server.sources.pool.messages import GPU_ATTRIBUTES
 
 # What any worker is taken to have until one has been seen, so that plain jobs need no probe.
 _ASSUMED = {"opsys": '"LINUX"', "hasfiletransfer": "true"}
@@ -29,8 +32,9 @@ def learnt_ad(site: str, offer: Offer, sample: Ad) -> Ad:
     """A real worker's ad, as it would be if it were new, empty, and sized for the job."""
     renewed = {name: new for name, new in (_STATE | _times(offer)).items() if name in sample}
     ad = sample | renewed | _size(offer.sizing)
-    if gpu := sample.get("gpus_first"):
-        ad["availablegpus"] = "{" + ", ".join([gpu] * min(offer.sizing.largest.gpus, 64)) + "}"
+    if gpus := [sample[name] for name in GPU_ATTRIBUTES if name in sample]:
+        most = min(offer.sizing.largest.gpus, len(GPU_ATTRIBUTES))
+        ad["availablegpus"] = "{" + ", ".join(islice(cycle(gpus), most)) + "}"
     starts = [sample.get("start", "true")]
     # Other workers than this release's do not enforce the site's policy, but it selects the demand.
     if not offer.worker:

@@ -8,7 +8,7 @@ from msgspec import Struct
 from glideway.common.allocation.tags import prefix_of, tag_prefix
 from glideway.common.htcondor.expressions import Ad
 from glideway.common.messages.glideins import MAX_KINDS, Failure, Offer, Supply
-from glideway.server.sources.pool.messages import Sample
+from glideway.server.sources.pool.messages import GPU_ATTRIBUTES, Sample
 
 ASK_AGAIN = 3600  # seconds after a kind's last glidein, if none of its workers has been seen
 RECHECK = 4 * 3600  # the same, once some have been seen
@@ -16,7 +16,7 @@ MAX_VARIANTS = 6  # of a kind's workers with GPUs, and of those without
 OUTDATED_AFTER = 1800  # a variant goes once only others have been seen for this long
 UNSEEN_AFTER = 600  # a start script's worker that has not shown by then never will
 _SAVE_EVERY = 600
-_TRAITS = {"start", "arch", "opsysandver", "gpus_first"}
+_TRAITS = {"start", "arch", "opsysandver", *GPU_ATTRIBUTES}
 
 
 class Variant(Struct):

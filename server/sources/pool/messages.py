@@ -5,6 +5,9 @@ from msgspec import Struct
 from glideway.common.htcondor.expressions import Ad
 from glideway.common.messages.glideins import FreeSlot, Need, Shape
 
+# The names under which a sample's ad describes its worker's GPUs, one each.
+GPU_ATTRIBUTES = tuple(f"gpus_{number}" for number in range(1, 65))
+
 
 class ScheddAddress(Struct):
     """How to reach a schedd, as the collector lists it."""

@@ -23,7 +23,7 @@ from glideway.common.htcondor.values import (
 )
 from glideway.common.messages.glideins import FreeSlot, Shape
 from glideway.server.sources.pool.jobs import os_name
-from glideway.server.sources.pool.messages import Sample, SlotGroup
+from glideway.server.sources.pool.messages import GPU_ATTRIBUTES, Sample, SlotGroup
 
 WORKER_ATTRIBUTES = [
     *("Name", "State", "NumDynamicSlots", "LastHeardFrom", "TotalSlotGPUs"),
@@ -41,7 +41,7 @@ MAX_SAMPLE_SIZE = 50_000  # characters
 _STATISTICS = re.compile(
     r"(recent|monitorself|dc|updates|child|totaltime|job(busy|duration)|stats)"
 )
-_GPU_IDENTITY = re.compile(r'\b(?:Id|DeviceUuid|DevicePciBusId) = "[^"]*"(?:; )?')
+_GPU_IDENTITY = re.compile(r'\b(?:Id|DeviceUuid|DevicePciBusId) = "[^"]*"(?:; )?', re.IGNORECASE)
 
 
 @dataclass(slots=True)
@@ -99,15 +99,18 @@ def choose_samples(workers: Iterable[Worker], sampled_at: Mapping[str, float]) -
 
 def sample_of(slot: ClassAd) -> Sample:
     """A worker's whole ad, less what says nothing of the next worker of its kind."""
-    worker, ad, size = Worker.of(slot), {}, 0
+    worker, ad, gpus, size = Worker.of(slot), {}, [], 0
     for name in sorted(map(str.lower, slot)):
         if not _STATISTICS.match(name) and (found := expression(slot, name)):
-            is_gpu = name.startswith("gpus_") and found.startswith("[")
-            if size + len(name) + len(found) <= MAX_SAMPLE_SIZE:
-                size += len(name) + len(found)
-                ad["gpus_first" if is_gpu else name] = (
-                    _GPU_IDENTITY.sub("", found) if is_gpu else found
-                )
+            if size + len(name) + len(found) > MAX_SAMPLE_SIZE:
+                continue
+            size += len(name) + len(found)
+            if name.startswith("gpus_") and found.startswith("["):
+                gpus.append(_GPU_IDENTITY.sub("", found))
+            else:
+                ad[name] = found
+    # Equal GPUs stand once, so that workers which differ only in their number look alike.
+    ad |= zip(GPU_ATTRIBUTES, sorted(gpus) if len(set(gpus)) > 1 else gpus[:1], strict=False)
     return Sample(worker.group, worker.tag, worker.id, worker.profile, worker.has_gpus, ad)
 
 

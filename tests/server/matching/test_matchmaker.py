@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from itertools import pairwise
 from unittest import mock
 
 import htcondor2  # noqa: F401
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins.worker.profile import profile
+from glideway.common.allocation.allocator import allocate
 from glideway.common.allocation.sizing import size_for
 from glideway.common.allocation.tags import new_tag
 from glideway.common.messages.glideins import (
@@ -38,6 +40,7 @@ from glideway.server.matching.seen_workers import (
     SeenWorkers,
 )
 from glideway.server.sources.pool.messages import JobClass, PoolState, Reading, Sample, SlotGroup
+from glideway.server.sources.pool.slots import sample_of
 
 SMALL = Shape(1, 100)
 
@@ -85,7 +88,7 @@ class Site:
 
     def worker(self, name="w", gpu=None, **ad):
         own = self.kind.worker
-        ad = kind_ads.assumed_ad("cedar", self.kind) | ad | ({"gpus_first": gpu} if gpu else {})
+        ad = kind_ads.assumed_ad("cedar", self.kind) | ad | ({"gpus_1": gpu} if gpu else {})
         return Sample("", new_tag("cedar", "main"), name, own.id if own else "", bool(gpu), ad)
 
     def match(self, *classes, samples=(), free=(), later=0):
@@ -95,6 +98,12 @@ class Site:
             reading = Reading(time.time(), state, list(classes), asked, [])
             self.matched = self.matchmaker.matched = self.run(self.matchmaker.match(reading))
         return self.matched.matches({"cedar": self.supply}, time.time() + later)["cedar"]["main"]
+
+    def starts(self, *classes, samples=()):
+        """The size of each glidein that the allocator grants."""
+        matches = {"cedar": {"main": self.match(*classes, samples=samples)}}
+        shares = allocate(self.matched.demand, {"cedar": self.supply}, matches=matches)
+        return [grant.shape for grant in shares.grants["cedar"] for _ in range(grant.start)]
 
     def unservable(self):
         return count_unservable(self.matched.demand, {"cedar": self.supply}, self.matched)
@@ -145,6 +154,29 @@ def test_a_probe_is_repeated_hourly_until_it_shows_something_and_then_rarely(sit
     assert site.match(CVMFS, later=RECHECK) == Match("?", learnt=True, probe_due=True)
 
 
+@pytest.mark.parametrize(("shows", "probes"), [(False, 5), (True, 2)])
+@pytest.mark.parametrize("kind", [{}, {"cpus": 2, "memory": 2048}, {"max_gpus": 1}])
+def test_jobs_that_nothing_matches_cost_a_probe_an_hour_at_most(
+    site, monkeypatch, kind, shows, probes
+):
+    typos = [
+        job(CVMFS.ad["requirements"], shape) for shape in (SMALL, Shape(2), FAST_GPU.need.shape)
+    ]
+    site.offer(**kind)
+    alone, began, probed_at, workers = site.starts(PLAIN), time.time(), [], []
+    assert alone
+    for now in range(0, 5 * 3600, 300):
+        monkeypatch.setattr(time, "time", lambda now=now: began + now)
+        started = site.starts(*typos, samples=workers)
+        probed_at += [now] * len(started)
+        site.report(starting=started[0] if started else None)
+        workers = [site.worker(gpu=each.gpus and "[]") for each in started if shows]
+        if probed_at[-1] < now and now % 1200 == 0:
+            assert [each for each in site.starts(*typos, PLAIN) if not each.gpus] == alone
+    assert len(probed_at) == probes
+    assert all(later - earlier >= 3600 for earlier, later in pairwise(probed_at))
+
+
 def test_a_probe_that_failed_is_repeated_as_the_sites_back_off_allows(site):
     site.offer()
     site.report(starting=SMALL)
@@ -183,6 +215,20 @@ def test_workers_without_gpus_say_nothing_of_gpus(site):
     slow, fast = (site.worker(str(n), gpu=f"[Capability = {n}]") for n in (7, 8))
     assert site.match(FAST_GPU, samples=[slow]) == Match("n", learnt=True)
     assert site.match(FAST_GPU, samples=[fast]).verdicts == "y"
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "verdicts"), [((8, 7), "yn"), ((7, 8), "yn"), ((8, 8), "yy"), ((7, 7), "nn")]
+)
+def test_each_of_a_workers_gpus_counts(site, capabilities, verdicts):
+    site.offer(cpus=2, memory=2048, gpus=2)
+    slot = ClassAd({name: ExprTree(text) for name, text in site.worker().ad.items()})
+    slot.update({"GlidewayTag": new_tag("cedar", "main"), "TotalSlotGPUs": 2})
+    slot["GlidewayProfile"] = site.kind.worker.id
+    for index, capability in enumerate(capabilities):
+        slot[f"GPUs_GPU_{index}"] = ClassAd({"Id": f"GPU-{index}", "Capability": capability})
+    two = JobClass(Need(Shape(gpus=2), 1), FAST_GPU.ad | {"requestgpus": "2"})
+    assert site.match(FAST_GPU, two, samples=[sample_of(slot)]).verdicts == verdicts
 
 
 @pytest.mark.parametrize("how", [{"old": True}, {"start_script": "start.sh"}])
