@@ -12,6 +12,8 @@ import pytest
 from tests.support import eventually
 
 USER = "pilot"  # HTCondor refuses root's jobs
+# A submit line that keeps a job idle for a cause that no ClassAd shows: it is over the limit.
+NEVER_STARTS = "concurrency_limits = scarce:99999999"
 
 WORKER_CONFIG = """
 RELEASE_DIR = /usr
