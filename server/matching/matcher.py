@@ -78,11 +78,19 @@ class Side:
         self.ads = ads
         self._present = frozenset[str]().union(*ads)
         self._views: dict[str, View] = {}
+        self._by_values: dict[tuple[str | None, ...], View] = {}
         self._groups: dict[frozenset[str], tuple[list[Group], frozenset[str]]] = {}
 
     def view(self, index: int, names: frozenset[str]) -> View:
-        key = repr(ad := project(self.ads[index].get, names))
-        return self._views.get(key) or self._views.setdefault(key, View(ad, key))
+        """An ad's named attributes, and those that they refer to. Equal views are one object."""
+        lookup = self.ads[index].get
+        if view := self._by_values.get(values := (*names, *map(lookup, names))):
+            return view
+        key = repr(ad := project(lookup, names))
+        view = self._views.get(key) or self._views.setdefault(key, View(ad, key))
+        if view.names <= names:  # they refer to no others, so their values alone decide the view
+            self._by_values[values] = view
+        return view
 
     def groups(self, names: frozenset[str]) -> tuple[list[Group], frozenset[str]]:
         """The ads, grouped by the named attributes, and all the names that those refer to."""
@@ -118,8 +126,9 @@ def _tests(side: Side, attribute: str, other_side: Side) -> list[Test]:
                 if not (more := referred.intersection(ad).difference(view.ad)):
                     break
                 names |= more
-            test = tests.setdefault((clause, view), Test(clause, Group(view), others))
-            test.owners.members.append(index)
+            if (clause, view) not in tests:
+                tests[clause, view] = Test(clause, Group(view), others)
+            tests[clause, view].owners.members.append(index)
     return list(tests.values())
 
 
