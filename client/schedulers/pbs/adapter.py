@@ -3,33 +3,30 @@
 import contextlib
 import re
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import ClassVar
 
 import msgspec
+from msgspec.structs import replace
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.command import (
     CommandScheduler,
     QueuedTask,
 )
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
-from glideway.client.schedulers.pbs.parse import (
-    JOB_ID,
-    Attributes,
-    QueueAttributes,
-    Records,
-    is_true,
-    name_for,
-    text_at,
-    to_jobs,
-)
+from glideway.client.schedulers.pbs.jobs import JOB_ID, Records, name_for, to_jobs
+from glideway.client.schedulers.pbs.limits import Policy, is_route_only
+from glideway.client.schedulers.pbs.parse import Attributes, QueueAttributes, is_true, text_at
 from glideway.client.schedulers.pbs.submit import DOUBT, REFUSAL, Qsub
-from glideway.client.snapshot import Job, Node, Snapshot
+from glideway.client.snapshot import Job, Limits, Snapshot
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Resources
+from glideway.common.runner import Overrides, Runner
 
 _WAITING, _OVER = frozenset("QHWT"), frozenset("CFXM")
+_EXCLUSIVE = re.compile(r"place=[^,]*excl|naccesspolicy=single(job|task)", re.IGNORECASE)
 _GARBLED = (ValueError, KeyError, TypeError, AttributeError, msgspec.DecodeError)
 
 
@@ -50,6 +47,12 @@ class PbsFamily(CommandScheduler):
         default_chunk Qlist partition resources_default neednodes
         Node name state ntype np properties status physmem power_state resources_available
         resources_assigned free job-busy job-exclusive job-sharing offline down state-unknown
+        host resv sharing place excl exclhost shared default_shared default_excl default_exclhost
+        force_excl force_exclhost ignore_excl resv-exclusive exec_host run_count comment
+        default_queue route_destinations from_route_only resources_max resources_min procct max_run
+        max_run_res max_user_res PBS_GENERIC PBS_ALL disallowed_types acl_logic_or acl_user_enable
+        acl_users acl_group_enable acl_groups req_information task_count lprocs memory
+        Resv ID reserve_state reserve_start reserve_end resv_nodes RESV_CONFIRMED RESV_RUNNING
     """
     environment: ClassVar = {"TZ": "UTC0"}
     unset_variables = submit_unset_variables = ("PBS_QSTAT_", "PBS_DPREFIX")
@@ -65,6 +68,9 @@ class PbsFamily(CommandScheduler):
 
     product: str  # its name, for errors
     qsub: Qsub
+    cpus_resource: str  # the resource by which limits count the CPUs of a job like ours
+
+    _route_only: Set[str] = frozenset()  # as of the latest reading
 
     @staticmethod
     @abstractmethod
@@ -84,14 +90,16 @@ class PbsFamily(CommandScheduler):
         """Returns the attributes of each queue, by name."""
 
     @abstractmethod
-    def _read_nodes(self, queues: QueueAttributes, jobs: list[Job]) -> list[Node]:
-        """Returns the nodes, each with the queues that it serves."""
+    def _add_nodes(
+        self, snapshot: Snapshot, queues: QueueAttributes, server: Attributes
+    ) -> Set[str]:
+        """Sets the snapshot's nodes, and returns the queues that hand out whole nodes."""
 
     def read(self, ended_since: float | None) -> Snapshot:
         with self._parsing("qstat"):
             snapshot, server = self._read_jobs(ended_since)
-        with noting(snapshot.notes, "capacity is unknown"):
-            self._add_capacity(snapshot)
+        with noting(snapshot.notes, "capacity is unknown, as are the queues' limits"):
+            self._add_queues_and_nodes(snapshot, server)
         # Operators and managers see every job, whatever the server's setting.
         if not is_true(server.get("query_other_jobs")) and all(job.own for job in snapshot.jobs):
             snapshot.all_users = False
@@ -99,6 +107,26 @@ class PbsFamily(CommandScheduler):
         if self.settings.own_jobs_only:
             snapshot.jobs, snapshot.all_users = [job for job in snapshot.jobs if job.own], False
         return snapshot
+
+    def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
+        """Returns the limits of the queue that qsub is given, as the kind's options change them."""
+        options = self.qsub.site_options(kind, queue)
+        queue = dict(options).get("-q", snapshot.default_partition)
+        if queue and snapshot.lists_all_partitions and queue not in snapshot.partitions:
+            return Limits(denied="the server has no such queue")
+        limits = super().limits_for(kind, queue, snapshot)
+        if queue in self._route_only and not limits.denied:
+            return Limits(denied="the queue has from_route_only; name its routing queue instead")
+        asked = ",".join(value for option, value in options if option == "-l")
+        # Where the site words the request, we do not know which amounts the server compares.
+        if kind.size_directives is not None or re.search(r"\b(select|nodes|mem)=", asked):
+            limits = replace(
+                limits, max_cpus=None, min_cpus=None, max_memory_mb=None, max_gpus=None
+            )
+        if re.search(r"\bwalltime=[^{]", asked):
+            limits = replace(limits, max_walltime=None)
+        exclusive = "-n" in dict(options) or bool(_EXCLUSIVE.search(asked))
+        return replace(limits, whole_nodes=limits.whole_nodes or exclusive)
 
     def submit_command(self, launch: Launch) -> list[str]:
         return self.qsub.command(launch)
@@ -126,18 +154,35 @@ class PbsFamily(CommandScheduler):
         waiting = (job for job in jobs if not job.started_at)
         return [QueuedTask(job.id, job.label, waiting=True, held=False) for job in waiting]
 
-    def _add_capacity(self, snapshot: Snapshot) -> None:
+    def _add_queues_and_nodes(self, snapshot: Snapshot, server: Attributes) -> None:
         with self._parsing("qstat"):
             queues = self._read_queues()
         snapshot.partitions = {name: is_true(q.get("started")) for name, q in queues.items()}
-        with self._parsing("pbsnodes"):
-            nodes = self._read_nodes(queues, snapshot.jobs)
-        if not nodes:
-            raise SchedulerError("pbsnodes shows no nodes")
-        snapshot.nodes = nodes
+        snapshot.lists_all_partitions = bool(queues)
+        snapshot.default_partition = text_at(server, "default_queue")
+        self._route_only = {name for name, queue in queues.items() if is_route_only(queue)}
+        groups, exclusive = None, frozenset[str]()
+        if any(is_true(queue.get("acl_group_enable")) for queue in queues.values()):
+            with noting(snapshot.notes, "queues' acl_groups are taken to admit us"):
+                groups = self.rarely("groups", self._read_groups)
+        with noting(snapshot.notes, "capacity is unknown"), self._parsing("pbsnodes"):
+            exclusive = frozenset(self._add_nodes(snapshot, queues, server))
+            if not snapshot.nodes:
+                snapshot.nodes = None
+                raise SchedulerError("pbsnodes shows no nodes")
+        policy = Policy(server, queues, self.account.name, groups, self.cpus_resource, exclusive)
+        snapshot.limits = policy.limits()
 
-    def _to_jobs(self, records: Records) -> list[Job]:
-        return to_jobs(records, self._request, self.account.name, self.settings.tool_attribute)
+    def _read_groups(self) -> Set[str]:
+        probe = Runner(self.runner.timeout, overrides=Overrides(prefix=self.runner.overrides.ssh))
+        try:
+            return set(probe.run(["id", "-Gn", self.account.name]).split())
+        except SchedulerError:  # its words would name the account
+            raise SchedulerError("`id -Gn` could not list this account's groups") from None
+
+    def _to_jobs(self, records: Records, notes: list[str]) -> list[Job]:
+        tool = self.settings.tool_attribute
+        return to_jobs(records, self._request, self.account.name, tool, notes)
 
     def _parsing(self, program: str) -> contextlib.AbstractContextManager[None]:
         return parsing(self.product, program, _GARBLED)

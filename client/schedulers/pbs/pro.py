@@ -2,25 +2,27 @@
 
 import shutil
 import time
+from collections.abc import Mapping, Set
 
 from glideway.client.schedulers.command import IDS_PER_CALL, batches
 from glideway.client.schedulers.parsing import noting
 from glideway.client.schedulers.pbs.adapter import PbsFamily
+from glideway.client.schedulers.pbs.jobs import JOB_ID, Records, select_request
+from glideway.client.schedulers.pbs.nodes import exclusive_queues, pbs_nodes
 from glideway.client.schedulers.pbs.parse import (
-    JOB_ID,
     Attributes,
     PbsDocument,
     QueueAttributes,
-    Records,
     from_json,
+    from_text,
     is_true,
-    pbs_nodes,
+    moment,
     queue_from_json,
-    select_request,
 )
-from glideway.client.schedulers.pbs.submit import Qsub
-from glideway.client.snapshot import Job, Node, Snapshot
+from glideway.client.schedulers.pbs.submit import PBS_REFUSAL_CODES, Qsub
+from glideway.client.snapshot import Snapshot
 from glideway.common.errors import SchedulerError
+from glideway.common.runner import CommandError
 
 MAX_HISTORY = 5 * IDS_PER_CALL
 _SELECT = "#PBS -l select=1:ncpus={cpus}:mem={memory_mb}mb"
@@ -29,7 +31,7 @@ _SELECT = "#PBS -l select=1:ncpus={cpus}:mem={memory_mb}mb"
 class Pbs(PbsFamily):
     """Reads the JSON output of qstat and pbsnodes, and finds ended jobs with qselect."""
 
-    commands = ("qstat", "qselect", "pbsnodes", "qsub", "qhold", "qrls", "qdel")
+    commands = ("qstat", "qselect", "pbsnodes", "pbs_rstat", "qsub", "qhold", "qrls", "qdel")
     product = "PBS Pro 18 or later, or OpenPBS"
     qsub = Qsub(
         size=(
@@ -41,21 +43,30 @@ class Pbs(PbsFamily):
         forbidden="CIJRuz",
         flags=("-f",),  # or else qsub leaves a background process, which handles later calls
     )
+    cpus_resource = "ncpus"
     _request = staticmethod(select_request)
 
     @classmethod
     def installed(cls) -> bool:
         return all(map(shutil.which, ("qstat", "pbs_rstat")))
 
+    def is_refusal(self, error: CommandError) -> bool:
+        """Goes by qsub's exit code, unless that may be a wrapper's own, and else by its words."""
+        from_qsub = any(line.startswith("qsub: ") for line in error.stderr.splitlines())
+        if error.code in PBS_REFUSAL_CODES and from_qsub and not self.parse_job_ids(error.stdout):
+            return True
+        return super().is_refusal(error)
+
     def _list_jobs(self) -> Records:
         return queue_from_json(self.run("qstat", "-t", "-f", "-F", "json")).each_job()
 
     def _read_jobs(self, ended_since: float | None) -> tuple[Snapshot, Attributes]:
-        jobs = self._to_jobs(self._list_jobs())
+        notes: list[str] = []
+        jobs = self._to_jobs(self._list_jobs(), notes)
         # After the queue, so that a job just submitted does not seem to begin in the future.
         status = self._qstat("-B")
         (server,) = status.servers.values()
-        snapshot = Snapshot(time=status.timestamp, jobs=jobs, nodes=None)
+        snapshot = Snapshot(time=status.timestamp, jobs=jobs, nodes=None, notes=notes)
         if ended_since is not None:
             with noting(snapshot.notes, "finished jobs are missing, also from `submitted`"):
                 self._add_history(snapshot, server, ended_since)
@@ -71,7 +82,8 @@ class Pbs(PbsFamily):
             raise SchedulerError("qselect printed something other than job ids")
         for batch in batches(ids[-MAX_HISTORY:]):
             with self._parsing("qstat"):
-                ended = self._to_jobs(self._qstat("-x", "-t", "-E", ids=tuple(batch)).each_job())
+                listing = self._qstat("-x", "-t", "-E", ids=tuple(batch))
+                ended = self._to_jobs(listing.each_job(), snapshot.notes)
             asked = set(batch)  # any other record is forged, and could replace a live job
             ended = [job for job in ended if job.id in asked or job.array_id in asked]
             snapshot.jobs = list({job.id: job for job in snapshot.jobs + ended}.values())
@@ -81,10 +93,26 @@ class Pbs(PbsFamily):
     def _read_queues(self) -> QueueAttributes:
         return self._qstat("-Q").queues
 
-    def _read_nodes(self, queues: QueueAttributes, jobs: list[Job]) -> list[Node]:
+    def _add_nodes(
+        self, snapshot: Snapshot, queues: QueueAttributes, server: Attributes
+    ) -> Set[str]:
         # Without -v, a host whose vnodes differ has the state "<various>".
-        listing = from_json(self.run("pbsnodes", "-a", "-v", "-F", "json"))
-        return list(pbs_nodes(listing.nodes, queues))
+        vnodes = from_json(self.run("pbsnodes", "-a", "-v", "-F", "json")).nodes
+        reservations: Mapping[str, Attributes] = {}
+        if any("resv" in vnode for vnode in vnodes.values()):
+            with noting(snapshot.notes, "coming reservations and maintenance are unknown"):
+                reservations = self.rarely("reservations", self._read_reservations)
+        snapshot.nodes = list(pbs_nodes(vnodes, queues, reservations))
+        return exclusive_queues(vnodes, queues, server)
+
+    def _read_reservations(self) -> Mapping[str, Attributes]:
+        """Returns the reservations by id, with their times as numbers."""
+        with self._parsing("pbs_rstat"):  # it prints nothing if it fails, and exits with 0
+            listed = from_text(self.run("pbs_rstat", "-f"), "Resv ID")
+            return {
+                name: {**each, **{t: moment(each.get(t)) for t in ("reserve_start", "reserve_end")}}
+                for name, each in listed.items()
+            }
 
     def _qstat(self, *options: str, ids: tuple[str, ...] = ()) -> PbsDocument:
         return from_json(self.run("qstat", *options, "-f", "-F", "json", *ids))

@@ -2,21 +2,23 @@
 
 import shutil
 import time
+from collections.abc import Set
 
 from glideway.client.schedulers.pbs.adapter import PbsFamily
+from glideway.client.schedulers.pbs.jobs import Records, nodes_request
+from glideway.client.schedulers.pbs.nodes import torque_nodes
 from glideway.client.schedulers.pbs.parse import (
     Attributes,
     QueueAttributes,
-    Records,
     from_text,
     from_xml,
     is_true,
-    nodes_request,
     number,
-    torque_nodes,
 )
 from glideway.client.schedulers.pbs.submit import Qsub
-from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.client.snapshot import Snapshot, State
+
+_ONE_JOB_A_NODE = ("singlejob", "singletask")
 
 
 class Torque(PbsFamily):
@@ -34,6 +36,7 @@ class Torque(PbsFamily):
         options="a:A:b:c:C:d:D:e:EfF:hi:Ij:J:k:K:l:L:m:M:nN:o:p:P:q:r:S:t:T:u:v:Vw:W:xXz",
         forbidden="CIJPtuz",
     )
+    cpus_resource = "procct"  # a limit on ncpus does not bind a job that asks with `nodes`
     _request = staticmethod(nodes_request)
 
     @classmethod
@@ -53,8 +56,9 @@ class Torque(PbsFamily):
         return []
 
     def _read_jobs(self, ended_since: float | None) -> tuple[Snapshot, Attributes]:
-        jobs, server = self._to_jobs(self._list_jobs()), self._read_server()
-        snapshot = Snapshot(time=time.time(), jobs=jobs, nodes=None)
+        notes: list[str] = []
+        jobs, server = self._to_jobs(self._list_jobs(), notes), self._read_server()
+        snapshot = Snapshot(time=time.time(), jobs=jobs, nodes=None, notes=notes)
         if ended_since is not None:
             # A queue may keep them for longer than the server does.
             ages = (snapshot.time - job.ended_at for job in jobs if job.state is State.ENDED)
@@ -72,5 +76,11 @@ class Torque(PbsFamily):
     def _read_queues(self) -> QueueAttributes:
         return from_text(self.run("qstat", "-Q", "-f"), "Queue")
 
-    def _read_nodes(self, queues: QueueAttributes, jobs: list[Job]) -> list[Node]:
-        return list(torque_nodes(from_xml(self.run("pbsnodes", "-x"), "Node"), queues, jobs))
+    def _add_nodes(
+        self, snapshot: Snapshot, queues: QueueAttributes, server: Attributes
+    ) -> Set[str]:
+        listed = from_xml(self.run("pbsnodes", "-x"), "Node")
+        snapshot.nodes = list(torque_nodes(listed, queues, snapshot.jobs))
+        defaults = {name: {**server, **queue} for name, queue in queues.items()}
+        policies = {n: d.get("resources_default.naccesspolicy", "") for n, d in defaults.items()}
+        return {name for name, rule in policies.items() if rule.lower() in _ONE_JOB_A_NODE}

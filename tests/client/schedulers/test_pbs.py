@@ -11,19 +11,16 @@ from hypothesis import strategies as st
 
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.pbs import pro
-from glideway.client.schedulers.pbs.parse import (
-    from_json,
-    from_text,
-    megabytes,
-    pbs_nodes,
-    queue_from_json,
-    select_request,
-    to_jobs,
-)
-from glideway.common.errors import SchedulerError
+from glideway.client.schedulers.pbs.jobs import select_request, to_jobs
+from glideway.client.schedulers.pbs.nodes import pbs_nodes
+from glideway.client.schedulers.pbs.parse import from_json, from_text, megabytes, queue_from_json
+from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.report import Resources
+from glideway.common.runner import CommandError
+from tests.client.schedulers.launches import launch
 from tests.client.schedulers.standins import Cluster, stand_in
 from tests.client.schedulers.standins.pbs import document
+from tests.fixtures.schedulers.recording import FOLDER, replay
 from tests.support import shared_data
 
 JOB = {"Job_Name": "a", "Job_Owner": "alice@login1", "job_state": "Q", "queue": "main"}
@@ -40,7 +37,7 @@ def capture(name):
 
 
 def parse(output, tool=None):
-    return to_jobs(from_json(output).each_job(), select_request, "user1", tool)
+    return to_jobs(from_json(output).each_job(), select_request, "user1", tool, [])
 
 
 def states(jobs):
@@ -151,7 +148,7 @@ def test_which_queues_a_node_serves():
     queues = {"all": EXECUTION, "own": EXECUTION | {"hasnodes": "True"}}
     queues |= {"gpu": EXECUTION | {"default_chunk": {"Qlist": "g"}}, "in": {"queue_type": "Route"}}
     vnodes = {"a": {}, "b": {"queue": "own"}, "c": {"resources_available": {"Qlist": "f,g"}}}
-    nodes = pbs_nodes({name: v | {"state": "free"} for name, v in vnodes.items()}, queues)
+    nodes = pbs_nodes({name: v | {"state": "free"} for name, v in vnodes.items()}, queues, {})
     assert [node.partitions for node in nodes] == [("all",), ("own",), ("all", "gpu")]
 
 
@@ -187,9 +184,9 @@ def test_a_job_that_ends_during_a_reading_counts_once(system, tmp_path):
     assert states(system.adapter(tmp_path).read(system.cluster.now - 60).jobs) == {"ended": 1}
 
 
-def test_a_garbled_job_is_an_error_that_quotes_nobody(system, tmp_path):
+def test_a_job_without_an_owner_is_an_error_that_quotes_nobody(system, tmp_path):
     system.cluster.add("idle")
-    system.edit_output = lambda output: re.sub('"ctime":".*"', '"ctime":"secret"', output)
+    system.edit_output = lambda output: output.replace("Job_Owner", "secret")
     with pytest.raises(SchedulerError, match="qstat printed") as caught:
         system.adapter(tmp_path).read(None)
     assert "secret" not in str(caught.value)
@@ -248,3 +245,73 @@ def test_variables_of_a_finished_job_cannot_end_a_live_one(system, tmp_path):
     system.edit_output = lambda out: with_imitation(out, **odd) if "-x" in system.calls[-1] else out
     snapshot = system.adapter(tmp_path).read(system.cluster.now - 60)
     assert states(snapshot.jobs) == {"running": 1, "ended": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "started", "unstarted"),
+    [
+        ("pbs-deleted-array", "152[1] 153", 3),
+        ("pbs-deleted-array-v23", "152[1] 153", 3),
+        # PBS has dropped the records of 21[1] and 21[2], which ran too.
+        ("pbs-partly-run-arrays", "15[2] 15[6] 21[3] 21[4]", 10),
+    ],
+)
+def test_a_deleted_arrays_waiting_tasks_never_started(name, started, unstarted):
+    ended = [job for job in replay(name).jobs if job.state == "ended"]
+    assert [job.id.removesuffix(".head") for job in ended if job.started_at] == started.split()
+    assert sum(not job.started_at and not job.succeeded for job in ended) == unstarted
+
+
+def test_time_on_hold_or_behind_a_dependency_is_no_wait():
+    jobs = {job.id: job for job in replay("pbs-deleted-array").jobs}
+    for job in jobs["153.head"], jobs["154.head"]:
+        assert job.started_at == job.eligible_at >= job.submitted_at + 13
+
+
+@pytest.mark.parametrize(
+    ("owner", "letter", "comment", "never"),
+    [
+        ("user1", "Q", "Can Never Run: Insufficient amount of resource: ncpus (R: 9 T: 8)", True),
+        ("user1", "Q", "Not Running: Insufficient amount of resource: ncpus", False),
+        ("user1", "R", "Can Never Run: can't fit in the largest placement set", False),
+        ("alice", "Q", "Can Never Run: Not enough total nodes available", False),
+    ],
+)
+def test_the_scheduler_says_which_of_our_jobs_never_start(owner, letter, comment, never):
+    job = JOB | {"Job_Owner": f"{owner}@h", "job_state": letter, "comment": comment}
+    (found,) = parse(document(0, Jobs={"1.h": job}))
+    assert (found.user, found.never_starts) == (owner, comment if never else "")
+
+
+def submit_with_answer(system, folder, code, stderr, stdout=""):
+    def answer(command):
+        raise CommandError("qsub", f"exited with code {code}", code, stderr, stdout)
+
+    system.before_submission = answer
+    with pytest.raises(SchedulerError) as caught:
+        system.adapter(folder).submit(launch(folder))
+    return caught.value
+
+
+def test_the_recorded_refusal_of_a_hook(system, tmp_path):
+    said = dict(re.findall(r"(?m)^(\w+): (.*)", (FOLDER / "pbs-hook/qsub.txt").read_text()))
+    error = submit_with_answer(system, tmp_path, int(said["exit"]), said["stderr"])
+    assert isinstance(error, RejectedError)
+    assert "Please give a project with -A" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("code", "stderr", "stdout", "refused"),
+    [
+        (32, "qsub: warning: connect to the portal, your grant timed out", "", True),
+        (15175 % 256, "qsub: jobscript size exceeded the jobscript_max_size", "", True),
+        (32, "wrapper: broken pipe", "", False),
+        (32, "qsub: could not log the job", "7.head\n", False),
+        (15031 % 256, "qsub: Protocol error", "", False),
+        (15010 % 256, "qsub: System error: ", "", False),
+        (None, "qsub: Please give a project with -A", "", False),
+    ],
+)
+def test_which_exit_codes_prove_a_refusal(system, tmp_path, code, stderr, stdout, refused):
+    error = submit_with_answer(system, tmp_path, code, stderr, stdout)
+    assert isinstance(error, RejectedError) == refused

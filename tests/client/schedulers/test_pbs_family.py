@@ -186,3 +186,54 @@ def test_migrated_sites_render_valid_scripts(tmp_path, site, kept):
         assert kept in text
         assert text.count("\n#PBS") == len(head) - 2 == 3 + len(kind.directives)
         assert f"#PBS -l nodes=1:ppn={shape.cpus}" in head[2]
+
+
+def with_first_job(system, **attributes):
+    """Changes what qstat shows of the first job."""
+    usual = system.job
+
+    def job(task, *more):
+        return usual(task, *more) | (attributes if task is system.cluster.tasks[0] else {})
+
+    system.job = job
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        {"ctime": "secret"},
+        {"Resource_List": "secret"},
+        {"Resource_List": {"mem": "secret"}},
+        {"Resource_List": {"ncpus": "9" * 5000}},
+    ],
+)
+def test_a_job_that_cannot_be_read_spoils_only_itself(adapter, system, odd):
+    system.cluster.add("running", own=True, name="glideway_a_b_c")
+    system.cluster.add("idle", cpus=3)
+    with_first_job(system, **odd)
+    snapshot = adapter.read(None)
+    glidein, other = snapshot.jobs
+    assert (glidein.state, glidein.label, glidein.user) == ("running", "glideway.a.b.c", "pilot")
+    assert (other.cpus, other.user) == (3, "alice")
+    assert snapshot.notes == ["qstat shows a size or a time that cannot be read, for 1 job(s)"]
+
+
+def test_a_job_of_a_petabyte_is_one_job_of_that_size(adapter, system):
+    system.cluster.add("held")
+    with_first_job(system, Resource_List={"mem": "1pb"})
+    snapshot = adapter.read(None)
+    assert ([job.memory_mb for job in snapshot.jobs], snapshot.notes) == ([2**30], [])
+
+
+def test_a_started_jobs_wait_begins_at_its_release(adapter, system):
+    (task,) = system.cluster.add("running")
+    with_first_job(system, etime=int(task.started_at))
+    (job,) = adapter.read(None).jobs
+    assert job.submitted_at < job.eligible_at == job.started_at
+
+
+def test_a_queue_that_forbids_jobs_like_ours_has_refused(adapter, system, tmp_path):
+    said = "qsub: submit error (Queue does not allow nonrerunable jobs)"
+    system.before_call = fail("qsub", said)
+    with pytest.raises(RejectedError, match="nonrerunable"):
+        adapter.submit(launch(tmp_path))

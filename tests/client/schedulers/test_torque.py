@@ -8,12 +8,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.monitoring.metrics import summarize
-from glideway.client.schedulers.pbs.parse import nodes_request
+from glideway.client.schedulers.pbs.jobs import nodes_request
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Amount, Resources
 from tests.client.schedulers.standins import Cluster, stand_in
 from tests.client.schedulers.standins.torque import document
 from tests.support import shared_data
+
+# -L tasks=2:lprocs=4:memory=2gb:gpus=1 -L tasks=1
+TASKS = {"task_count.0": "2", "lprocs.0": "4", "memory.0": "2097152kb", "gpus.0": "1"}
+TASKS |= {"task_count.1": "1"}
 
 
 @pytest.fixture
@@ -70,6 +74,8 @@ def test_captured_nodes_in_text(system, tmp_path):
         ({"nodes": "2:ppn=4:gpus=2:shared#excl", "pmem": "1gb"}, (8, 8192, 4)),
         ({"nodes": "n01:ppn=3+n02", "mem": "2gb", "pmem": "1gb"}, (4, 2048, 0)),
         ({"procs": "12", "vmem": "100mb"}, (12, 100, 0)),
+        (TASKS, (9, 4096, 2)),
+        (TASKS | {"nodes": "1:ppn=3"}, (3, 0, 0)),
     ],
 )
 def test_requests(wanted, size):

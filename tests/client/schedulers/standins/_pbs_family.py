@@ -24,6 +24,7 @@ class Family(StandIn):
         super().__init__(cluster)
         self.shows_others = True
         self.keeps_history = True
+        self.server, self.queues = {}, {}  # more attributes, and more queues
         self.uncheckpointed, self.held_running = set(), set()
 
     def adapter(self, state_dir, **settings):
@@ -42,6 +43,10 @@ class Family(StandIn):
         if program == "qdel":
             return self.change(program, words)
         return self.show(command, env)
+
+    def all_queues(self):
+        usual = {"queue_type": "Execution", "enabled": "True", "started": "True"}
+        return {name: usual | more for name, more in ({"main": {}} | self.queues).items()}
 
     def id(self, task):
         return f"{task.number}{'' if task.index is None else f'[{task.index}]'}.head"
@@ -62,6 +67,7 @@ class Family(StandIn):
             "queue": task.queue,
             "server": "head",
             "Hold_Types": "u" if task.number in self.held_running else HOLDS.get(task.state, "n"),
+            **({"exec_host": f"{self.cluster.machines[0].name}/0"} if task.started_at else {}),
         }
 
     def qsub(self, words, script):

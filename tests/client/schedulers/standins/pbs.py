@@ -22,6 +22,15 @@ def as_json(members, indent="    "):
     return "{" + ",".join(lines) + f"\n{indent[4:]}}}"
 
 
+def nested(attributes):
+    """Turns "resources_max.mem" into a member of "resources_max", as PBS's JSON has it."""
+    members = defaultdict(dict)
+    for path, value in attributes.items():
+        name, _, resource = path.partition(".")
+        members[name] = members[name] | {resource: value} if resource else value
+    return members
+
+
 def document(now, **sections):
     heading = {"timestamp": now, "pbs_version": "2022.1.7", "pbs_server": "head"}
     return as_json(heading | {name: body for name, body in sections.items() if body}) + "\n"
@@ -52,10 +61,9 @@ class Commands(Family):
             case ["qstat", "-B", "-f", "-F", "json"]:
                 server = {"server_state": "Active", "query_other_jobs": str(self.shows_others)}
                 server["job_history_enable"] = str(self.keeps_history)
-                return document(now, Server={"head": server})
+                return document(now, Server={"head": nested(server | self.server)})
             case ["qstat", "-Q", "-f", "-F", "json"]:
-                queue = {"queue_type": "Execution", "enabled": "True", "started": "True"}
-                return document(now, Queue={"main": queue})
+                return document(now, Queue={n: nested(q) for n, q in self.all_queues().items()})
             case ["pbsnodes", "-a", "-v", "-F", "json"]:
                 return document(now, nodes={m.name: self.node(m) for m in self.cluster.machines})
         raise AssertionError(command)

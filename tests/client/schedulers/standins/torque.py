@@ -33,9 +33,9 @@ class Commands(Family):
                 server = {"server_state": "Active", "total_jobs": len(self.cluster.tasks)}
                 server |= {"query_other_jobs": True} if self.shows_others else {}
                 server |= {"keep_completed": 300} if self.keeps_history else {}
-                return as_text("Server: head", **server, pbs_version="6.1.2")
+                return as_text("Server: head", **(server | self.server), pbs_version="6.1.2")
             case ["qstat", "-Q", "-f"]:
-                return as_text("Queue: main", queue_type="Execution", enabled=True, started=True)
+                return "".join(as_text(f"Queue: {n}", **q) for n, q in self.all_queues().items())
             case ["pbsnodes", "-x"]:
                 return document("Node", map(self.node, self.cluster.machines))
         raise AssertionError(command)
