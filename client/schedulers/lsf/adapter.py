@@ -3,11 +3,14 @@
 import re
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
+from msgspec.structs import replace
+
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.command import (
     CommandScheduler,
     QueuedTask,
@@ -25,7 +28,6 @@ from glideway.client.schedulers.lsf.parse import (
     BjobsRecord,
     Reservations,
     WordsByName,
-    parse_queues,
     parse_records,
     parse_settings,
     parse_table,
@@ -33,8 +35,9 @@ from glideway.client.schedulers.lsf.parse import (
     to_jobs,
     to_nodes,
 )
+from glideway.client.schedulers.lsf.queues import LsfQueue, parse_queues, reserves_per_task
 from glideway.client.schedulers.parsing import noting, parsing
-from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.client.snapshot import Job, Limits, Node, Snapshot, State
 from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError
 
@@ -66,7 +69,8 @@ class Lsf(CommandScheduler):
         closed_Excl closed_LIM unavail unreach type model cpuf ncpus maxmem maxswp server RESOURCES
         GROUP_NAME PRIO NICE USERS Open Closed Active Inact Inact_Win Inact_Adm others
         RESOURCE_RESERVE_PER_TASK RESOURCE_RESERVE_PER_SLOT SECURE_JOB_INFO_LEVEL CLEAN_PERIOD
-        LSF_UNIT_FOR_LIMITS Y N
+        LSF_UNIT_FOR_LIMITS Y N ABS_RUNLIMIT DEFAULT_QUEUE QUEUE_NAME DEFAULT MAXIMUM LIMITS
+        RUNLIMIT TASKLIMIT PROCLIMIT MEMLIMIT min of SCHEDULING POLICIES ONLY_INTERACTIVE
     """
     # Without LSB_NTRIES, a command prints "LSF is down. Please wait ..." for ever.
     environment: ClassVar = {"TZ": "UTC0", "LSB_DISPLAY_YEAR": "Y", "LSB_NTRIES": "2"}
@@ -86,15 +90,14 @@ class Lsf(CommandScheduler):
         notes: list[str] = []
         with _parsing("bparams"):
             parameters = parse_settings(self.run("bparams", "-a"))
-        per_task = (parameters.get(f"RESOURCE_RESERVE_PER_{each}") for each in ("TASK", "SLOT"))
-        rules = Reservations(self._memory_unit(notes), not {"Y", "y"}.isdisjoint(per_task))
+        rules = Reservations(self._memory_unit(notes), reserves_per_task(parameters))
         tool_field = self._tool_field(notes)
         users = self.account.name if self.settings.own_jobs_only else "all"
         ended = [] if ended_since is None else ["-a"]
         rows = self._list(dict.fromkeys([*JOB_FIELDS, tool_field or "jobid"]), users, *ended)
         now = time.time()
         with _parsing("bjobs"):
-            jobs = to_jobs(rows, now, self.account.name, rules, tool_field)
+            jobs = to_jobs(rows, now, self.account.name, rules, notes, tool_field)
         level = parameters.get("SECURE_JOB_INFO_LEVEL", "0") if self.account.uid else "0"
         hidden = level in ("2", "3", "4")
         if hidden or level in ("1", "5"):
@@ -108,9 +111,29 @@ class Lsf(CommandScheduler):
             )
         all_users = users == "all" and not hidden
         snapshot = Snapshot(time=now, jobs=jobs, nodes=None, all_users=all_users, notes=notes)
-        with noting(notes, "capacity is unknown"):
-            snapshot.nodes, snapshot.partitions = self._read_nodes(reserved_memory(rows, jobs))
+        with noting(notes, "capacity is unknown, as are the queues' limits"):
+            queues = self._add_queues(snapshot, parameters)
+            with noting(notes, "capacity is unknown"):
+                snapshot.nodes = self._read_nodes(queues, reserved_memory(rows, jobs), notes)
         return snapshot
+
+    def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
+        """Returns the limits of the queue that bsub is given, as the kind's options change them.
+
+        Of several queues LSF picks one that suits the job, so then no limit is certain.
+        """
+        names = submit.queues(kind, queue) or snapshot.default_partition.split()
+        limits = Limits()
+        if len(names) == 1 and snapshot.limits:
+            limits = snapshot.limits.get(names[0], Limits(denied="LSF has no such queue"))
+        own = submit.site_options(kind)
+        if kind.size_directives is not None or " -n " in own:
+            limits = replace(limits, min_cpus=None, max_cpus=None)
+        if kind.size_directives is not None or " -M " in own:
+            limits = replace(limits, max_memory_mb=None)
+        if " -W " in own:
+            limits = replace(limits, max_walltime=None)
+        return replace(limits, whole_nodes=submit.is_exclusive(kind))
 
     def submit_command(self, launch: Launch) -> list[str]:
         return submit.command(launch)
@@ -155,7 +178,9 @@ class Lsf(CommandScheduler):
     def _memory_unit(self, notes: list[str]) -> str:
         try:
             with _parsing("badmin"):
-                settings = parse_settings(self.run("badmin", "showconf", "mbd"))
+                settings = self.rarely(
+                    "lsf.conf", lambda: parse_settings(self.run("badmin", "showconf", "mbd"))
+                )
         except SchedulerError as error:
             notes.append(f"jobs' memory is taken to be in MB (LSF_UNIT_FOR_LIMITS): {error}")
             return "M"
@@ -169,9 +194,32 @@ class Lsf(CommandScheduler):
             return ""
         return "job_name" if attribute == "name" else attribute
 
-    def _read_nodes(self, reserved: Counter[str]) -> tuple[list[Node], dict[str, bool]]:
+    def _add_queues(self, snapshot: Snapshot, parameters: Mapping[str, str]) -> list[LsfQueue]:
         with _parsing("bqueues"):
             queues = parse_queues(self.run("bqueues", "-l"))
+        if unreadable := sum(not queue.status for queue in queues):
+            snapshot.notes.append(f"bqueues shows no status that we know for {unreadable} queue(s)")
+        accepting = None
+        if not all(queue.for_everyone for queue in queues):
+            with noting(snapshot.notes, "queues' USERS are taken to admit us"):
+                accepting = self.rarely("our queues", self._read_our_queues)
+        snapshot.partitions = {q.name: q.status == "Open:Active" for q in queues if q.status}
+        snapshot.limits = {queue.name: queue.limits(parameters, accepting) for queue in queues}
+        defaults = parameters.get("DEFAULT_QUEUE", "").split()
+        if len(defaults) == 1 and defaults[0] in snapshot.limits:
+            snapshot.default_partition = defaults[0]
+        return queues
+
+    def _read_our_queues(self) -> Set[str]:
+        """Asks LSF which queues accept our account, since only it knows its user groups."""
+        try:
+            return set(self._table("QUEUE_NAME", "bqueues", "-w", "-u", self.account.name))
+        except CommandError:  # its words may name the account
+            raise SchedulerError("`bqueues -u` failed for this account") from None
+
+    def _read_nodes(
+        self, queues: Sequence[LsfQueue], reserved: Counter[str], notes: list[str]
+    ) -> list[Node]:
         groups = self._host_groups()
         hardware = self._table("HOST_NAME", "lshosts", "-w")
         load = self._table("HOST_NAME", "lsload", "-w", "-I", "mem")
@@ -179,8 +227,8 @@ class Lsf(CommandScheduler):
             hosts = parse_records(
                 self.run("bhosts", "-X", *_json(BhostsRecord.__struct_fields__)), BhostsRecord
             )
-            nodes = to_nodes(hosts, queues, groups, hardware, load, reserved)
-        return nodes, {queue.name: queue.open for queue in queues}
+            members = {queue.name: queue.hosts for queue in queues}
+            return to_nodes(hosts, members, groups, hardware, load, reserved, notes)
 
     def _host_groups(self) -> WordsByName:
         try:

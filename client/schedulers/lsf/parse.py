@@ -4,8 +4,9 @@ import contextlib
 import functools
 import math
 import re
+import sys
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Generic, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from glideway.client.snapshot import Job, Node, State
+from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.report import Resources
 
 Record = TypeVar("Record")
@@ -81,7 +83,9 @@ def parse_date(text: str, now: float) -> float:
 
 def parse_count(text: str) -> int:
     """Returns a number, or 0 where LSF prints "-" or nothing."""
-    return 0 if text in ("", "-") else int(text)
+    if not re.fullmatch(r"\d{0,15}|-", text := text.strip()):
+        raise ValueError("not a count")
+    return int(text.strip("-") or 0)
 
 
 def parse_seconds(text: str, unit: int = 1) -> int:
@@ -103,7 +107,7 @@ def parse_slots_by_host(text: str) -> Counter[str]:
     slots: Counter[str] = Counter()
     for part in text.split(":") if text not in ("", "-") else []:
         count, _, host = part.rpartition("*")
-        slots[host] += int(count or 1)
+        slots[host] += int(count) if re.fullmatch(r"\d{1,9}", count) else 1
     return slots
 
 
@@ -117,6 +121,11 @@ _STATES = {name: state for state, names in _STATE_NAMES.items() for name in name
 NOT_STARTED = ("PEND", "WAIT", "PSUSP")
 _HELD_REASON = re.compile(
     r"dependency condition|specified start time|running element limit", re.IGNORECASE
+)
+_NEVER = re.compile(
+    r"job no longer satisfies queue (PROC|TASK)LIMIT configuration"
+    r"|dependency condition invalid or never satisfied",
+    re.IGNORECASE,
 )
 _GPU_RESOURCES = "ngpus_physical|ngpus_excl_p|ngpus_excl_t|ngpus_shared"
 TOOL_FIELDS = ("job_name", "job_description", "job_group", "proj_name", "application", "command")
@@ -182,38 +191,67 @@ class Reservations(NamedTuple):
 
 
 def to_jobs(
-    rows: Iterable[BjobsRecord], now: float, user: str, rules: Reservations, tool_field: str = ""
+    rows: Iterable[BjobsRecord],
+    now: float,
+    user: str,
+    rules: Reservations,
+    notes: list[str],
+    tool_field: str = "",
 ) -> list[Job]:
-    """Returns one job for each record, in the same order."""
+    """Returns one job for each record, in the same order.
+
+    A job whose size or times cannot be read still counts, and `notes` then says so.
+    """
     date = functools.lru_cache(maxsize=4096)(lambda text: parse_date(text, now))
-    jobs = []
+    jobs, unreadable = [], 0
     for row in rows:
-        state, own = _state(row), row.user == user
-        cpus = parse_count(row.slots) or parse_count(row.nreq_slot) or 1
-        hosts = len(parse_slots_by_host(row.exec_host))
-        memory_mb, gpus = _request(row.combined_resreq, row.memlimit, cpus, hosts, rules)
+        own, never = row.user == user, row.stat == "PEND" and _NEVER.search(row.pend_reason)
         job = Job(
             id=row.address,
             array_id=row.jobid.strip() if row.index else "",
-            state=state,
+            state=_state(row),
             partitions=(row.queue,),
-            cpus=cpus,
-            memory_mb=memory_mb,
-            gpus=gpus,
-            submitted_at=date(row.submit_time),
-            started_at=0 if row.stat in NOT_STARTED else date(row.start_time),
+            succeeded=row.stat == "DONE",
             walltime=parse_seconds(row.runtimelimit, unit=60),
             own=own,
+            user=sys.intern(row.user),
             label=row.name if own else "",
+            never_starts=never[0] if own and never else "",
         )
+        sized, timed = _add_size(job, row, rules), _add_times(job, row, date)
+        unreadable += not (sized and timed)
+        if tool_field and job.state is State.ENDED:
+            job.tool_text = row.name if tool_field == "job_name" else getattr(row, tool_field)
+        jobs.append(job)
+    if unreadable:
+        notes.append(f"bjobs shows a size or a time that cannot be read, for {unreadable} job(s)")
+    return jobs
+
+
+def _add_size(job: Job, row: BjobsRecord, rules: Reservations) -> bool:
+    """Fills in what a job asks for. Returns whether that could be read."""
+    try:
+        job.cpus = parse_count(row.slots) or parse_count(row.nreq_slot) or 1
+    except ValueError:
+        return False
+    hosts = len(parse_slots_by_host(row.exec_host))
+    asked = _request(row.combined_resreq, row.memlimit, job.cpus, hosts, rules)
+    job.memory_mb, job.gpus = (min(amount, MAX_COUNT) for amount in asked)
+    return True
+
+
+def _add_times(job: Job, row: BjobsRecord, date: Callable[[str], float]) -> bool:
+    """Fills in a job's times. Returns whether they could be read."""
+    try:
+        job.started_at = 0 if row.stat in NOT_STARTED else date(row.start_time)
+        # Until a job ends, its finish time is a forecast.
+        job.ended_at = date(row.finish_time) if job.state is State.ENDED else 0
+        job.submitted_at = date(row.submit_time)
         unblocked_at = job.submitted_at + parse_seconds(row.ipendtime)
         job.eligible_at = max(unblocked_at, date(row.specified_start_time))
-        if state is State.ENDED:  # before that, its finish time is a forecast
-            job.ended_at, job.succeeded = date(row.finish_time), row.stat == "DONE"
-            if tool_field:
-                job.tool_text = row.name if tool_field == "job_name" else getattr(row, tool_field)
-        jobs.append(job)
-    return jobs
+    except ValueError:
+        return False
+    return True
 
 
 def reserved_memory(rows: Iterable[BjobsRecord], jobs: Iterable[Job]) -> Counter[str]:
@@ -268,29 +306,6 @@ class BhostsRecord(Struct, rename=str.upper, gc=False):
     ngpus_alloc: str = ""
 
 
-class LsfQueue(NamedTuple):
-    """One queue in the output of `bqueues -l`."""
-
-    name: str
-    open: bool
-    hosts: list[str]  # as configured: hosts, groups and keywords
-
-
-def parse_queues(output: str) -> list[LsfQueue]:
-    """Reads the output of `bqueues -l`."""
-    queues = []
-    for block in re.split(r"^QUEUE: *", output, flags=re.MULTILINE)[1:]:
-        status = re.search(r"^ *\d+ +-?\d+ +((?:Open|Closed):\w+)", block, re.MULTILINE)
-        if not status:
-            raise ValueError("a queue has no status")
-        hosts = re.search(r"^HOSTS:(.*)", block, re.MULTILINE)  # a forwarding queue may have none
-        members = hosts[1].split() if hosts else []
-        queues.append(LsfQueue(block.split()[0], status[1] == "Open:Active", members))
-    if not queues or not output.endswith("\n"):
-        raise ValueError("the output is cut off")
-    return queues
-
-
 def parse_table(output: str, heading: str) -> WordsByName:
     """Returns the words of each line below the heading, keyed by the line's first word."""
     lines = output[output.index(heading) :].splitlines()[1:]
@@ -315,33 +330,51 @@ def served_hosts(words: Iterable[str], groups: WordsByName, everyone: set[str]) 
 
 def to_nodes(
     hosts: Sequence[BhostsRecord],
-    queues: Sequence[LsfQueue],
+    queues: WordsByName,
     groups: WordsByName,
     hardware: WordsByName,
     load: WordsByName,
     reserved: Counter[str],
+    notes: list[str],
 ) -> list[Node]:
-    """Returns the hosts that have slots. `hardware` is from lshosts, and `load` from lsload."""
+    """Returns the hosts that have slots. One that cannot be read is left out, with a note.
+
+    `queues` holds each queue's HOSTS. `hardware` is from lshosts, and `load` from lsload.
+    """
     everyone = {host.host_name for host in hosts}
-    served = {queue.name: served_hosts(queue.hosts, groups, everyone) for queue in queues}
-    nodes = []
+    served = {name: served_hosts(words, groups, everyone) for name, words in queues.items()}
+    nodes, unreadable = [], 0
     for host in hosts:
         name = host.host_name
-        processors, memory = hardware.get(name, ["-"] * 5)[3:5]
-        slots = parse_count(processors if host.max == "-" else host.max)
-        if not slots:  # such as the management host
+        try:
+            total, unused = _amounts(host, hardware, load, reserved[name])
+        except ValueError:
+            unreadable += 1
             continue
-        total = Resources(slots, int(parse_megabytes(memory)), parse_count(host.ngpus))
-        _, *measured = load.get(name, ["unavail"])
-        free_memory = [int(parse_megabytes(text.lstrip("*"))) for text in measured]
-        unused = Resources(
-            max(0, slots - parse_count(host.njobs)),
-            max(0, min([total.memory_mb - reserved[name], *free_memory])),
-            max(0, total.gpus - parse_count(host.ngpus_alloc)),
-        )
-        partitions = tuple(queue for queue, members in served.items() if name in members)
-        usable = host.status in ("ok", "closed_Full")
-        nodes.append(
-            Node(name=name, partitions=partitions, total=total, unused=unused, usable=usable)
-        )
+        if total.cpus:  # the management host has none
+            partitions = tuple(queue for queue, members in served.items() if name in members)
+            usable = host.status in ("ok", "closed_Full")
+            nodes.append(
+                Node(name=name, partitions=partitions, total=total, unused=unused, usable=usable)
+            )
+    if unreadable and not nodes:
+        raise ValueError("no host can be read")
+    if unreadable:
+        notes.append(f"capacity leaves out {unreadable} host(s) whose sizes cannot be read")
     return nodes
+
+
+def _amounts(
+    host: BhostsRecord, hardware: WordsByName, load: WordsByName, reserved_mb: int
+) -> tuple[Resources, Resources]:
+    """Returns what a host has, and what of that is unused."""
+    processors, memory = hardware.get(host.host_name, ["-"] * 5)[3:5]
+    slots = parse_count(processors if host.max == "-" else host.max)
+    total = Resources(slots, int(parse_megabytes(memory)), parse_count(host.ngpus))
+    _, *measured = load.get(host.host_name, ["unavail"])
+    free_memory = [int(parse_megabytes(text.lstrip("*"))) for text in measured]
+    return total, Resources(
+        max(0, slots - parse_count(host.njobs)),
+        max(0, min([total.memory_mb - reserved_mb, *free_memory])),
+        max(0, total.gpus - parse_count(host.ngpus_alloc)),
+    )

@@ -3,6 +3,7 @@
 import re
 from itertools import pairwise
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.command import forbidden_option
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
@@ -33,7 +34,7 @@ _DOUBT = re.compile(r"time.?d? ?out|connect|please wait|still trying|is submitte
 
 def script(launch: Launch) -> str:
     """Returns the job script. Raises RejectedError for a directive that would lose glideins."""
-    own = " ".join(["", *_options(launch.kind.directives), *launch.kind.submit_arguments, ""])
+    own = site_options(launch.kind)
     directives = launch.directives([line for line in _SIZE if not re.search(_SIZE[line], own)])
     _check(_options(directives), "directives")
     if " -cwd " not in own:
@@ -53,6 +54,25 @@ def command(launch: Launch) -> list[str]:
 def is_refusal(error: CommandError) -> bool:
     """Returns whether bsub's words prove a refusal. Its exit code, 255, is also ssh's own."""
     return bool(_REFUSAL.search(error.stderr)) and not _DOUBT.search(error.stderr + error.stdout)
+
+
+def site_options(kind: Kind) -> str:
+    """Returns the words of a kind's own options, each with a space on both sides."""
+    return " ".join(["", *_options(kind.directives), *kind.submit_arguments, ""])
+
+
+def is_exclusive(kind: Kind) -> bool:
+    """Returns whether a kind asks to have its hosts to itself."""
+    return " -x " in site_options(kind) or "-x" in _options(kind.size_directives or [])
+
+
+def queues(kind: Kind, queue: str) -> list[str]:
+    """Returns the queues that a kind's glideins are submitted to, or none for LSF's default."""
+    if given := [name for flag, name in pairwise(kind.submit_arguments) if flag == "-q"]:
+        return given[-1].split()
+    directed = " ".join(["", *_options([*(kind.size_directives or []), *kind.directives])])
+    found = re.search(r""" -q ("[^"]*"|'[^']*'|\S+)""", directed)
+    return (queue or (found[1].strip("\"'") if found else "")).split()
 
 
 def _options(directives: list[str]) -> list[str]:

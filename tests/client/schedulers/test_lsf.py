@@ -17,10 +17,8 @@ from glideway.client.schedulers.lsf import submit
 from glideway.client.schedulers.lsf.parse import (
     BhostsRecord,
     BjobsRecord,
-    LsfQueue,
     Reservations,
     parse_date,
-    parse_queues,
     parse_records,
     served_hosts,
     to_jobs,
@@ -31,7 +29,7 @@ from glideway.common.messages.report import Resources
 from glideway.common.runner import CommandError
 from tests.client.schedulers.launches import launch, queued
 from tests.client.schedulers.standins import Cluster
-from tests.client.schedulers.standins.lsf import ME, QUEUE, Commands
+from tests.client.schedulers.standins.lsf import ME, Commands
 from tests.client.test_migrate import loaded, real
 from tests.support import shared_data
 
@@ -50,7 +48,7 @@ def capture(name):
 
 
 def job(stat="PEND", rules=Reservations(), **fields):  # noqa: B008
-    return to_jobs([BjobsRecord("7", stat, **fields)], NOW, "me", rules)[0]
+    return to_jobs([BjobsRecord("7", stat, **fields)], NOW, "me", rules, [])[0]
 
 
 @pytest.fixture
@@ -72,7 +70,7 @@ def failing(program, stderr):
 
 
 def test_the_bjobs_capture():
-    jobs = to_jobs(parse_records(capture("bjobs.json"), BjobsRecord), NOW, "me", Reservations())
+    jobs = to_jobs(parse_records(capture("bjobs.json"), BjobsRecord), NOW, "me", Reservations(), [])
     assert Counter(j.state for j in jobs) == {"running": 4, "idle": 3}
     assert sum(j.cpus for j in jobs if j.state == "running") == 4
     assert [(j.cpus, j.memory_mb) for j in jobs if j.state == "idle"] == [(1, 512)] * 2 + [(2, 512)]
@@ -80,7 +78,7 @@ def test_the_bjobs_capture():
 
 def test_the_bhosts_capture_has_a_full_but_healthy_host():
     hosts = parse_records(capture("bhosts.json"), BhostsRecord)
-    (node,) = to_nodes(hosts, [LsfQueue("main", True, ["all"])], {}, {}, {}, Counter())
+    (node,) = to_nodes(hosts, {"main": ["all"]}, {}, {}, {}, Counter(), [])
     assert (node.total.cpus, node.unused.cpus, node.usable) == (4, 0, True)
 
 
@@ -89,7 +87,7 @@ def test_the_values_of_the_delimited_capture():
     lines = capture("bjobs-delimited.txt").split("\n")
     records = [dict(zip(names.split(), line.split("|"), strict=True)) for line in lines]
     rows = [BjobsRecord(**{k: v for k, v in record.items() if k != "_"}) for record in records]
-    jobs = to_jobs(rows, at("2027-02-02 15:00"), "user1", Reservations())
+    jobs = to_jobs(rows, at("2027-02-02 15:00"), "user1", Reservations(), [])
     assert Counter(j.state for j in jobs) == {"running": 3, "idle": 2, "ended": 2}
     assert [j.id for j in jobs if j.succeeded] == ["764399747"]
     assert (jobs[5].started_at, jobs[5].ended_at) == (at("2026-12-31 23:48"), 0)
@@ -185,15 +183,45 @@ def test_which_hosts_serve_a_queue():
     assert served_hosts(["all", "~big/"], groups, everyone) == {"c", "d"}
 
 
-@pytest.mark.parametrize("status", ["Closed:Active", "Open:Inact_Win"])
-def test_closed_queues(status):
-    queues = parse_queues(QUEUE + QUEUE.replace("Open:Active", status))
-    assert [queue.open for queue in queues] == [True, False]
+@pytest.mark.parametrize("field", ["SLOTS", "SUBMIT_TIME"])
+@pytest.mark.parametrize("value", ["secret", "9" * 400, "-3"], ids=["word", "huge", "negative"])
+def test_a_job_that_cannot_be_read_spoils_only_itself(system, adapter, field, value):
+    system.cluster.add("running", own=True, name="glideway.a.b.c")
+    system.cluster.add("idle", cpus=3)
+    usual = system.record
+    system.record = lambda task: usual(task) | ({field: value} if task.own else {})
+    snapshot = adapter.read(None)
+    glidein, other = snapshot.jobs
+    assert (glidein.state, glidein.label, glidein.user) == ("running", "glideway.a.b.c", ME)
+    assert (glidein.started_at > 0, other.cpus, other.user) == (True, 3, "someone")
+    assert snapshot.notes == ["bjobs shows a size or a time that cannot be read, for 1 job(s)"]
+
+
+def test_a_host_that_cannot_be_read_spoils_only_itself():
+    hosts, notes = [BhostsRecord("a", "ok", "?", "0"), BhostsRecord("b", "ok", "4", "0")], []
+    assert [node.name for node in to_nodes(hosts, {}, {}, {}, {}, Counter(), notes)] == ["b"]
+    assert "1 host" in notes[0]
+
+
+@pytest.mark.parametrize(
+    ("user", "reason", "never"),
+    [
+        ("me", "Job no longer satisfies queue TASKLIMIT configuration", True),
+        ("me", "Dependency condition invalid or never satisfied", True),
+        ("me", "Job dependency condition not satisfied", False),
+        ("me", "There are no suitable hosts for the job", False),
+        ("other", "Job no longer satisfies queue TASKLIMIT configuration", False),
+    ],
+)
+def test_reasons_that_mean_never(user, reason, never):
+    assert job(user=user, pend_reason=f"{reason};").never_starts == (reason if never else "")
 
 
 def test_a_host_without_a_slot_limit_and_with_memory_that_nobody_reserved():
     hardware, load = {"a": ["X86_64", "Xeon", "1.0", "8", "16G"]}, {"a": ["ok", "2G"]}
-    (node,) = to_nodes([BhostsRecord("a", "ok", "-", "3")], [], {}, hardware, load, Counter(a=1024))
+    (node,) = to_nodes(
+        [BhostsRecord("a", "ok", "-", "3")], {}, {}, hardware, load, Counter(a=1024), []
+    )
     assert (node.total, node.unused) == (Resources(8, 16384), Resources(5, 2048))
 
 

@@ -53,6 +53,7 @@ class Commands(StandIn):
         super().__init__(cluster)
         self.parameters = {"CLEAN_PERIOD": 3600, "SECURE_JOB_INFO_LEVEL": 0}
         self.unit = "MB"
+        self.queues, self.our_queues = QUEUE, ["main"]
 
     def answer(self, command, env, stdin):
         machines = self.cluster.machines
@@ -68,7 +69,12 @@ class Commands(StandIn):
                 hosts = [{n: str(h[n]) for n in names.upper().split()} for h in self.hosts()]
                 return listing("bhosts", "HOSTS", hosts)
             case ["bqueues", "-l"]:
-                return QUEUE
+                return self.queues
+            case ["bqueues", "-w", "-u", user] if user == ME:
+                rows = (f"{name}  30  Open:Active - - - - 0 0 0 0\n" for name in self.our_queues)
+                return "QUEUE_NAME PRIO STATUS MAX JL/U JL/P JL/H NJOBS PEND RUN SUSP\n" + "".join(
+                    rows
+                )
             case ["bmgroup", "-r", "-w"]:
                 return f"GROUP_NAME    HOSTS\ncompute      {' '.join(m.name for m in machines)} \n"
             case ["lshosts", "-w"]:
