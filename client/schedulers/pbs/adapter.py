@@ -15,7 +15,7 @@ from glideway.client.schedulers.command import (
     QueuedTask,
 )
 from glideway.client.schedulers.launch import Launch
-from glideway.client.schedulers.parsing import noting, parsing
+from glideway.client.schedulers.parsing import noting, parsing, withhold_denied_nodes
 from glideway.client.schedulers.pbs.jobs import JOB_ID, Records, name_for, to_jobs
 from glideway.client.schedulers.pbs.limits import Policy, is_route_only
 from glideway.client.schedulers.pbs.parse import Attributes, QueueAttributes, is_true, text_at
@@ -53,6 +53,7 @@ class PbsFamily(CommandScheduler):
         max_run_res max_user_res PBS_GENERIC PBS_ALL disallowed_types acl_logic_or acl_user_enable
         acl_users acl_group_enable acl_groups req_information task_count lprocs memory
         Resv ID reserve_state reserve_start reserve_end resv_nodes RESV_CONFIRMED RESV_RUNNING
+        jobs naccesspolicy singlejob singletask Can Never Run
     """
     environment: ClassVar = {"TZ": "UTC0"}
     unset_variables = submit_unset_variables = ("PBS_QSTAT_", "PBS_DPREFIX")
@@ -172,13 +173,15 @@ class PbsFamily(CommandScheduler):
                 raise SchedulerError("pbsnodes shows no nodes")
         policy = Policy(server, queues, self.account.name, groups, self.cpus_resource, exclusive)
         snapshot.limits = policy.limits()
+        withhold_denied_nodes(snapshot)
 
     def _read_groups(self) -> Set[str]:
         probe = Runner(self.runner.timeout, overrides=Overrides(prefix=self.runner.overrides.ssh))
         try:
-            return set(probe.run(["id", "-Gn", self.account.name]).split())
+            printed = probe.run(["id", self.account.name])  # -Gn fails if a group has no name
         except SchedulerError:  # its words would name the account
-            raise SchedulerError("`id -Gn` could not list this account's groups") from None
+            raise SchedulerError("`id` could not list this account's groups") from None
+        return set(re.findall(r"\d\(([^)]+)\)", printed.partition("gid=")[2]))
 
     def _to_jobs(self, records: Records, notes: list[str]) -> list[Job]:
         tool = self.settings.tool_attribute

@@ -37,6 +37,10 @@ def name_for(tag: str) -> str:
     return tag.replace(".", "_")
 
 
+def is_running_glidein(job: Job) -> bool:
+    return job.state is State.RUNNING and bool(_TAG_AS_NAME.fullmatch(name_for(job.label)))
+
+
 def select_request(wanted: Attributes) -> Resources:
     """Returns a PBS job's size: the server's totals, or else the sum of its `select` chunks."""
     cpus = memory = gpus = 0

@@ -3,10 +3,11 @@
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 
 from msgspec.structs import astuple
 
+from glideway.client.schedulers.pbs.jobs import is_running_glidein
 from glideway.client.schedulers.pbs.parse import (
     Attributes,
     QueueAttributes,
@@ -25,6 +26,7 @@ Vnodes = Mapping[str, Attributes]  # by name
 _IN_SERVICE = {"free", "job-busy", "job-exclusive", "job-sharing"}
 _RESERVATION = re.compile(r"[RSM]\d+")
 _NOT_IN_FORCE = re.compile(r"RESV_(NONE|UNCONFIRMED|FINISHED|.*DELET.*)")
+_JOB_NUMBER = re.compile(r"(?<![\w.-])(\d+(?:\[\d+\])?)\.")  # in "7.head" or "7.head/0, 8.head/1"
 _SLOTS = re.compile(r"([\d,-]+)/([^,\s]+),?")
 
 
@@ -100,6 +102,21 @@ def exclusive_queues(vnodes: Vnodes, queues: QueueAttributes, server: Attributes
     return exclusive
 
 
+def charge_exclusive_vnodes(jobs: Iterable[Job], vnodes: Vnodes) -> None:
+    """Makes each glidein as large as the vnodes that it has to itself, so that caps bound those."""
+    held = defaultdict(list)
+    for vnode in vnodes.values():
+        holders = set(_JOB_NUMBER.findall(text_at(vnode, "jobs")))
+        if "job-exclusive" in text_at(vnode, "state") and len(holders) == 1:
+            held[holders.pop()].append(_amounts(vnode, "resources_available"))
+    for job in filter(is_running_glidein, jobs):
+        _charge(job, _sum(held[job.id.partition(".")[0]]))
+
+
+def _charge(job: Job, held: Resources) -> None:
+    job.cpus, job.gpus = max(job.cpus, held.cpus), max(job.gpus, held.gpus)
+
+
 def _is_exclusive(vnode: Attributes, place: str = "") -> bool:
     """Returns whether a job with this `place` statement keeps others off the vnode."""
     rule, _, mode = text_at(vnode, "sharing").partition("_")
@@ -127,9 +144,13 @@ def _qlist(attributes: Attributes, key: str) -> set[str]:
 
 
 def torque_nodes(
-    nodes: Iterable[Attributes], queues: QueueAttributes, jobs: list[Job]
+    nodes: Iterable[Attributes], queues: QueueAttributes, jobs: list[Job], alone: Set[str]
 ) -> Iterator[Node]:
-    """Yields Torque's nodes. What is in use on each is worked out from `jobs`."""
+    """Yields Torque's nodes. What is in use on each is worked out from `jobs`.
+
+    `alone` holds the ids of the jobs that asked Maui or Moab for nodes of their own. A glidein that
+    has a node to itself is made as large as that node.
+    """
     by_number = {job.id.partition(".")[0]: job for job in jobs}
     needs = {name: q.get("resources_default.neednodes", "") for name, q in _executing(queues)}
     for node in nodes:
@@ -141,6 +162,11 @@ def torque_nodes(
         )
         slots = _slots(node.get("jobs", "")).items()
         used = [_share(by_number.get(job), count, total) for job, count in slots]
+        holder = by_number.get(next(iter(slots))[0]) if len(slots) == 1 else None
+        if holder and (holder.id in alone or "job-exclusive" in text_at(node, "state")):
+            used = [total]
+            if is_running_glidein(holder):
+                _charge(holder, total)
         yield _node(node["name"], node, served, total, used)
 
 

@@ -8,7 +8,11 @@ from glideway.client.schedulers.command import IDS_PER_CALL, batches
 from glideway.client.schedulers.parsing import noting
 from glideway.client.schedulers.pbs.adapter import PbsFamily
 from glideway.client.schedulers.pbs.jobs import JOB_ID, Records, select_request
-from glideway.client.schedulers.pbs.nodes import exclusive_queues, pbs_nodes
+from glideway.client.schedulers.pbs.nodes import (
+    charge_exclusive_vnodes,
+    exclusive_queues,
+    pbs_nodes,
+)
 from glideway.client.schedulers.pbs.parse import (
     Attributes,
     PbsDocument,
@@ -103,6 +107,7 @@ class Pbs(PbsFamily):
             with noting(snapshot.notes, "coming reservations and maintenance are unknown"):
                 reservations = self.rarely("reservations", self._read_reservations)
         snapshot.nodes = list(pbs_nodes(vnodes, queues, reservations))
+        charge_exclusive_vnodes(snapshot.jobs, vnodes)
         return exclusive_queues(vnodes, queues, server)
 
     def _read_reservations(self) -> Mapping[str, Attributes]:

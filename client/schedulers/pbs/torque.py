@@ -14,6 +14,7 @@ from glideway.client.schedulers.pbs.parse import (
     from_xml,
     is_true,
     number,
+    text_at,
 )
 from glideway.client.schedulers.pbs.submit import Qsub
 from glideway.client.snapshot import Snapshot, State
@@ -39,6 +40,8 @@ class Torque(PbsFamily):
     cpus_resource = "procct"  # a limit on ncpus does not bind a job that asks with `nodes`
     _request = staticmethod(nodes_request)
 
+    _alone: Set[str] = frozenset()  # the jobs of the latest reading that share no node
+
     @classmethod
     def installed(cls) -> bool:
         """Looks for qstat and pbsnodes, but rules out PBS and Slurm, which may have both too."""
@@ -57,7 +60,10 @@ class Torque(PbsFamily):
 
     def _read_jobs(self, ended_since: float | None) -> tuple[Snapshot, Attributes]:
         notes: list[str] = []
-        jobs, server = self._to_jobs(self._list_jobs(), notes), self._read_server()
+        jobs, server = (
+            self._to_jobs(self._note_alone(self._list_jobs()), notes),
+            self._read_server(),
+        )
         snapshot = Snapshot(time=time.time(), jobs=jobs, nodes=None, notes=notes)
         if ended_since is not None:
             # A queue may keep them for longer than the server does.
@@ -68,6 +74,14 @@ class Torque(PbsFamily):
                     "the server's keep_completed is shorter than the time between readings"
                 )
         return snapshot, server
+
+    def _note_alone(self, records: Records) -> Records:
+        """Passes the records on, and keeps the ids of the jobs that want nodes of their own."""
+        self._alone = alone = set[str]()
+        for job_id, job in records:
+            if text_at(job, "Resource_List.naccesspolicy").lower() in _ONE_JOB_A_NODE:
+                alone.add(job_id)
+            yield job_id, job
 
     def _read_server(self) -> Attributes:
         (server,) = from_text(self.run("qstat", "-B", "-f"), "Server").values()
@@ -80,7 +94,7 @@ class Torque(PbsFamily):
         self, snapshot: Snapshot, queues: QueueAttributes, server: Attributes
     ) -> Set[str]:
         listed = from_xml(self.run("pbsnodes", "-x"), "Node")
-        snapshot.nodes = list(torque_nodes(listed, queues, snapshot.jobs))
+        snapshot.nodes = list(torque_nodes(listed, queues, snapshot.jobs, self._alone))
         defaults = {name: {**server, **queue} for name, queue in queues.items()}
         policies = {n: d.get("resources_default.naccesspolicy", "") for n, d in defaults.items()}
         return {name for name, rule in policies.items() if rule.lower() in _ONE_JOB_A_NODE}

@@ -101,6 +101,7 @@ def test_queues_that_start_nothing_of_ours(system, adapter, changes, starts, den
     system.queues = queue(**changes)
     snapshot = adapter.read(None)
     assert (snapshot.partitions["main"], snapshot.limits["main"].denied) == (starts, denied)
+    assert snapshot.nodes[0].usable == (not denied)
 
 
 def test_lsf_is_asked_rarely_who_may_use_a_queue(system, adapter):

@@ -218,6 +218,22 @@ def test_a_job_that_cannot_be_read_spoils_only_itself(adapter, system, odd):
     assert snapshot.notes == ["qstat shows a size or a time that cannot be read, for 1 job(s)"]
 
 
+@pytest.mark.parametrize(
+    ("name", "state", "held"),
+    [
+        ("glideway_a_b_c", "job-exclusive", (64, 4)),
+        ("glideway_a_b_c", "free", (2, 0)),
+        ("other", "job-exclusive", (2, 0)),
+    ],
+)
+def test_a_glidein_counts_as_the_node_that_it_has_to_itself(adapter, system, name, state, held):
+    system.cluster.add("running", own=True, name=name, cpus=2)
+    usual = system.node
+    system.node = lambda machine: usual(machine) | {"state": state}
+    (job,) = adapter.read(None).jobs
+    assert (job.cpus, job.gpus) == held
+
+
 def test_a_job_of_a_petabyte_is_one_job_of_that_size(adapter, system):
     system.cluster.add("held")
     with_first_job(system, Resource_List={"mem": "1pb"})

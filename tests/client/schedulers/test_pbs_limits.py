@@ -107,6 +107,13 @@ def test_who_may_use_a_queue(queue, cause):
     assert (cause in denied, bool(denied), "pilot" in denied) == (True, bool(cause), False)
 
 
+def test_a_node_is_free_only_while_one_of_its_queues_is_ours(system, adapter):
+    system.queues = {"main": acl("alice"), "other": {}}
+    assert adapter.read(None).nodes[0].usable
+    system.queues["other"] = CLOSED
+    assert not adapter.read(None).nodes[0].usable
+
+
 def test_groups_come_from_id_and_are_not_guessed(system, tmp_path):
     system.queues["main"] = acl(groups="no-such-group")
     known, unknown = system.adapter(tmp_path), system.adapter(tmp_path)
@@ -115,7 +122,7 @@ def test_groups_come_from_id_and_are_not_guessed(system, tmp_path):
     assert "acl_groups" in known.read(None).limits["main"].denied
     snapshot = unknown.read(None)
     assert (snapshot.limits["main"].denied, len(snapshot.nodes)) == ("", 1)
-    assert "id -Gn" in snapshot.notes[0]
+    assert "`id`" in snapshot.notes[0]
     assert "no-such-user" not in snapshot.notes[0]
 
 

@@ -5,8 +5,12 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from glideway.client.monitoring.metrics import summarize
-from glideway.client.schedulers.pbs.nodes import exclusive_queues, pbs_nodes
-from glideway.client.snapshot import Outage
+from glideway.client.schedulers.pbs.nodes import (
+    charge_exclusive_vnodes,
+    exclusive_queues,
+    pbs_nodes,
+)
+from glideway.client.snapshot import Job, Outage, State
 from glideway.common.messages.report import Resources
 from tests.client.schedulers.standins import Cluster, stand_in
 from tests.fixtures.schedulers.recording import replay
@@ -29,6 +33,14 @@ def test_vnodes_of_different_queues_are_not_combined():
     vnodes = {"n": vnode(0), "n[0]": vnode(queue="a"), "n[1]": vnode(queue="b")}
     nodes = pbs_nodes(vnodes, dict.fromkeys("ab", QUEUES["main"]), {})
     assert [(node.partitions, node.total.cpus) for node in nodes] == [(("a",), 4), (("b",), 4)]
+
+
+def test_a_glidein_holds_all_the_vnodes_of_an_exclusive_host():
+    job = Job(id="7.h-1.org", state=State.RUNNING, partitions=(), own=True, label="glideway.a.b.c")
+    holders = {"a": ["7.h-1.org"], "b": ["7.h-1.org"], "c": ["17.h-1.org"]}
+    vnodes = {name: vnode(state="job-exclusive", jobs=jobs) for name, jobs in holders.items()}
+    charge_exclusive_vnodes([job], vnodes)
+    assert job.cpus == 8
 
 
 STATES = st.sampled_from(["free", "offline", "job-exclusive", "resv-exclusive", "sleep", ""])

@@ -98,6 +98,14 @@ def test_silence_is_an_empty_queue_only_if_the_server_agrees(system, tmp_path):
         read(system, tmp_path, ["-t", "-x"], "")
 
 
+def test_a_node_that_moab_keeps_for_one_job_has_nothing_free(system, tmp_path):
+    system.cluster.add("running", own=True, name="glideway_a_b_c")
+    policy = "<Resource_List><naccesspolicy>SINGLEJOB</naccesspolicy>"
+    system.edit_output = lambda output: output.replace("<Resource_List>", policy)
+    snapshot = system.adapter(tmp_path).read(None)
+    assert (snapshot.jobs[0].cpus, snapshot.nodes[0].unused) == (64, Resources())
+
+
 def test_a_hidden_job_takes_its_share_of_the_node(system, tmp_path):
     system.shows_others = False
     system.cluster.add("running", cpus=16)

@@ -115,6 +115,7 @@ class Commands(Family):
             "Mom": machine.name,
             "ntype": "PBS",
             "state": "offline" if machine.closed else "free",
+            "jobs": ", ".join(f"{self.id(task)}/0" for task in self.running_on(machine)),
             "resources_available": amounts([machine]),
             "resources_assigned": amounts(self.running_on(machine)),
         }
