@@ -14,6 +14,7 @@ from glideway.client.delivery.size_limit import enforce_limits
 from glideway.client.delivery.spool import Spool
 from glideway.client.delivery.transports import Endpoint
 from glideway.client.glideins.cycle import GlideinCycle
+from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.logs import log_folder
 from glideway.client.glideins.worker.pool_token import find_faults
 from glideway.client.jobwatch.collector import Collector
@@ -222,7 +223,8 @@ def _checked_reader(old: Reader, settings: ClientSettings) -> Reader:
     if schedulers.resolve(settings.scheduler) != old.scheduler_name:
         changed.append("scheduler")
     _refuse_changes(changed)
-    new = Reader(settings)
+    with calling("__init__", GlidewayError):
+        new = Reader(settings)
     changed = [
         f"{old.scheduler_name}.{name}"
         for name in old.scheduler.fixed_options

@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from glideway.client import bug_report, schedulers
@@ -12,7 +13,10 @@ from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.delivery.transports import Endpoint
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins import ledger, problems, stop
+from glideway.client.glideins.fitting import Fit, fit_all, smallest_glidein
+from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.s3 import LogStore
+from glideway.client.glideins.submissions import new_launch
 from glideway.client.glideins.supply import describe_workers
 from glideway.client.glideins.worker import pool_token
 from glideway.client.jobwatch import drop
@@ -20,13 +24,16 @@ from glideway.client.monitoring.job_events import OVERLAP
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.plugins import SCHEDULERS
 from glideway.client.reader import Reader
+from glideway.client.schedulers.base import Scheduler
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.demand_file import read_needs
+from glideway.common.allocation.wording import describe_shape
 from glideway.common.amqp import check_queue
 from glideway.common.checks import Advice, Finding, check_folder, check_private, examine
 from glideway.common.config.loader import read_secret
 from glideway.common.config.units import format_duration
-from glideway.common.errors import ConfigError, SchedulerError
+from glideway.common.errors import ConfigError, GlidewayError, RejectedError, SchedulerError
+from glideway.common.messages.problems import Code
 from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 
 
@@ -68,11 +75,44 @@ def _reading(settings: ClientSettings, save: Path | None) -> Iterator[Finding]:
         report.total, _ = summarize(snapshot, settings.site)
         yield Finding("understood", "ok", "; ".join(bug_report.understood(snapshot)) or "nothing")
     yield examine("scheduler", lambda: _scheduler(report))
-    adapter = examine("scheduler settings", lambda: reader.scheduler.doctor_check() or "")
+    adapter = examine("scheduler settings", lambda: _adapter(reader.scheduler))
     if adapter.detail or adapter.result != "ok":
         yield adapter
     if save:
         yield examine("bug report", lambda: _save(bug_report.bug_report(reader, snapshot), save))
+    if snapshot and settings.glideins and settings.site:
+        for name, fit in fit_all(reader.scheduler, snapshot).items():
+            yield examine(f"kind {name}", partial(_kind, reader.scheduler, name, fit))
+
+
+def _adapter(scheduler: Scheduler) -> str:
+    with calling("doctor_check", GlidewayError):
+        return scheduler.doctor_check() or ""
+
+
+def _kind(scheduler: Scheduler, name: str, fit: Fit) -> str:
+    """Checks a kind against its partition, and asks the scheduler about its smallest glidein."""
+    if fit.problem and not fit.offered:
+        planned = fit.problem.code == Code.MAINTENANCE
+        raise (Advice if planned else ConfigError)(fit.problem.message)
+    assert scheduler.settings.glideins
+    smallest, largest = smallest_glidein(fit.kind), fit.kind.sizing.largest
+    size = describe_shape(smallest, whole=True)
+    launch = new_launch(scheduler, name, fit.kind, smallest, 1)
+    try:
+        with calling("test_submit"):
+            answer = scheduler.test_submit(launch)
+    except RejectedError as error:
+        fix = "change the kind's settings, or ask the cluster's admin"
+        raise ConfigError(f"the scheduler would refuse {size}: {error}; {fix}") from None
+    except SchedulerError as error:
+        raise Advice(f"the scheduler did not say whether it accepts {size}: {error}") from None
+    summary = f"{size}: {answer or 'no known limit is in the way; the scheduler cannot be asked'}"
+    if fit.problem:
+        raise Advice(f"{fit.problem.message}; {summary}")
+    if fit.kind != scheduler.settings.glideins.partitions[name]:
+        summary += f"; the partition narrows the kind, whose largest is {describe_shape(largest)}"
+    return summary
 
 
 def _save(text: str, file: Path) -> str:
@@ -100,6 +140,7 @@ def _glideins(settings: ClientSettings, glideins: GlideinSettings) -> str:
     pool_token.check(glideins, time.time())
     describe_workers(glideins, settings.site or "")
     known = ledger.load(settings.state_dir)
+    problems.check_scheduler(settings, known)
     if glideins.s3:
         LogStore(glideins.s3, settings.site or "", settings.network_timeout)
     if glideins.demand_file:
@@ -111,6 +152,7 @@ def _glideins(settings: ClientSettings, glideins: GlideinSettings) -> str:
         *problems.blockers(settings, time.time()),
         *problems.token_warnings(glideins, known, time.time(), shares_files=shared),
         *problems.on_hold(known),
+        *problems.not_in_queue(known),
         *problems.backoffs(known, glideins.partitions),
     ]:
         raise Advice(". ".join(each.message for each in found))

@@ -1,5 +1,6 @@
 """The `[glideins]` settings. docs/site/glideins.md describes each."""
 
+import math
 import re
 import string
 from dataclasses import dataclass, field
@@ -91,6 +92,7 @@ class Kind:
     memory_margin: Annotated[float, between(1, 10)] = 1.05
     priorities: list[Priority] = field(default_factory=lambda: ["gpus", "memory"])
     arrays: bool = True
+    check_limits: bool = True  # False where the cluster moves jobs out of `queue`
     directives: list[Line] = field(default_factory=list)
     size_directives: list[Annotated[str, _line, _template]] | None = None
     submit_arguments: list[Line] = field(default_factory=list)
@@ -128,6 +130,13 @@ class Kind:
             gpus = self.max_gpus or int(self.gpu_only)
         largest = Shape(*size, 0 if self.cpu_only else gpus, int(self.walltime), self.os)
         return Sizing(smallest, largest, bool(self.cpus), self.memory_per_core or 0)
+
+    def memory_for(self, shape: Shape) -> int:
+        """The MB to ask for a glidein: its own and `memory_margin`, as far as the kind allows."""
+        sizing = self.sizing
+        most = min(sizing.largest.memory_mb, shape.cpus * sizing.memory_per_core or math.inf)
+        padded = math.ceil(shape.memory_mb * self.memory_margin)
+        return max(shape.memory_mb, int(min(padded, most)))
 
 
 @dataclass(frozen=True)

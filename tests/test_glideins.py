@@ -75,13 +75,13 @@ def test_glideins_follow_demand(site, server, start_daemon, transport):
     eventually(lambda: "because max_idle" in glideway("status", "--server", server.url).stdout)
     site.set_demand(0)
     eventually(lambda: site.glideins() == (2, 0))
-    eventually(lambda: "cancelling 3 waiting glideins, because the pool needs fewer" in client.log)
+    eventually(lambda: "cancelling 3 waiting glideins, because the pool has no idle" in client.log)
 
 
 def test_a_dry_run_shows_what_cron_then_does(site, server):
     site.set_demand(2)
     dry_run = glideway("client", *site.flags, "--dry-run").stdout
-    assert "starting 2 glideins, because the pool needs that many" in dry_run
+    assert "starting 2 glideins, because 2 idle jobs can run" in dry_run
     assert "start.sh" in dry_run
     assert (site.glideins(), (site.folder / "cedar").exists()) == ((0, 0), False)
     for _ in range(2):

@@ -7,6 +7,7 @@ import click
 from glideway.cli import options, output
 from glideway.client import daemon
 from glideway.client.glideins.cycle import dry_run_cycle
+from glideway.client.glideins.hooks import calling
 from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.wording import describe_decision
@@ -51,4 +52,6 @@ def client(config: Path | None, once: bool, dry_run: bool, **flags: object) -> N
         click.echo(printable(describe_decision(decision)))
     for launch in launches:
         click.echo(f"\n# ---- {launch.count} of this would be submitted as {launch.tag}")
-        click.echo(reader.scheduler.render(launch))
+        with calling("render"):
+            script = reader.scheduler.render(launch)
+        click.echo(script)

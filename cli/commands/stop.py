@@ -31,10 +31,11 @@ def stop(config: Path | None, **flags: object) -> None:
     orders.set_stopped(settings.state_dir, True)
     click.echo(f"The client of {settings.state_dir} starts no glidein until `glideway resume`.")
     try:
-        count = orders.remove_all(Reader(settings).scheduler)
+        with orders.reaching_all(scheduler := Reader(settings).scheduler):
+            count = orders.remove_all(scheduler)
+            click.echo(f"Removed {counted(count, 'glidein')} of {site}.")
     except SchedulerError as error:
         raise SchedulerError(f"glideins may be left: {error}; run this again") from None
-    click.echo(f"Removed {counted(count, 'glidein')} of {site}.")
 
 
 @click.command()
@@ -53,7 +54,8 @@ def retire(config: Path | None, **flags: object) -> None:
     orders.set_retiring(settings.state_dir, True)
     click.echo(f"The client of {settings.state_dir} starts no glidein until `glideway resume`.")
     try:
-        done = orders.retire_all(Reader(settings).scheduler)
+        with orders.reaching_all(scheduler := Reader(settings).scheduler):
+            done = orders.retire_all(scheduler)
     except SchedulerError as error:
         raise SchedulerError(f"glideins may go on taking jobs: {error}; run this again") from None
     click.echo(f"Cancelled {counted(done.cancelled, 'waiting glidein')} of {site}.")

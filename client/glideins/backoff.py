@@ -18,6 +18,7 @@ FAILURES_TO_PAUSE = 3
 FIRST_PAUSE_INTERVALS = 5
 LONGEST_PAUSE = 3600
 REFUSED = "the scheduler refused"  # how the cause of a refusal begins
+HOPELESS = "a glidein would have waited for ever"  # and that of `note_hopeless`
 _EARLY_DEATH = 300  # seconds, like the other times
 _FORGET_AFTER = 86400
 _CAUSES = {
@@ -25,6 +26,12 @@ _CAUSES = {
     "unjoined": "never joined the pool",
     "unclaimed": "was never claimed, though jobs that fit were idle",
     "unknown": "died early",
+    "cancelled": "was cancelled from outside, and never started",
+    "vanished": (
+        "left the queue with no sign of a start: it was cancelled from outside, "
+        "or its node cannot write in `log_dir`"
+    ),
+    "lost": "was submitted, but never showed in the queue",
 }
 
 
@@ -56,6 +63,25 @@ class BackoffRules:
     def pause_now(self, kind: str, shape: Shape, cause: str) -> Failure:
         """Pauses a kind and shape at once, without waiting for more failures."""
         self._fail(kind, shape, cause, FAILURES_TO_PAUSE)
+        return Failure(self._ledger.time, kind, shape, cause[:MAX_TEXT])
+
+    def note_stuck(self, entry: Entry) -> Failure:
+        """Counts an entry's glideins on hold as failed."""
+        cause = "a glidein was stuck on hold in the queue"
+        self._fail(entry.kind, entry.shape, cause, entry.held)
+        return Failure(self._ledger.time, entry.kind, entry.shape, cause, entry.held)
+
+    def note_hopeless(self, kind: str, shape: Shape, reason: str) -> Failure | None:
+        """Pauses a kind and shape that cannot start, unless it is paused already.
+
+        Only a person can change that, so the pause is from an hour to a day long.
+        """
+        if (state := self._find(kind, shape)) and self._ledger.time < state.resume_at:
+            return None
+        cause = f"{HOPELESS} ({reason}); change the kind's settings, or ask the cluster's admin"
+        state = self._fail(kind, shape, cause, FAILURES_TO_PAUSE)
+        pause = min(LONGEST_PAUSE * 2 ** min(state.pauses - 1, 30), _FORGET_AFTER)
+        state.resume_at = max(state.resume_at, self._ledger.time + pause)
         return Failure(self._ledger.time, kind, shape, cause[:MAX_TEXT])
 
     def note_refusal(self, kind: str, shape: Shape, cause: str) -> Failure:

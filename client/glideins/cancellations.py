@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.tracking import is_waiting, note_cancelled
 from glideway.client.schedulers.base import Scheduler
@@ -25,11 +26,10 @@ class Cancellations:
         self._pending: list[Job] = []
         self._overdue: list[Job] = []
 
-    def choose_stuck(self) -> Iterator[tuple[Entry, str]]:
-        """Chooses the glideins that are long on hold, or far past their walltime.
+    def choose_stuck(self) -> Iterator[Entry]:
+        """Chooses the glideins that are on hold for long or for ever, or far past their walltime.
 
-        Yields each entry that was long on hold, with the cause, so that its kind and shape can be
-        paused.
+        Yields each entry that was long on hold.
         """
         long_ago = self._ledger.time - STUCK_AFTER
         for tag, entry in self._ledger.entries.items():
@@ -43,11 +43,14 @@ class Cancellations:
             # Some schedulers cancel by holding and then deleting. Finish one that was interrupted.
             if held and entry.cancelled:
                 self._pending += held
+            elif any(job.never_starts for job in held):
+                self._pending += held
+                entry.cancelled += sum(job.count for job in held)
             elif held and entry.held_since is not None and entry.held_since < long_ago:
                 self._pending += held
                 entry.cancelled += sum(job.count for job in held)
                 entry.held_since = None
-                yield entry, "a glidein was stuck on hold in the queue"
+                yield entry
 
     def choose_held(self) -> None:
         """Chooses all glideins that are on hold, and not chosen yet."""
@@ -78,11 +81,11 @@ class Cancellations:
         It does not raise, because a glidein that cannot be cancelled must not prevent submissions.
         """
         failure = None
-        work = (scheduler.cancel_pending, self._pending), (scheduler.remove, self._overdue)
-        for cancel, jobs in work:
+        for hook, jobs in ("cancel_pending", self._pending), ("remove", self._overdue):
             try:
                 if jobs:
-                    cancel(jobs)
+                    with calling(hook):
+                        getattr(scheduler, hook)(jobs)
             except SchedulerError as error:
                 failure = error
         return failure

@@ -1,18 +1,20 @@
 """Works out how many more glideins a site's caps allow.
 
 Every glidein that may exist counts, even if its submission is unconfirmed. So do the jobs that
-match `other_pilots`.
+match `other_pilots`. CPUs and GPUs count as the scheduler hands them out; see holdings.py.
 """
 
 import copy
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.backoff import with_remedy
-from glideway.client.glideins.ledger import Ledger
-from glideway.client.glideins.tracking import is_waiting
+from glideway.client.glideins.fitting import Fit, smallest_glidein
+from glideway.client.glideins.holdings import Holdings
+from glideway.client.glideins.ledger import Entry, Ledger
+from glideway.client.glideins.tracking import is_missing, is_waiting
 from glideway.client.snapshot import Job, State
 from glideway.common.messages.glideins import Headroom, Shape
 
@@ -31,37 +33,98 @@ def other_pilots(jobs: Iterable[Job], settings: GlideinSettings, ledger: Ledger)
     ]
 
 
+def _kinds_of(pilot: Job, settings: GlideinSettings) -> list[str]:
+    """The kinds that another tool's pilot counts against: those that it is most like.
+
+    Each test narrows the choice, unless it would leave no kind.
+    """
+    queues = {name: settings.queue_of(name) for name in settings.partitions}
+
+    def could_have(name: str, amount: str) -> bool:
+        sizing = settings.partitions[name].sizing
+        least = sizing.largest if sizing.fixed else sizing.smallest
+        return bool(
+            getattr(least, amount) <= getattr(pilot, amount) <= getattr(sizing.largest, amount)
+        )
+
+    tests: list[Callable[[str], bool]] = [
+        lambda name: queues[name] in ("", *pilot.partitions),
+        lambda name: could_have(name, "gpus"),
+        lambda name: could_have(name, "cpus"),
+        lambda name: could_have(name, "memory_mb"),
+    ]
+    kinds = list(queues)
+    for test in tests:
+        kinds = list(filter(test, kinds)) or kinds
+    return kinds
+
+
 def _pauses(ledger: Ledger) -> dict[str, str]:
     """The kinds that may submit nothing for now, each with the reason.
 
-    While a kind's latest glideins are on hold, or it has reached a quota, it submits no more. Its
-    waiting glideins stay in the queue.
+    Their waiting glideins stay in the queue.
     """
-    latest = {entry.kind: entry for entry in ledger.entries.values()}
-    on_hold = [kind for kind, entry in latest.items() if entry.held == entry.size > 0]
+    by_kind: dict[str, list[Entry]] = {}
+    for entry in ledger.entries.values():
+        by_kind.setdefault(entry.kind, []).append(entry)
+    pauses = {}
+    for kind, entries in by_kind.items():
+        if _new_ones_are_held_too(entries):
+            pauses[kind] = "the latest glideins of this kind are on hold"
+        elif _keep_going_missing(entries):
+            pauses[kind] = "the latest glideins of this kind do not show in the queue"
     refusals = ledger.refusals.items()
-    refused = {kind: with_remedy(why) for kind, (until, why) in refusals if ledger.time < until}
-    return dict.fromkeys(on_hold, "the latest glideins of this kind are on hold") | refused
+    return pauses | {k: with_remedy(why) for k, (until, why) in refusals if ledger.time < until}
+
+
+def _new_ones_are_held_too(entries: list[Entry]) -> bool:
+    """Whether a kind's latest submission is on hold, and was made when another already was."""
+    *earlier, latest = entries
+    return latest.held == latest.size > 0 and any(
+        entry.held_since and entry.held_since <= latest.submitted_at for entry in earlier
+    )
+
+
+def _keep_going_missing(entries: list[Entry]) -> bool:
+    """Whether a kind's submissions of two cycles are missing, and no later one has shown."""
+    last_seen = max((entry.submitted_at for entry in entries if entry.seen), default=0)
+    return (
+        len({e.submitted_at for e in entries if is_missing(e) and e.submitted_at > last_seen}) > 1
+    )
 
 
 class Caps:
-    """What the site and each kind use of their caps. The planner updates it as it decides."""
+    """What the site and each kind use of their caps. The planner updates it as it decides.
 
-    def __init__(self, settings: GlideinSettings, ledger: Ledger, others: Iterable[Job] = ()):
+    `fits` is by kind. Without it, the kinds are as their settings say.
+    """
+
+    def __init__(
+        self,
+        settings: GlideinSettings,
+        ledger: Ledger,
+        others: Iterable[Job] = (),
+        fits: Mapping[str, Fit] | None = None,
+    ) -> None:
         self._settings = settings
+        self.fits = fits or {name: Fit(kind) for name, kind in settings.partitions.items()}
+        self._expected = Holdings(ledger, self.fits).expected
         self._site: Counter[str] = Counter()
         self._kinds: dict[str, Counter[str]] = {name: Counter() for name in settings.partitions}
         for entry in ledger.entries.values():
-            # If its kind was renamed or removed, it counts against every kind, to be safe.
-            kinds = [entry.kind] if entry.kind in self._kinds else list(self._kinds)
-            self._add(kinds, entry.shape, entry.size, entry.waiting)
+            self._add(self._own(entry.kind), entry.shape, len(entry.started), 0)
+            self._site.update(cpus=entry.extra_cpus, gpus=entry.extra_gpus)
+            if entry.waiting:
+                self._add_waiting(entry.kind, entry.shape, entry.waiting)
         self._pauses = _pauses(ledger)
+        for name, fit in self.fits.items():
+            if fit.problem and not fit.offered:
+                self._pauses[name] = fit.problem.message
         for job in others:
-            # It counts against each kind that may share its partition, or else against all.
-            kinds = [name for name in self._kinds if settings.queue_of(name) in job.partitions]
-            kinds += [name for name in self._kinds if kinds and not settings.queue_of(name)]
-            shape = Shape(cpus=job.cpus, gpus=job.gpus)
-            self._add(kinds or list(self._kinds), shape, job.count, job.count * is_waiting(job))
+            kinds, shape = _kinds_of(job, settings), Shape(job.cpus, job.memory_mb, gpus=job.gpus)
+            if waiting := job.count * is_waiting(job):
+                shape = self._expected(kinds[0], shape)
+            self._add(kinds, shape, job.count, waiting)
 
     def copy(self) -> "Caps":
         twin = copy.copy(self)
@@ -72,21 +135,23 @@ class Caps:
     def limits(self, kind: str, shape: Shape | None = None) -> dict[str, int]:
         """How many more glideins each cap allows, by its name. Negative if it is exceeded.
 
-        A paused kind has one more entry, which maps the reason to 0.
+        Without `shape`, it is for the kind's smallest glideins. A paused kind has one more entry,
+        which maps the reason to 0.
         """
         own, used, room = self._settings.partitions[kind], self._kinds[kind], self._site_room()
+        held = self._expected(kind, shape or smallest_glidein(self.fits[kind].kind))
         limits = {
             "max_total": own.max_total - used["total"],
             "max_idle": own.max_idle - used["idle"],
             "max_per_cycle": own.max_per_cycle - used["new"],
             "the site's max_total": room["total"],
             "the site's max_idle": room["idle"],
-            "max_total_cpus": room["cpus"] // (max(1, shape.cpus) if shape else 1),
+            "max_total_cpus": room["cpus"] // max(1, held.cpus),
         }
         if kind in self._pauses:
             limits[self._pauses[kind]] = 0
-        if shape and shape.gpus:
-            limits["max_total_gpus"] = room["gpus"] // shape.gpus
+        if held.gpus:
+            limits["max_total_gpus"] = room["gpus"] // held.gpus
         return limits
 
     def tightest(self, kind: str) -> tuple[str, int]:
@@ -100,12 +165,19 @@ class Caps:
 
     def take(self, kind: str, shape: Shape, count: int) -> None:
         """Counts glideins that are about to be submitted."""
-        self._add([kind], shape, count, count)
+        self._add_waiting(kind, shape, count)
         self._kinds[kind]["new"] += count
 
     def give_back(self, kind: str, shape: Shape, count: int) -> None:
         """Stops counting waiting glideins that are about to be cancelled."""
-        self._add([kind] if kind in self._kinds else list(self._kinds), shape, -count, -count)
+        self._add_waiting(kind, shape, -count)
+
+    def _own(self, kind: str) -> list[str]:
+        """The kinds that a glidein counts against: all, if its own was renamed or removed."""
+        return [kind] if kind in self._kinds else list(self._kinds)
+
+    def _add_waiting(self, kind: str, shape: Shape, count: int) -> None:
+        self._add(self._own(kind), self._expected(kind, shape), count, count)
 
     def _site_room(self) -> dict[str, int]:
         site = self._settings

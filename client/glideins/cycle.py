@@ -31,6 +31,7 @@ from glideway.common.messages.glideins import (
     AllocationCall,
     Decision,
     Demand,
+    Headroom,
     Supply,
 )
 from glideway.common.messages.problems import Code, problem
@@ -78,6 +79,10 @@ class GlideinCycle:
         except GlidewayError as error:
             report.problems.append(problem(Code.GLIDEIN_ERROR, str(error)))
             report.add_note(f"glideins: {error}")
+        except Exception as error:  # such as from an adapter's snapshot that breaks its types
+            log.exception("managing glideins failed")
+            text = f"managing glideins failed with {type(error).__name__}; see the client's log"
+            report.problems.append(problem(Code.GLIDEIN_ERROR, text))
         report.problems += factory.problems()
         if snapshot:
             self._add_to(report, decisions, clock_gap=report.time - snapshot.time)
@@ -97,7 +102,7 @@ class GlideinCycle:
         `clock_gap` converts the scheduler's clock to the report's.
         """
         ledger = self._factory.ledger
-        report.supply = self._source.reported = self._factory.supply()
+        report.supply = self._source.to_report(self._factory.supply())
         report.decisions = sorted(decisions, key=lambda d: not (d.start or d.cancel))[:MAX_EVENTS]
         report.failures, self._factory.failures = self._factory.failures[:MAX_EVENTS], []
         if note := self._upload_error.problem:
@@ -137,7 +142,15 @@ class AllocationSource:
         assert settings.glideins
         self._settings, self._site = settings.glideins, settings.required_site()
         self._rpc = rpc
-        self.reported: Supply | None = None  # the supply in the latest report
+        self._reported: Supply | None = None  # the supply in the latest report
+
+    def to_report(self, supply: Supply) -> Supply:
+        """The supply for a report. With `demand_file` it has no room, as grants are ignored."""
+        if self._settings.demand_file:
+            offers = [replace(offer, room=0, cap="demand_file") for offer in supply.offers]
+            supply = replace(supply, offers=offers, room=Headroom(0, 0, 0))
+        self._reported = supply
+        return supply
 
     async def obtain(self, supply: Supply, *, may_call: bool, dry_run: bool = False) -> Allocation:
         """Returns the allocation for a supply. If there is none, an empty one that says why."""
@@ -161,7 +174,8 @@ class AllocationSource:
         changed.
         """
         pushed = self._rpc.take_pushed()
-        if not pushed or not self.reported or _without_ages(self.reported) != _without_ages(supply):
+        reported = self._reported
+        if not pushed or not reported or _without_ages(reported) != _without_ages(supply):
             return None
         answers_us = (pushed.ledger, pushed.serial) == (supply.ledger, supply.serial)
         return pushed if answers_us and pushed.valid_for > 0 else None

@@ -10,16 +10,20 @@ from glideway.client.glideins import ledger, problems, stop, tracking
 from glideway.client.glideins.backoff import REFUSED, BackoffRules
 from glideway.client.glideins.cancellations import Cancellations
 from glideway.client.glideins.caps import Caps, other_pilots
+from glideway.client.glideins.fitting import Fit, fit_all
+from glideway.client.glideins.holdings import Holdings, forget_excess
+from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Entry
 from glideway.client.glideins.logs import Logs, log_folder
 from glideway.client.glideins.planner import plan
+from glideway.client.glideins.submissions import new_launch
 from glideway.client.glideins.supply import KindAndShape, describe_supply, describe_workers
-from glideway.client.glideins.tracking import is_live
-from glideway.client.glideins.worker import job_script
+from glideway.client.glideins.tracking import is_live, is_waiting
+from glideway.client.schedulers import resolve
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.launch import Launch
-from glideway.client.snapshot import Job, Snapshot
-from glideway.common.allocation.tags import new_tag
+from glideway.client.snapshot import Job, Node, Snapshot
+from glideway.common.allocation.sizing import allows
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.glideins import Allocation, Decision, Failure, Grant, Shape, Supply
@@ -45,6 +49,10 @@ class Factory:
         self._workers = describe_workers(self._settings, self._site)
         self.logs = Logs(log_folder(client), self._site)
         self.ledger = ledger.load(client.state_dir)
+        problems.check_scheduler(client, self.ledger)
+        self.ledger.scheduler = resolve(client.scheduler)
+        self._fits = {name: Fit(kind) for name, kind in self._settings.partitions.items()}
+        self._nodes: list[Node] | None = None  # as they were last read
         self._backoff = BackoffRules(self.ledger, self._settings, client.interval)
         self._jobs: dict[str, list[Job]] = {}
         self._others: list[Job] = []
@@ -59,7 +67,7 @@ class Factory:
         self.failures: list[Failure] = []  # since the latest observe()
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
-        """Updates the ledger from a reading of the queue. A dry run reads no logs."""
+        """Updates the ledger from a reading of the queue. A dry run touches no logs."""
         if not dry_run:
             self._tidy_up(snapshot)
             self.logs.scan()
@@ -71,8 +79,15 @@ class Factory:
         self._jobs = tracking.our_jobs(snapshot, self._site, self.ledger.entries)
         self._others = other_pilots(snapshot.jobs, self._settings, self.ledger)
         self.failures = self._backoff.note_endings(ended)
-        self.logs.tidy(self.ledger.entries)
+        if not dry_run:
+            self.logs.tidy(self.ledger.entries)
         self.check()
+        self._fit_kinds(snapshot)
+        Holdings(self.ledger, self._fits).observe(self._jobs)
+        for tag, entry in self.ledger.entries.items():
+            jobs = filter(is_waiting, self._jobs.get(tag, []))
+            if reason := next((job.never_starts for job in jobs if job.never_starts), None):
+                self._note_hopeless(entry.kind, entry.shape, reason)
 
     def check(self) -> None:
         """Takes up the admin's commands, and checks the token and files. It needs no queue."""
@@ -85,6 +100,7 @@ class Factory:
         if stop.is_resumed(self._client.state_dir):
             self._resumed = True
             self.ledger.clear_backoffs()
+            forget_excess(self.ledger, self._settings)
 
     def problems(self) -> list[Problem]:
         """What keeps glideins from starting or retiring, or soon will. The gravest comes first."""
@@ -92,8 +108,9 @@ class Factory:
         jobs = (job for each in self._jobs.values() for job in each)
         if self._retiring and (deaf := stop.unreachable(jobs, self.ledger.entries)):
             found.append(problem(Code.RETIRING, stop.describe_unreachable(deaf)))
-        kinds = self._settings.partitions
-        return found + problems.on_hold(self.ledger) + problems.backoffs(self.ledger, kinds)
+        found += [fit.problem for fit in self._fits.values() if fit.problem]
+        found += problems.on_hold(self.ledger) + problems.not_in_queue(self.ledger)
+        return found + problems.backoffs(self.ledger, self._settings.partitions)
 
     def supply(self) -> Supply:
         """The site's supply. It offers no kinds while something blocks all submission."""
@@ -125,6 +142,12 @@ class Factory:
             unwanted = [key for key, age in self._demand_ages.items() if not age]
             self._backoff.release(allocation.claimed, unwanted)
             self._backoff.note_demand(allocation.counted)
+        for grant in allocation.grants:
+            # Each amount may be within the largest node's, and yet no node has them all.
+            fit = self._fits.get(grant.kind)
+            asked = grant.start and fit and fit.offered and allows(fit.kind.sizing, grant.shape)
+            if fit and asked and (obstacle := fit.obstacle(grant.shape)):
+                self._note_hopeless(grant.kind, grant.shape, obstacle)
         if any(grant.start for grant in allocation.grants):
             self.ledger.serial += 1
         return plan(self.ledger, self._settings, self._caps(), self._backoff, allocation)
@@ -133,9 +156,10 @@ class Factory:
         """A decision's submissions, each with a new tag: one array, or one for each glidein."""
         if not decision.start or not (shape := decision.shape):
             return []
-        as_array = self._settings.partitions[decision.kind].arrays and self._scheduler.has_arrays
+        kind = self._fits[decision.kind].kind
+        as_array = kind.arrays and self._scheduler.has_arrays
         counts = [decision.start] if as_array else [1] * decision.start
-        return [self._launch(decision.kind, shape, count) for count in counts]
+        return [new_launch(self._scheduler, decision.kind, kind, shape, count) for count in counts]
 
     def act(self, decisions: list[Decision], deadline: float) -> None:
         """Cancels and submits, and corrects the decisions to what was actually done.
@@ -145,13 +169,16 @@ class Factory:
         Nothing is submitted after `deadline`, which is a time.monotonic() value.
         """
         cancellations = Cancellations(self.ledger, self._jobs)
-        for entry, cause in cancellations.choose_stuck():
-            self.failures.append(self._backoff.pause_now(entry.kind, entry.shape, cause))
+        self.failures += map(self._backoff.note_stuck, cancellations.choose_stuck())
         for decision in decisions:
             decision.cancel = cancellations.choose_surplus(decision)
         if self._retiring:
             cancellations.choose_held()
         work = [(decision, launch) for decision in decisions for launch in self.launches(decision)]
+        # Kinds whose submissions went unconfirmed come last, so that they hold up no other.
+        entries = self.ledger.entries.values()
+        doubtful = {entry.kind for entry in entries if not (entry.seen or entry.accepted_as)}
+        work.sort(key=lambda pair: pair[0].kind in doubtful)
         unsubmitted = {launch.tag for _, launch in work}
         for decision, launch in work:
             entry = Entry(decision.kind, launch.shape, self.ledger.time, launch.count)
@@ -193,15 +220,17 @@ class Factory:
             entry.demand_age = min(age, entry.demand_age + self._elapsed)
             entry.probe |= entry.kind in probing and entry.waiting > 0 and not age
 
-    def _launch(self, name: str, shape: Shape, count: int) -> Launch:
-        kind, queue = self._settings.partitions[name], self._settings.queue_of(name)
-        tag, folder = new_tag(self._site, name), self.logs.folder
-        shared = self._scheduler.shares_files
-        test = self._scheduler.retire_test(tag, kind, folder)
-        body, inputs = job_script.render(
-            self._client, name, shape, tag, shares_files=shared, asked_to_retire=test or "false"
-        )
-        return Launch(tag, kind, queue, shape, count, body, folder, inputs, can_retire=bool(test))
+    def _fit_kinds(self, snapshot: Snapshot) -> None:
+        if snapshot.nodes is not None:
+            self._nodes = snapshot.nodes
+        self._fits = fit_all(self._scheduler, replace(snapshot, nodes=self._nodes))
+        self._workers = describe_workers(self._settings, self._site, self._fits)
+
+    def _note_hopeless(self, kind: str, shape: Shape, reason: str) -> None:
+        """Pauses a shape, which cancels its waiting glideins. A known cause needs no pause."""
+        explained = kind in self._fits and not self._fits[kind].offered
+        if not explained and (failure := self._backoff.note_hopeless(kind, shape, reason)):
+            self.failures.append(failure)
 
     def _ask_to_retire(self) -> SchedulerError | None:
         """Asks each glidein once while the site retires. Returns the scheduler's error."""
@@ -210,7 +239,8 @@ class Factory:
         if not self._retiring or not jobs:
             return None
         try:
-            self._scheduler.ask_to_retire(jobs, self.logs.folder)
+            with calling("ask_to_retire"):
+                self._scheduler.ask_to_retire(jobs, self.logs.folder)
         except SchedulerError as error:
             return SchedulerError(f"cannot ask glideins to retire: {error}")
         for job in jobs:
@@ -220,7 +250,8 @@ class Factory:
 
     def _tidy_up(self, snapshot: Snapshot) -> None:
         try:
-            self._scheduler.tidy_up(snapshot, self.logs.folder)
+            with calling("tidy_up"):
+                self._scheduler.tidy_up(snapshot, self.logs.folder)
         except SchedulerError as error:
             self._tidy_error.update(f"cannot tidy up after glideins: {error}")
         else:
@@ -231,14 +262,16 @@ class Factory:
     ) -> None:
         """Submits each launch, and takes its tag out of `unsubmitted` if its glideins may exist.
 
-        A refusal skips the rest of that decision. Any other error ends all submission for this
-        cycle, and the tag stays in the ledger, because the scheduler may have accepted the job.
+        A refusal skips the rest of that decision. After any other error the tag stays in the
+        ledger, because the scheduler may have accepted the job, and the kind submits no more in
+        this cycle. A second such error ends all submission.
         """
         halt, refused = None, set()
+        failed: dict[str, str] = {}  # by kind
         for decision, launch in work:
             halt = halt or self._reason_to_halt(end)
-            if halt:
-                _overrule(decision, halt)
+            if reason := failed.get(decision.kind, halt):
+                _overrule(decision, reason)
                 continue
             if id(decision) in refused:
                 continue
@@ -246,7 +279,9 @@ class Factory:
             self._check_lock()
             unsubmitted.remove(launch.tag)
             try:
-                self._scheduler.submit(launch)
+                with calling("submit"):
+                    job_id = self._scheduler.submit(launch)
+                self.ledger.entries[launch.tag].accepted_as = str(job_id)[:100]
             except RejectedError as error:
                 unsubmitted.add(launch.tag)
                 refused.add(id(decision))
@@ -255,9 +290,10 @@ class Factory:
                     self._backoff.note_refusal(decision.kind, launch.shape, decision.limit)
                 )
             except SchedulerError as error:
-                halt = f"the scheduler did not confirm a submission: {error}"
-                _overrule(decision, halt)
-                self._unconfirmed = [problem(Code.GLIDEIN_ERROR, halt, decision.kind)]
+                reason = f"the scheduler did not confirm a submission: {error}"
+                halt, failed[decision.kind] = reason if failed else None, reason
+                _overrule(decision, reason)
+                self._unconfirmed.append(problem(Code.GLIDEIN_ERROR, reason, decision.kind))
 
     def _reason_to_halt(self, deadline: float) -> str | None:
         if order := stop.admins_order(self._client.state_dir):
@@ -271,7 +307,7 @@ class Factory:
         )
 
     def _caps(self) -> Caps:
-        return Caps(self._settings, self.ledger, self._others)
+        return Caps(self._settings, self.ledger, self._others, self._fits)
 
     def _save(self) -> None:
         self._check_lock()

@@ -39,6 +39,9 @@ class Entry(Struct, omit_defaults=True):
     probe: bool = False  # started to show the server what the nodes offer; it may well get no job
     can_retire: bool = False  # it runs Glideway's worker, and polls for a request to retire
     retiring: bool = False  # it has been asked to retire
+    accepted_as: str = ""  # the id that the scheduler answered with, if it confirmed the submission
+    extra_cpus: int = 0  # what its running glideins hold beyond their shape, in all
+    extra_gpus: int = 0
 
     @property
     def size(self) -> int:
@@ -61,6 +64,14 @@ class BackoffState(Struct):
     runnable: int | None = None  # the idle jobs that its kind would run, by the latest allocation
 
 
+class Given(Struct):
+    """What the scheduler gave a glidein of one size."""
+
+    asked: Shape
+    held: Shape  # only the CPUs and GPUs
+    at: float
+
+
 class Ledger(Struct):
     """Everything about a site's glideins that must survive a restart of the client."""
 
@@ -79,6 +90,8 @@ class Ledger(Struct):
     ended: dict[str, float] = {}  # by tag, oldest first: when a running glidein lately ended
     token_expiry: float | None = None  # of the pool token, when it was last read
     token_lifetime: float | None = None  # how long it was then valid for, if it replaced another
+    given: dict[str, list[Given]] = {}  # by kind, if a glidein got more than was foreseen
+    scheduler: str = ""  # the one that the glideins were submitted to
 
     def clear_backoffs(self) -> None:
         self.health, self.refusals = [], {}

@@ -11,7 +11,7 @@ import stat
 import time
 from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -20,14 +20,18 @@ from glideway.common.allocation.tags import tag_prefix
 
 KEEP_SECONDS = 3 * 86400
 KEEP_FILES = 1000
-_TAIL_BYTES = 8192
+_TAIL_LENGTH = 8192
+_END_BYTES = 128 << 10  # a job summary or a site's epilogue may follow the ending line
 _HEAD_BYTES = 4096  # some batch systems print a banner before the job's first line
 _TAG_PARTS = 4  # a file's name begins with its tag, which has this many parts between dots
 
 # `worked`: ran a pool job. `unclaimed`: joined, but got no job. `unjoined`: never joined.
 # `unhealthy`: failed a check or its set-up. `unknown`: ran a start script, or left no ending line.
 # `retired`: was asked to retire before it had run a job.
-GlideinOutcome = Literal["worked", "unclaimed", "unjoined", "unhealthy", "unknown", "retired"]
+LoggedOutcome = Literal["worked", "unclaimed", "unjoined", "unhealthy", "unknown", "retired"]
+# These leave no log. `cancelled`: the scheduler says that it never started. `vanished`: it left
+# the queue with no sign of a start. `lost`: it never showed in the queue.
+GlideinOutcome = LoggedOutcome | Literal["cancelled", "vanished", "lost"]
 
 _LINE = re.compile(
     r"^glideway-ending outcome=(worked|unclaimed|unjoined|unhealthy|unknown|retired)"
@@ -52,10 +56,15 @@ class Ending(Struct):
 
 
 def parse_ending(log_tail: str) -> Ending | None:
-    """Parses the last `glideway-ending` line in a log, which worker/job.sh prints."""
-    if not (found := _LINE.findall(log_tail)):
+    """Parses the last `glideway-ending` line in a log, which worker/job.sh prints.
+
+    The ending's tail stops at that line, so that what others append cannot push the cause out.
+    """
+    if not (found := list(_LINE.finditer(log_tail))):
         return None
-    outcome, code, seconds, busy, rest = found[-1]
+    fields: tuple[Any, ...] = found[-1].groups("")
+    outcome, code, seconds, busy, rest = fields
+    log_tail = log_tail[: found[-1].end() + 1][-_TAIL_LENGTH:]
     busy = min(int(busy), int(seconds))
     return Ending(outcome, int(seconds), int(code), busy, log_tail, *_node_and_job(rest))
 
@@ -91,7 +100,7 @@ class Logs:
         """Lists the log folder. The methods that take a tag work from this list."""
         self._files = {}
         for file in self._ours(self.folder):
-            self._files.setdefault(".".join(file.name.split(".")[:_TAG_PARTS]), []).append(file)
+            self._files.setdefault(_tag_of(file), []).append(file)
 
     def take_endings(self, tag: str, limit: int) -> list[Ending]:
         """Returns the endings of up to `limit` glideins, and moves their logs to ended/."""
@@ -107,10 +116,15 @@ class Logs:
     def unfinished(self, tag: str) -> list[Ending]:
         """What the remaining logs of a submission show, for glideins that left no ending line."""
         return [
-            _with_first_line(Ending("unknown", 0, log_tail=tail), head)
+            _with_first_line(Ending("unknown", 0, log_tail=tail[-_TAIL_LENGTH:]), head)
             for head, tail in map(_head_and_tail, self._files.get(tag, []))
             if tail
         ]
+
+    def ended_tags(self) -> set[str]:
+        """The tags of which some glidein is known by its log to have ended. It moves nothing."""
+        files = [file for file in self._ours(self.folder) if parse_ending(_head_and_tail(file)[1])]
+        return set(map(_tag_of, [*files, *self._ours(self._ended), *self._ours(self._uploaded)]))
 
     def tidy(self, live_tags: Container[str]) -> None:
         """Moves the files of finished submissions to ended/, and deletes the oldest logs."""
@@ -138,6 +152,10 @@ class Logs:
             return []
 
 
+def _tag_of(file: Path) -> str:
+    return ".".join(file.name.split(".")[:_TAG_PARTS])
+
+
 def _move(file: Path, folder: Path) -> bool:
     try:
         folder.mkdir(mode=0o700, exist_ok=True)
@@ -160,7 +178,7 @@ def _head_and_tail(file: Path) -> tuple[str, str]:
             if not stat.S_ISREG(status.st_mode):
                 return "", ""
             head = stream.read(_HEAD_BYTES).decode(errors="replace")
-            stream.seek(max(0, status.st_size - _TAIL_BYTES))
-            return head, stream.read(_TAIL_BYTES).decode(errors="replace")
+            stream.seek(max(0, status.st_size - _END_BYTES))
+            return head, stream.read(_END_BYTES).decode(errors="replace")
     except OSError:
         return "", ""

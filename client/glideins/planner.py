@@ -31,7 +31,8 @@ def plan(
     grants = {(grant.kind, grant.shape): grant for grant in allocation.grants}
     decisions = _cancellations(settings, caps, backoff, +in_queue, grants)
     shrinking = {(decision.kind, decision.shape) for decision in decisions}
-    for name, kind in settings.partitions.items():
+    for name, fit in caps.fits.items():
+        kind = fit.kind
         wanted = [g for key, g in grants.items() if key[0] == name and key not in shrinking]
         for grant in sorted(wanted, key=lambda g: by_priority(kind.priorities, g.shape)):
             if grant.start and not allows(kind.sizing, grant.shape):
@@ -74,7 +75,7 @@ def _cancellations(
     waiting: dict[KindAndShape, int],
     grants: dict[KindAndShape, Grant],
 ) -> list[Decision]:
-    """Decides which waiting glideins exceed the grant, a back-off or a cap.
+    """Decides which waiting glideins exceed the grant, a back-off or a cap, or cannot start.
 
     The room that this frees is not used in the same cycle, because a glidein may start just before
     it would be cancelled.
@@ -89,6 +90,8 @@ def _cancellations(
             surplus = {backoff_limit: count - allowed} | surplus
         if kind in settings.partitions:  # caps may have been lowered
             surplus |= {name: -room for name, room in after.limits(kind, shape).items()}
+            if obstacle := caps.fits[kind].obstacle(shape):
+                surplus = {obstacle: count}
         limit = max(surplus, key=lambda name: surplus[name])
         if (cancel := min(count, surplus[limit])) > 0:
             after.give_back(kind, shape, cancel)

@@ -6,19 +6,22 @@ tags of the glideins that were ended.
 """
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from glideway.client.glideins import ledger
-from glideway.client.glideins.ledger import Entry
-from glideway.client.glideins.logs import log_folder
+from glideway.client.glideins.hooks import calling
+from glideway.client.glideins.ledger import Entry, Ledger
+from glideway.client.glideins.logs import Logs, log_folder
 from glideway.client.glideins.tracking import has_started, is_live, is_waiting, our_jobs
+from glideway.client.schedulers import resolve
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import Job
 from glideway.common.errors import StateError
 from glideway.common.messages.problems import Code, Problem, problem
 from glideway.common.storage.sqlite import explained, make_private_folder
+from glideway.common.text import counted
 
 STOPPED = "stopped by the site's admin; run `glideway resume` to allow glideins again"
 RETIRING = "retired by the site's admin; run `glideway resume` to allow glideins again"
@@ -76,7 +79,8 @@ def remove_all(scheduler: Scheduler) -> int:
     _, jobs = _find_all(scheduler)
     if jobs:
         _note_removed(scheduler.settings.state_dir, jobs)
-        scheduler.remove(jobs)
+        with calling("remove"):
+            scheduler.remove(jobs)
     return _count(jobs)
 
 
@@ -89,11 +93,13 @@ def retire_all(scheduler: Scheduler) -> Retirement:
     waiting, deaf = list(filter(is_waiting, jobs)), unreachable(jobs, known)
     try:
         if jobs:
-            scheduler.ask_to_retire(jobs, log_folder(scheduler.settings))
+            with calling("ask_to_retire"):
+                scheduler.ask_to_retire(jobs, log_folder(scheduler.settings))
     finally:
         if waiting:
             _note_removed(scheduler.settings.state_dir, waiting)
-            scheduler.cancel_pending(waiting)
+            with calling("cancel_pending"):
+                scheduler.cancel_pending(waiting)
     return Retirement(_count(waiting), _count(jobs) - _count(waiting) - _count(deaf), deaf)
 
 
@@ -115,23 +121,64 @@ def describe_unreachable(jobs: Sequence[Job]) -> str:
 
 def take_removed_tags(state_dir: Path) -> list[str]:
     """Returns and forgets the tags that a command ended, so they do not count as failures."""
-    file = state_dir / "removed"
+    tags = _removed_tags(state_dir)
     try:
-        tags = file.read_text(errors="replace").split()
-        file.unlink()
+        (state_dir / "removed").unlink()
     except OSError:
         return []
     return tags
 
 
+@contextlib.contextmanager
+def reaching_all(scheduler: Scheduler) -> Iterator[None]:
+    """Goes around `remove_all` or `retire_all`, and raises if they cannot have found every glidein.
+
+    That is so if the ledger has a submission that the queue does not show, and nothing says that it
+    has ended. The command may be looking at the wrong scheduler, or run under the wrong account.
+    """
+    settings, site = scheduler.settings, scheduler.settings.required_site()
+    removed, before = _removed_tags(settings.state_dir), _saved_ledger(settings.state_dir)
+    yield
+    left = {
+        tag: entry.size
+        for tag, entry in before.entries.items()
+        if (entry.seen or entry.accepted_as) and entry.size > entry.cancelled and not entry.removed
+    }
+    tags = left.keys() - {*removed, *_removed_tags(settings.state_dir)}
+    if tags:
+        tags -= Logs(log_folder(settings), site).ended_tags()
+    if tags:
+        with calling("read"):
+            tags -= our_jobs(scheduler.read(before.time), site, left).keys()
+    if tags := tags & _saved_ledger(settings.state_dir).entries.keys():
+        raise StateError(
+            f"the ledger has {counted(sum(left[tag] for tag in tags), 'glidein')} that the queue "
+            f"of {resolve(settings.scheduler)} does not show, such as {min(tags)}, so they may "
+            "still run; use the client's account, PATH and `scheduler`. If they have ended, the "
+            "client's next cycles take them out of the ledger"
+        )
+
+
+def _removed_tags(state_dir: Path) -> list[str]:
+    try:
+        return (state_dir / "removed").read_text(errors="replace").split()
+    except OSError:
+        return []
+
+
+def _saved_ledger(state_dir: Path) -> Ledger:
+    try:
+        return ledger.load(state_dir)
+    except StateError:  # the site's tag prefix is enough to find its glideins
+        return Ledger()
+
+
 def _find_all(scheduler: Scheduler) -> tuple[dict[str, Entry], list[Job]]:
     """The saved ledger's entries, and the site's glideins that are in the queue."""
     settings = scheduler.settings
-    snapshot = scheduler.read(None)  # first, so that the ledger knows all that it shows
-    try:
-        known = ledger.load(settings.state_dir).entries
-    except StateError:  # the site's tag prefix is enough to find its glideins
-        known = {}
+    with calling("read"):
+        snapshot = scheduler.read(None)  # first, so that the ledger knows all that it shows
+    known = _saved_ledger(settings.state_dir).entries
     found = our_jobs(snapshot, settings.required_site(), known)
     return known, [job for each in found.values() for job in each if is_live(job)]
 

@@ -8,8 +8,9 @@ import msgspec
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.backoff import BackoffRules
 from glideway.client.glideins.caps import Caps
+from glideway.client.glideins.fitting import Fit
 from glideway.client.glideins.ledger import Entry, Ledger
-from glideway.client.glideins.tracking import start_delay
+from glideway.client.glideins.tracking import is_missing, start_delay
 from glideway.client.glideins.worker.profile import profile
 from glideway.common.errors import ConfigError
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES
@@ -28,9 +29,12 @@ KindAndShape = tuple[str, Shape]
 _MAX_WORKERS_BYTES = MAX_MESSAGE_BYTES // 4
 
 
-def describe_workers(settings: GlideinSettings, site: str) -> dict[str, WorkerProfile]:
+def describe_workers(
+    settings: GlideinSettings, site: str, fits: Mapping[str, Fit] | None = None
+) -> dict[str, WorkerProfile]:
     """Each kind's worker profile. Raises ConfigError if they would not fit in a message."""
-    workers = {kind: profile(settings, site, kind) for kind in settings.partitions}
+    kinds = {name: fit.kind for name, fit in fits.items()} if fits else settings.partitions
+    workers = {name: profile(settings, site, name, int(k.walltime)) for name, k in kinds.items()}
     if (size := len(msgspec.json.encode(workers))) > _MAX_WORKERS_BYTES:
         raise ConfigError(
             f"the `attributes` and `start` of all kinds add up to {size >> 10} KB, and the server "
@@ -63,8 +67,10 @@ def describe_supply(
 ) -> Supply:
     """The supply to send to the server, cut to the size that the protocol allows."""
     offers = []
-    for name, own in settings.partitions.items():
-        cap, room = caps.tightest(name)
+    for name, fit in caps.fits.items():
+        if not fit.offered:
+            continue
+        own, (cap, room) = fit.kind, caps.tightest(name)
         offers.append(
             Offer(
                 name,
@@ -105,13 +111,16 @@ def describe_supply(
 
 
 def _by_age(entries: list[Entry], now: float) -> tuple[tuple[float, int], ...]:
-    """(oldest age, count) for each band of waiting time, without the glideins on hold.
+    """(oldest age, count) for each band of waiting time.
 
-    Each band is twice as wide as the one before, which keeps the list short.
+    Each band is twice as wide as the one before, which keeps the list short. Glideins that are on
+    hold, or that were accepted and then dropped, are left out.
     """
     counts: Counter[int] = Counter()
     oldest: dict[int, float] = {}
     for entry in entries:
+        if entry.accepted_as and is_missing(entry):
+            continue
         age = min(max(0, round(now - entry.submitted_at)), 2**30)
         counts[age.bit_length()] += entry.waiting - entry.held
         if entry.waiting > entry.held:

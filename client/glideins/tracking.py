@@ -7,7 +7,7 @@ from typing import Protocol
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.ledger import Entry, Ledger
-from glideway.client.glideins.logs import Ending
+from glideway.client.glideins.logs import Ending, GlideinOutcome
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.glideins import Shape
@@ -16,6 +16,7 @@ from glideway.common.messages.glideins import Shape
 # this time and this many readings of the queue have passed.
 UNCONFIRMED_SECONDS = 900
 UNCONFIRMED_READINGS = 3
+_MISSING_AFTER = 2  # readings; a listing may lag a little behind a submission
 UNKNOWN_KIND = "?"
 # If readings are further apart than this, a glidein may have started, worked and ended between
 # them. So one that was never seen running does not count as failed.
@@ -61,6 +62,11 @@ def is_waiting(job: Job) -> bool:
     return job.state is not State.ENDED and not has_started(job)
 
 
+def is_missing(entry: Entry) -> bool:
+    """Whether a submission should have shown in the queue by now, and has not."""
+    return not entry.seen and entry.readings_missed >= _MISSING_AFTER
+
+
 def reconcile(
     ledger: Ledger,
     snapshot: Snapshot,
@@ -76,15 +82,7 @@ def reconcile(
             ledger.entries[tag] = _adopt(tag, found[0], settings, site, now)
     for tag, entry in list(ledger.entries.items()):
         if entry.seen or tag in jobs:
-            ids = entry.job_ids
-            gone, lifetimes = _follow(ledger, entry, jobs.get(tag, []), now)
-            endings = logs.take_endings(tag, gone) if gone > 0 else []
-            guessed = _guess_endings(entry, gone, lifetimes, endings, now - ledger.time)
-            gone_ids = sorted(set(ids) - {j.id for j in jobs.get(tag, []) if is_live(j)})
-            if guessed:
-                _add_last_words(guessed[0], logs.unfinished(tag), entry, gone_ids)
-            endings += guessed
-            _name_jobs(endings, gone_ids)
+            endings = _follow_seen(ledger, tag, jobs.get(tag, []), logs, now)
         else:
             endings = _follow_unseen(entry, logs.take_endings(tag, entry.waiting), now)
         ended += [(entry, ending) for ending in endings]
@@ -129,6 +127,31 @@ def _adopt(tag: str, job: Job, settings: GlideinSettings, site: str, now: float)
     return Entry(name, shape, job.submitted_at or now, waiting=0, seen=True, adopted=True)
 
 
+def _follow_seen(
+    ledger: Ledger, tag: str, jobs: list[Job], logs: LogReader, now: float
+) -> list[Ending]:
+    """Updates an entry that is or was in the queue, and returns its endings."""
+    entry = ledger.entries[tag]
+    ids = entry.job_ids
+    gone, lifetimes = _follow(ledger, entry, jobs, now)
+    endings = logs.take_endings(tag, gone) if gone > 0 else []
+    guessed, unstarted = _guess_endings(entry, gone, lifetimes, endings)
+    unstarted *= now - ledger.time <= _LONGEST_GAP
+    unfinished = logs.unfinished(tag) if guessed or unstarted else []
+    records = [j for j in jobs if _ended_since(j, ledger.time)]
+    starts = max(
+        sum(job.count for job in records if job.started_at) - len(endings),
+        len(unfinished) - len(entry.started),
+    )
+    guessed += _never_seen_running(unstarted, starts - len(guessed), records)
+    gone_ids = sorted(set(ids) - {j.id for j in jobs if is_live(j)})
+    if guessed and guessed[0].outcome == "unknown":
+        _add_last_words(guessed[0], unfinished, entry, gone_ids)
+    endings += guessed
+    _name_jobs(endings, gone_ids)
+    return endings
+
+
 def _follow(ledger: Ledger, entry: Entry, jobs: list[Job], now: float) -> tuple[int, list[float]]:
     """Updates an entry from its jobs in the queue.
 
@@ -148,12 +171,12 @@ def _follow(ledger: Ledger, entry: Entry, jobs: list[Job], now: float) -> tuple[
 
 
 def _guess_endings(
-    entry: Entry, gone: int, lifetimes: list[float], logged: Sequence[Ending], gap: float
-) -> list[Ending]:
-    """Endings for the glideins that left the queue without an ending line in their log.
+    entry: Entry, gone: int, lifetimes: list[float], logged: Sequence[Ending]
+) -> tuple[list[Ending], int]:
+    """Accounts for the glideins that left the queue without an ending line in their log.
 
-    Only their lifetime is known. One that was never seen running gets a lifetime of 0, unless the
-    client cancelled it. `gap` is the time since the previous reading of the queue.
+    Returns endings for those that were seen running, of which only the lifetime is known, and the
+    number of the others that the client did not cancel.
     """
     unlogged = max(0, gone - len(logged))
     for ending in logged:
@@ -163,9 +186,22 @@ def _guess_endings(
     never_seen_running = unlogged - len(lifetimes)
     cancelled = min(never_seen_running, entry.cancelled)
     entry.cancelled = min(entry.cancelled - cancelled, entry.waiting)
-    if gap <= _LONGEST_GAP:
-        lifetimes += [0] * (never_seen_running - cancelled)
-    return [Ending("unknown", seconds) for seconds in lifetimes]
+    return [Ending("unknown", seconds) for seconds in lifetimes], never_seen_running - cancelled
+
+
+def _ended_since(job: Job, time: float) -> bool:
+    return job.state is State.ENDED and not 0 < job.ended_at < int(time)
+
+
+def _never_seen_running(count: int, starts: int, records: list[Job]) -> list[Ending]:
+    """Endings for glideins that waited at one reading, and were gone at the next.
+
+    Logs or the scheduler's `records` of ended jobs show that `starts` of them did start.
+    """
+    outcome: GlideinOutcome = "vanished"
+    if any(not job.started_at for job in records):
+        outcome = "cancelled"
+    return [Ending("unknown" if index < starts else outcome, 0) for index in range(count)]
 
 
 def _add_last_words(ending: Ending, logs: list[Ending], entry: Entry, gone_ids: list[str]) -> None:
@@ -202,7 +238,7 @@ def _follow_unseen(entry: Entry, logged: list[Ending], now: float) -> list[Endin
     ):
         return logged
     lost, entry.waiting = entry.waiting, 0
-    return logged + [Ending("unknown", 0)] * lost
+    return logged + [Ending("lost", 0, job=entry.accepted_as)] * lost
 
 
 def note_delays(ledger: Ledger, kind: str, delays: list[float]) -> None:

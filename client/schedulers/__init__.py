@@ -41,6 +41,11 @@ def glidein_problem(settings: ClientSettings) -> str | None:
     if not settings.glideins:
         return None
     name = resolve(settings.scheduler)
+    if (settings.scheduler, name) == ("auto", "local"):
+        return (
+            "no batch system is on the PATH, so glideins would run on this machine; check the "
+            'PATH, which is short under cron, and set `scheduler` (to "local" if you do want that)'
+        )
     adapter = SCHEDULERS.load(name)
     missing = [m for m in _GLIDEIN_METHODS if getattr(adapter, m) is getattr(Scheduler, m)]
     if not missing:

@@ -54,6 +54,9 @@ class Scheduler(ABC):
     has_arrays = True
     # Whether jobs see the submit host's files. If not, `submit` must send `Launch.inputs` along.
     shares_files = True
+    # Whether a waiting job may get a node that `read` does not list, as through an autoscaler. If
+    # not, no glidein is submitted that is larger than every node of its partition.
+    gains_nodes = False
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         self.settings = settings

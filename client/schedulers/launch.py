@@ -31,10 +31,7 @@ class Launch:
         It is the shape's memory plus a margin for the worker itself, as far as the kind's limits
         allow.
         """
-        sizing = self.kind.sizing
-        most = min(sizing.largest.memory_mb, self.shape.cpus * sizing.memory_per_core or math.inf)
-        padded = math.ceil(self.shape.memory_mb * self.kind.memory_margin)
-        return max(self.shape.memory_mb, int(min(padded, most)))
+        return self.kind.memory_for(self.shape)
 
     def directives(self, for_size: Sequence[str]) -> list[str]:
         """Returns the script's directives: those for the size, and then the site's own.

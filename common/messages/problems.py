@@ -22,6 +22,9 @@ class Code(StrEnum):
     BACK_OFF = "back_off"
     REFUSED = "refused"
     ON_HOLD = "on_hold"
+    NEVER_STARTS = "never_starts"
+    MAINTENANCE = "maintenance"
+    NOT_IN_QUEUE = "not_in_queue"
     NO_ALLOCATION = "no_allocation"
     GLIDEIN_ERROR = "glidein_error"
     # Found by the server, of a site.

@@ -49,7 +49,7 @@ groups:
         # A silent site's problems are those of its last report, and may be over.
         expr: |
           glideway_site_problem{
-            code!~"drained|stopped|retiring|offline|stale|unreadable|back_off|pool_token_expires"
+            code!~"drained|stopped|retiring|maintenance|offline|stale|unreadable|back_off|pool_token_expires"
           }
           unless ignoring (code) glideway_site_problem{code=~"drained|stopped|retiring|offline"}
         for: 15m

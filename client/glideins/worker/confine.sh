@@ -4,6 +4,7 @@
 #   given/   what the worker reads: its script, its settings, the token, HTCondor, the health
 #            checks' attributes, and the flags `retire` and `unhealthy`
 #   work/    what the worker and the pool's jobs write
+#   owner    who uses the folder, for leftovers.sh
 #   result   the worker's outcome, for job.sh
 # A pool job could put a link to any file in work/. So this script and job.sh, which may have more
 # rights than the job, must never open a file there.

@@ -133,8 +133,10 @@ gw_make_scratch() {
     parent=$(gw_scratch_parent) || gw_fail "scratch_dir names a variable that this node does not set"
     [[ $parent == /* ]] || parent=$PWD/$parent
     [[ -d $parent ]] || gw_made=$parent # removed at the end, as it is often named after the job
+    gw_clear_leftovers "$parent"
     mkdir -p "$parent" && gw_scratch=$(mktemp -d "$parent/glideway.XXXXXXXX")
     [[ -n $gw_scratch ]] || gw_fail "cannot create a folder in $parent; set scratch_dir"
+    gw_claim_scratch
     mkdir -p "$gw_scratch"/{given/tokens,work} || gw_fail "cannot write in $parent; set scratch_dir"
     cd "$gw_scratch/work" || exit
 }

@@ -43,7 +43,7 @@ def render(
     if glideins is None:
         raise ConfigError("the settings have no [glideins] table; add one")
     environment = glideins.environment | glideins.partitions[kind].environment
-    worker = profile(glideins, site, kind)
+    worker = profile(glideins, site, kind, shape.walltime)
     own = {"GLIDEWAY_TAG": tag, "GLIDEWAY_PROFILE": worker.id}
     variables = {
         "tag": quote(tag),
@@ -66,7 +66,7 @@ def render(
         parts.append(f"gw_worker_script() {{\ncat <<'END_OF_WORKER'\n{script}END_OF_WORKER\n}}")
         parts.append(_shipped("confine.sh"))
     head = [f"gw_{name}={value}" for name, value in variables.items()]
-    body = "\n".join([*head, *parts, _shipped("health.sh"), _shipped("job.sh")])
+    body = "\n".join([*head, *parts, *map(_shipped, ("health.sh", "leftovers.sh", "job.sh"))])
     return body, () if shares_files else _inputs(glideins)
 
 

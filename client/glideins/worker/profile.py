@@ -25,21 +25,25 @@ _GPU_JOB = "(TARGET.RequestGPUs ?: 0) > 0"
 _NOT_IN_THE_AD = {
     *("max_total", "max_idle", "max_per_cycle", "max_total_cpus", "max_total_gpus", "budget"),
     *("partitions", "other_pilots", "demand_file", "demand_max_age", "priorities", "arrays"),
-    *("pool_token_file", "idle_exit", "join_timeout", "log_dir", "s3"),
+    *("pool_token_file", "idle_exit", "join_timeout", "log_dir", "s3", "check_limits"),
 }
 _HTCONDOR_ARCH = {"x86_64": "X86_64", "amd64": "X86_64", "arm64": "aarch64"}
 
 
-def profile(glideins: GlideinSettings, site: str, kind: str) -> WorkerProfile:
-    """The attributes and the START that all workers of a kind share, whatever their size."""
-    attributes = _attributes(glideins, site, kind)
+def profile(glideins: GlideinSettings, site: str, kind: str, walltime: int = 0) -> WorkerProfile:
+    """The attributes and the START that all workers of a kind share, whatever their size.
+
+    `walltime` replaces the kind's own, for shortened glideins. Their `id` stays the same, so that
+    the server keeps what it has learnt of the nodes.
+    """
+    usual = int(glideins.partitions[kind].walltime)
+    walltime, attributes = walltime or usual, _attributes(glideins, site, kind, usual)
     start = " && ".join(f"({clause})" for clause in _clauses(glideins, glideins.partitions[kind]))
-    walltime = int(glideins.partitions[kind].walltime)
     described = [attributes, start, _shaping(glideins), _shaping(glideins.partitions[kind])]
     digest = hashlib.sha256(json.dumps(described, sort_keys=True, default=str).encode())
     return WorkerProfile(
         id=digest.hexdigest()[:16],
-        attributes=attributes,
+        attributes=_attributes(glideins, site, kind, walltime),
         start=start,
         lifetime=lifetime(walltime),
         accepts_for=accepts_for(glideins, walltime),
@@ -70,7 +74,7 @@ def pyglidein_walltime(walltime: int) -> int:
     return max(walltime - 300, usable_time(walltime))
 
 
-def _attributes(glideins: GlideinSettings, site: str, name: str) -> Attributes:
+def _attributes(glideins: GlideinSettings, site: str, name: str, walltime: int) -> Attributes:
     kind = glideins.partitions[name]
     texts = {
         "GLIDEIN_Site": site,
@@ -82,7 +86,7 @@ def _attributes(glideins: GlideinSettings, site: str, name: str) -> Attributes:
     }
     # HTCondor's settings cannot express a backslash in every position.
     own: Attributes = {key: text.replace("\\", "/") for key, text in texts.items() if text}
-    own["GLIDEIN_Max_Walltime"] = pyglidein_walltime(int(kind.walltime))
+    own["GLIDEIN_Max_Walltime"] = pyglidein_walltime(walltime)
     if not glideins.start_script:
         own |= {"GlidewayHealthy": True, "GlidewayRetiring": False}
     return merge(own, glideins.attributes, kind.attributes)

@@ -64,6 +64,7 @@ class HTCondor(Scheduler):
     options: HTCondorSettings
     fixed_options = ("schedd", "collector")
     shares_files = False
+    gains_nodes = True  # jobs may flock or be routed
     # In order: the child's command, its request, jobs, nodes, and the key words of its errors.
     vocabulary = """
         python python3 P m glideway client schedulers htcondor query change

@@ -61,6 +61,7 @@ class Kubernetes(Scheduler):
     fixed_options = ("context", "namespace")
     has_arrays = False
     shares_files = False
+    gains_nodes = True
 
     @classmethod
     def installed(cls) -> bool:

@@ -282,14 +282,29 @@ def test_a_glidein_that_cannot_be_cancelled_holds_up_no_other(tmp_path):
 
 
 @pytest.mark.parametrize("state", [State.HELD, State.UNKNOWN])
-def test_glideins_that_go_on_hold_are_not_replaced_until_cleaned_up(world, state):
+def test_a_kind_stops_once_a_new_glidein_is_held_too(world, state):
     world.needs = {SMALL: 1}
-    world.cycle()
-    world.cluster.jobs[0].state = state
-    world.cycles(25)
-    assert world.cluster.submitted == 1
+    for _ in range(25):
+        decisions = world.cycle()
+        for each in world.cluster.jobs:
+            each.state = state
+    assert world.cluster.submitted == 2
+    assert decisions[0].limit == "the latest glideins of this kind are on hold"
     world.cycles(20)
     assert [each.state for each in world.cluster.jobs] == ["idle"]
+
+
+@pytest.mark.parametrize("arrays", [True, False])
+def test_one_held_glidein_never_stops_its_kind(tmp_path, arrays):
+    world = World(tmp_path, {"main": Kind(max_idle=5, arrays=arrays)})
+    world.needs = {SMALL: 1}
+    world.cycle()
+    world.cluster.jobs[0].state, world.needs = State.HELD, {SMALL: 100}
+    assert summary(world.cycle()) == [(4, 0, "max_idle")]
+    waiting = world.cluster.having("idle")
+    world.cycles(35)
+    assert (world.cluster.jobs[:4], len(world.cluster.having("idle"))) == (waiting, 5)
+    assert (["stuck" in each.cause for each in world.failures], world.problems()) == ([True], {})
 
 
 def test_a_node_that_eats_glideins_pauses_them_though_a_few_work(world):

@@ -40,11 +40,13 @@ class Cluster(Scheduler):
         self.now, self.jobs, self.late, self.faults = NOW, [], [], []
         self.submitted = self.calls = 0
         self.before_cancel = self.after_change = lambda: None
+        self.facts = {}  # the rest of each snapshot, such as its limits
+        self.launches = []
         self._ids = itertools.count()
 
     def read(self, ended_since):
         self.calls += 1
-        return snapshot(*(each.__copy__() for each in self.jobs), time=self.now)
+        return snapshot(*(each.__copy__() for each in self.jobs), time=self.now, **self.facts)
 
     def render(self, launch):
         return launch.body
@@ -61,9 +63,10 @@ class Cluster(Scheduler):
             if fault == "rejected":
                 raise RejectedError("invalid account")
             self.submitted += len(jobs)
+            self.launches.append(launch)
             if fault == "late":
                 self.late.append(Late(self.now + 600, jobs))
-            else:
+            elif fault != "dropped":
                 self.jobs += jobs
         return launch.tag
 
@@ -83,6 +86,8 @@ class Cluster(Scheduler):
     def _call(self):
         self.calls += 1
         fault = self.faults.pop(0) if self.faults else None
+        if isinstance(fault, Exception):
+            raise fault
         self._suffer(fault, "crash before", "timeout before")
         yield fault
         self.after_change()
@@ -155,6 +160,10 @@ class World:
             pass  # the client notes it, and goes on
         self.failures += factory.failures
         return decisions
+
+    def problems(self):
+        """The messages of the site's problems, by code."""
+        return {each.code: each.message for each in self.factory.problems()}
 
     def cycles(self, count):
         return [self.cycle() for _ in range(count)][-1]

@@ -1,0 +1,229 @@
+"""Fits each kind to its partition: the limits, the sizes of the nodes, and coming maintenance."""
+
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from typing import Any
+
+from glideway.client.glidein_settings import Kind
+from glideway.client.glideins import maintenance
+from glideway.client.glideins.hooks import calling
+from glideway.client.schedulers.base import Scheduler
+from glideway.client.snapshot import Limit, Limits, Node, Snapshot
+from glideway.common.allocation.sizing import size_for
+from glideway.common.allocation.wording import describe_shape
+from glideway.common.config.units import format_duration
+from glideway.common.errors import SchedulerError
+from glideway.common.messages.glideins import Shape
+from glideway.common.messages.problems import Code, Problem, problem
+from glideway.common.messages.report import Resources
+from glideway.common.text import format_time
+
+# By a kind's setting: the field of a shape or a node, and its unit.
+_SIZES = {"cpus": ("cpus", "CPUs"), "memory": ("memory_mb", "MB"), "gpus": ("gpus", "GPUs")}
+_PARTITION_OPTION = re.compile(r"(?<!\S)(?:-[pq]|--partition)[\s=]*(\S+)")
+
+
+class _NeverStartsError(Exception):
+    """No glidein of a kind could start. The text names the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What a kind may submit, by one reading of the queue."""
+
+    kind: Kind  # its settings, with the sizes and the walltime cut to what can start
+    offered: bool = True  # if not, `problem` says why
+    problem: Problem | None = None
+    limits: Limits = field(default_factory=Limits)
+    sizes: Sequence[Resources] = ()  # of its nodes, each once; empty if a new node may be larger
+    time_left: float = math.inf  # until its nodes go into maintenance
+
+    def obstacle(self, shape: Shape) -> str | None:
+        """Why a glidein of this shape would not start, or None."""
+        if self.problem and not self.offered:
+            return self.problem.message
+        if shape.walltime > self.time_left:
+            return "it could no longer end before the maintenance"
+        if self.sizes and not self.sizes_for(shape):
+            return f"no node of the partition has {describe_shape(shape)}"
+        return None
+
+    def sizes_for(self, shape: Shape) -> list[Resources]:
+        """The sizes of the nodes that could run a glidein."""
+        asked = Shape(self.cpus_for(shape), self.kind.memory_for(shape), gpus=shape.gpus)
+        knows_gpus = any(size.gpus for size in self.sizes)
+        return [size for size in self.sizes if _holds(size, asked, knows_gpus)]
+
+    def cpus_for(self, shape: Shape) -> int:
+        """The CPUs that the scheduler gives a glidein, on a node that it shares."""
+        cpus, step = shape.cpus, max(1, self.limits.cpu_step)
+        if per_cpu := self.limits.memory_per_cpu_mb:
+            cpus = max(cpus, math.ceil(self.kind.memory_for(shape) / per_cpu))
+        return math.ceil(cpus / step) * step
+
+
+def smallest_glidein(kind: Kind) -> Shape:
+    return size_for(kind.sizing, kind.sizing.smallest) or kind.sizing.largest
+
+
+def fit_all(scheduler: Scheduler, snapshot: Snapshot) -> dict[str, Fit]:
+    """The fit of each of the site's kinds. It runs no command."""
+    settings, fits = scheduler.settings.glideins, {}
+    assert settings
+    for name, kind in settings.partitions.items():
+        queue = settings.queue_of(name)
+        try:
+            with calling("limits_for"):
+                limits = scheduler.limits_for(kind, queue, snapshot)
+        except SchedulerError as error:
+            fits[name] = Fit(kind, False, problem(Code.GLIDEIN_ERROR, str(error), name))
+        else:
+            interval, grows = scheduler.settings.interval, scheduler.gains_nodes
+            fits[name] = fit(name, kind, queue, limits, snapshot, interval, gains_nodes=grows)
+    return fits
+
+
+def fit(
+    name: str,
+    kind: Kind,
+    queue: str,
+    limits: Limits,
+    snapshot: Snapshot,
+    interval: float,
+    *,
+    gains_nodes: bool = False,
+) -> Fit:
+    """Cuts a kind down to the glideins that can start, or says why none can."""
+    if not kind.check_limits:
+        return Fit(kind, limits=limits)
+    partitions = _partitions(kind, queue, snapshot)
+    nodes = [node for node in snapshot.nodes or () if not partitions.isdisjoint(node.partitions)]
+    sizes = [] if gains_nodes else _distinct(node.total for node in nodes)
+    try:
+        _check_access(queue, partitions, limits, snapshot)
+        _check_walltime(kind, limits)
+        found = Fit(_resized(kind, limits, sizes), limits=limits, sizes=sizes)
+        smallest = smallest_glidein(found.kind)
+        if obstacle := found.obstacle(smallest):
+            raise _NeverStartsError(f"{obstacle}; make the kind smaller, or change `queue`")
+    except _NeverStartsError as error:
+        text = f"glideins of {name} could never start, so none is submitted: {error}"
+        if not queue:
+            text += ". If the cluster itself picks their partition, set `check_limits = false`"
+        return Fit(kind, False, problem(Code.NEVER_STARTS, text, name), limits, sizes)
+    if sizes:
+        large_enough = found.sizes_for(smallest)
+        nodes = [node for node in nodes if node.total in large_enough]
+    return _before_maintenance(name, found, nodes, snapshot.time, interval)
+
+
+def _partitions(kind: Kind, queue: str, snapshot: Snapshot) -> set[str]:
+    """The known partitions to which a kind's glideins may go.
+
+    `queue` may be a list or a pattern, or name a host after an @. The site's own options may choose
+    another partition, which then counts too.
+    """
+    known = set(snapshot.partitions).union(*{node.partitions for node in snapshot.nodes or ()})
+    options = " ".join([*kind.directives, *kind.submit_arguments, *(kind.size_directives or ())])
+    wanted = " ".join([queue or snapshot.default_partition, *_PARTITION_OPTION.findall(options)])
+    patterns = [each.partition("@")[0] or "*" for each in re.findall(r"[^\s,\"']+", wanted)]
+    return {name for name in known if any(name == p or fnmatchcase(name, p) for p in patterns)}
+
+
+def _check_access(queue: str, partitions: set[str], limits: Limits, snapshot: Snapshot) -> None:
+    if queue and not partitions and snapshot.lists_all_partitions:
+        known = ", ".join(sorted(snapshot.partitions)[:20])
+        raise _NeverStartsError(f"there is no partition `{queue}`; set `queue` to one of: {known}")
+    fix = "ask the cluster's admin, or change `queue`"
+    if limits.denied:
+        raise _NeverStartsError(f"{limits.denied}; {fix}")
+    if partitions and not any(snapshot.partitions.get(name, True) for name in partitions):
+        raise _NeverStartsError(f"the partition `{min(partitions)}` is closed or disabled; {fix}")
+
+
+def _check_walltime(kind: Kind, limits: Limits) -> None:
+    if (most := limits.max_walltime) and int(kind.walltime) > most.amount:
+        raise _NeverStartsError(
+            f"their walltime is {format_duration(kind.walltime)}, and {most.name} is "
+            f"{format_duration(most.amount)}; lower `walltime`"
+        )
+
+
+def _resized(kind: Kind, limits: Limits, sizes: Sequence[Resources]) -> Kind:
+    """The kind with only the sizes that the limits allow. A fixed size cannot be changed."""
+    sizing, ceilings = kind.sizing, _ceilings(limits, sizes)
+    floors = {"cpus": limits.min_cpus, "gpus": limits.min_gpus}
+    changes: dict[str, Any] = {}
+    for setting, (name, unit) in _SIZES.items():
+        most = getattr(sizing.largest, name)
+        least = most if sizing.fixed else max(getattr(sizing.smallest, name), name != "gpus")
+        low, high = (setting,) * 2 if sizing.fixed else (f"min_{setting}", f"max_{setting}")
+        if (ceiling := ceilings[setting]) and ceiling.amount < most:
+            if ceiling.amount < least:
+                raise _NeverStartsError(
+                    f"{ceiling.name} allows {ceiling.amount} {unit}, and they need {least:d}; "
+                    f"lower `{low}`, or change `queue`"
+                )
+            most = changes[high] = ceiling.amount
+        if (floor := floors.get(setting)) and floor.amount > least:
+            if floor.amount > most:
+                raise _NeverStartsError(
+                    f"{floor.name} demands {floor.amount} {unit}, and they have at most {most}; "
+                    f"raise `{high}`, or change `queue`"
+                )
+            changes[low] = floor.amount
+    return replace(kind, **changes) if changes else kind
+
+
+def _ceilings(limits: Limits, sizes: Sequence[Resources]) -> dict[str, Limit | None]:
+    """The tightest bound on each size that a glidein asks for, by the kind's setting."""
+
+    def tightest(name: str, *bounds: Limit | None) -> Limit | None:
+        amounts = [getattr(size, name) for size in sizes]
+        is_known = any(amounts) if name == "gpus" else all(amounts)
+        of_nodes = Limit(max(amounts), "the largest node") if sizes and is_known else None
+        return min(filter(None, [*bounds, of_nodes]), key=lambda each: each.amount, default=None)
+
+    by_cpus = None
+    if cpus := tightest("cpus", limits.max_cpus):
+        cpus = Limit(cpus.amount - cpus.amount % max(1, limits.cpu_step), cpus.name)
+        if each := limits.memory_per_cpu_mb:
+            by_cpus = Limit(cpus.amount * each, f"{cpus.name}, at {each} MB for each CPU,")
+    memory = tightest("memory_mb", limits.max_memory_mb, by_cpus)
+    return {"cpus": cpus, "memory": memory, "gpus": tightest("gpus", limits.max_gpus)}
+
+
+def _distinct(sizes: Iterable[Resources]) -> list[Resources]:
+    """Each size once, or none if a node has not told its size."""
+    found = {(size.cpus, size.memory_mb, size.gpus): size for size in sizes}
+    return list(found.values()) if all(cpus for cpus, _, _ in found) else []
+
+
+def _holds(size: Resources, asked: Shape, knows_gpus: bool) -> bool:
+    return (
+        asked.cpus <= size.cpus
+        and asked.memory_mb <= (size.memory_mb or math.inf)
+        and (asked.gpus <= size.gpus or not knows_gpus)
+    )
+
+
+def _before_maintenance(
+    name: str, found: Fit, nodes: Sequence[Node], now: float, interval: float
+) -> Fit:
+    kind, begins = found.kind, maintenance.next_outage(nodes, now)
+    found = replace(found, time_left=begins - now)
+    walltime = maintenance.shortened(int(kind.walltime), found.time_left, interval)
+    if walltime == int(kind.walltime):
+        return found
+    when = f" from {format_time(begins)}" if begins > now else ""
+    cause = f"the nodes of {name} are in maintenance or reserved{when}"
+    templates = kind.size_directives
+    if walltime and (templates is None or any("{walltime_" in line for line in templates)):
+        text = f"{cause}, so its glideins are shortened to {format_duration(walltime)}"
+        kind = replace(kind, walltime=walltime)
+        return replace(found, kind=kind, problem=problem(Code.MAINTENANCE, text, name))
+    text = f"{cause}, so it starts no glideins until that is over"
+    return replace(found, offered=False, problem=problem(Code.MAINTENANCE, text, name))
