@@ -3,9 +3,11 @@
 All times are seconds since 1970, and 0 stands for a time that is unknown or has not come.
 """
 
+from collections.abc import Set
 from enum import StrEnum
 
 from msgspec import Struct
+from msgspec.structs import astuple
 
 from glideway.common.messages.machine_report import Amounts
 from glideway.common.messages.report import Resources
@@ -81,6 +83,22 @@ class Node(Struct, kw_only=True, gc=False):
     usable: bool  # our account could start a job on it now, if it had room
     usage: NodeUsage | None = None  # only from `read_in_detail`
     outages: tuple[Outage, ...] = ()  # those that have begun or are planned
+    # Where partitions get only a part of `unused`: that part, by partition. The others get none.
+    offers: dict[str, Resources] | None = None
+
+    def free_in(self, partitions: Set[str]) -> Resources:
+        """Returns what new jobs of our account could take now, through any of these partitions."""
+        if not self.usable or partitions.isdisjoint(self.partitions):
+            return Resources()
+        offers = [self.unused]
+        if self.offers is not None:
+            offers = [offer for name, offer in self.offers.items() if name in partitions]
+        has_no_memory_size = not self.total.memory_mb
+        rooms = [
+            astuple(o) for o in offers if o.cpus > 0 and (o.memory_mb > 0 or has_no_memory_size)
+        ]
+        columns = zip(astuple(self.unused), *rooms, strict=True)
+        return Resources(*(max(0, min(unused, sum(parts))) for unused, *parts in columns))
 
 
 class Limit(Struct, frozen=True):

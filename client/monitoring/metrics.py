@@ -132,12 +132,12 @@ def _requested(jobs: Sequence[Job]) -> Resources:
 
 
 def _capacity(nodes: Sequence[Node], open_in: Set[str]) -> Capacity:
-    offering = [node for node in nodes if _would_start_a_job(node, open_in)]
+    free = [node.free_in(open_in) for node in nodes]
     return Capacity(
         *(
             Amount(
                 total=sum(getattr(node.total, resource) for node in nodes),
-                free=sum(max(0, getattr(node.unused, resource)) for node in offering),
+                free=sum(getattr(each, resource) for each in free),
             )
             for resource in Capacity.__struct_fields__
         )
@@ -156,12 +156,6 @@ def _largest(nodes: Sequence[Node]) -> list[Resources]:
         if len(sizes) > _NODE_SIZES:
             sizes[-2:] = [tuple(map(max, *sizes[-2:]))]
     return [Resources(*size) for size in sizes]
-
-
-def _would_start_a_job(node: Node, open_in: Set[str]) -> bool:
-    has_memory = node.unused.memory_mb > 0 or not node.total.memory_mb
-    has_room = node.unused.cpus > 0 and has_memory
-    return node.usable and has_room and not open_in.isdisjoint(node.partitions)
 
 
 def _size_classes(jobs: Sequence[Job], now: float) -> list[SizeClass]:

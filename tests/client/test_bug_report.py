@@ -48,7 +48,7 @@ NAMES = {"name": "thesis", "queue": "atlas"}
 
 def facts(snapshot):
     """All that a snapshot holds, apart from names and from what depends on the clock."""
-    named = {"id", "array_id", "partitions", "label", "user", "name", "eligible_at"}
+    named = {"id", "array_id", "partitions", "label", "user", "name", "eligible_at", "offers"}
     records = [asdict(each) for each in [*snapshot.jobs, *snapshot.nodes]]
     kept = [{key: record[key] for key in record.keys() - named} for record in records]
     return kept, list(snapshot.partitions.values()), snapshot.all_users, snapshot.notes
