@@ -5,8 +5,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
-from msgspec.structs import astuple
-
 from glideway.client.schedulers.pbs.parse import (
     Attributes,
     chunk,
@@ -134,7 +132,8 @@ def _add_size(job: Job, attributes: Attributes, request: Request) -> bool:
     except TypeError:
         return False
     size = request(wanted)
-    job.cpus, job.memory_mb, job.gpus = (min(amount, MAX_COUNT) for amount in astuple(size))
+    job.cpus, job.gpus = min(size.cpus, MAX_COUNT), min(size.gpus, MAX_COUNT)
+    job.memory_mb = min(size.memory_mb, MAX_COUNT)
     job.walltime = min(seconds(wanted.get("walltime")), MAX_COUNT)
     return all(is_amount(wanted[name]) for name in _AMOUNTS if name in wanted)
 
@@ -143,7 +142,10 @@ def _add_times(job: Job, attributes: Attributes) -> bool:
     """Fills in a job's times and its outcome. Returns whether the times could be read."""
 
     def time(*names: str) -> int:
-        return moment(next((attributes[name] for name in names if name in attributes), 0))
+        for name in names:
+            if name in attributes:
+                return moment(attributes[name])
+        return 0
 
     code = attributes.get("Exit_status", attributes.get("exit_status"))
     # A task without a record of its own shows its array's start time and exit status.

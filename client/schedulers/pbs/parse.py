@@ -5,6 +5,7 @@ no sense counts as zero and is no error.
 """
 
 import calendar
+import functools
 import io
 import math
 import re
@@ -54,6 +55,11 @@ def moment(value: object) -> int:
     """Returns seconds since 1970, from those or from a UTC date like "Tue Apr 9 15:01:47 2013"."""
     if (text := str(value or 0)).isdecimal():
         return int(text)
+    return _date(text)
+
+
+@functools.lru_cache(maxsize=64)  # a job's dates are often equal, and so are an array's
+def _date(text: str) -> int:
     if not (date := parsedate(text)):
         raise ValueError("not a date")
     return calendar.timegm(date)
