@@ -7,6 +7,7 @@ import pwd
 import pytest
 
 from glideway.client.glidein_settings import Kind
+from glideway.client.glideins.fitting import fit
 from glideway.client.schedulers.base import Account
 from glideway.client.schedulers.pbs.limits import Policy
 from glideway.client.snapshot import Limit, Limits
@@ -204,3 +205,12 @@ def test_the_captured_queues_of_a_large_site():
     assert (limits["small"].denied, limits["small"].max_walltime.amount) == ("", 43200)
     assert "acl_users" in limits["validation"].denied
     assert "acl_groups" in limits["visualization"].denied
+
+
+@pytest.mark.parametrize(("walltime", "offered"), [(3600, True), (3601, False)])
+def test_no_glidein_goes_to_a_route_that_would_drop_it(system, adapter, walltime, offered):
+    system.queues = {"deadend": route("short"), "short": HOUR}
+    snapshot, kind = adapter.read(None), Kind(walltime=walltime)
+    found = fit("a", kind, "deadend", adapter.limits_for(kind, "deadend", snapshot), snapshot, 60)
+    assert found.offered == offered
+    assert offered or "its destination's resources_max.walltime" in found.problem.message
