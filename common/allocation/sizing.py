@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from glideway.common.messages.glideins import Priority, Shape, Sizing
 
-# Coarse steps keep the number of shapes small. HTCondor itself rounds requests up to 128 MB.
+# Coarse steps keep the number of shapes small.
 MEMORY_STEP = 256
 DISK_STEP = 1024
 _AMOUNTS = ("cpus", "memory_mb", "disk_mb", "gpus")

@@ -48,12 +48,14 @@ ENABLE_PERSISTENT_CONFIG = False
 """
 
 # One partitionable slot. Its START comes from the profile, and its GPUs from advertise.sh.
+# A job gets the memory that it asks for, as `jobs_that_fit` assumes, not a multiple of 128 MB.
 # condor_submit makes a job with RequestOS require `regexp(RequestOS, TARGET.OS)`. The worker's OS
 # repeats the job's request, so that test passes and START alone decides.
 _POLICY = """
 NUM_SLOTS_TYPE_1 = 1
 SLOT_TYPE_1 = 100%
 SLOT_TYPE_1_PARTITIONABLE = True
+MODIFY_REQUEST_EXPR_REQUESTMEMORY = quantize(RequestMemory, {1})
 STARTD_DETECT_GPUS =
 ENVIRONMENT_VALUE_FOR_UnAssignedGPUs = 10000
 STARTD_ATTRS = GlidewayId GlidewayRetireTime GLIDEIN_ToDie PYGLIDEIN_TIME_TO_LIVE GPU_NAMES OS
