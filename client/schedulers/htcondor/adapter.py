@@ -15,6 +15,7 @@ from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import make_log_dir, ours, writing_to
 from glideway.client.schedulers.htcondor.description import (
     describe,
+    leaves_the_pool,
     retire_test,
     script,
     script_file,
@@ -25,11 +26,12 @@ from glideway.client.schedulers.htcondor.messages import (
     ChangeResult,
     JobList,
     ReadRequest,
+    SlotList,
     Topic,
 )
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting
-from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.client.snapshot import Job, Limits, Snapshot, State
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.htcondor import child
 
@@ -72,8 +74,10 @@ class HTCondor(Scheduler):
             tool_attribute machine_attribute
         jobs cluster cluster_sizes time notes refusal id state partitions default count array_id
             cpus memory_mb gpus submitted_at eligible_at started_at ended_at succeeded walltime
-            tool_text own uid label factory
-        name total unused usable usage claimed reserved used disk_mb
+            tool_text own uid label user never_starts factory
+        nodes name total unused usable usage claimed reserved used disk_mb outages
+        limits denied max_walltime max_cpus max_memory_mb max_gpus min_cpus min_gpus cpu_step
+            memory_per_cpu_mb whole_nodes amount pool largest slot
         s exited with code signal gave no full answer within command_timeout cut-off or garbled
             the knows failed to connect communication fetch ads from authenticate condor_q
             condor_history condor_status
@@ -98,13 +102,20 @@ class HTCondor(Scheduler):
 
     def _read(self, ended_since: float | None, in_detail: bool) -> Snapshot:
         with ThreadPoolExecutor(1) as background:
-            slots = background.submit(self._ask, "slots", list[Node], in_detail=in_detail)
+            slots = background.submit(self._ask, "slots", SlotList, in_detail=in_detail)
             queue = self._ask("queue", JobList, in_detail=in_detail)
         snapshot = Snapshot(
-            time=queue.time, jobs=queue.jobs, nodes=None, partitions={DEFAULT_PARTITION: True}
+            time=queue.time,
+            jobs=queue.jobs,
+            nodes=None,
+            partitions={DEFAULT_PARTITION: True},
+            notes=queue.notes,
+            default_partition=DEFAULT_PARTITION,
         )
         with noting(snapshot.notes, "capacity is unknown"):
-            snapshot.nodes = slots.result()
+            snapshot.nodes, limits = slots.result().nodes, slots.result().limits
+            # They are the whole pool's, as nothing keeps a job to the slots of its partition.
+            snapshot.limits = dict.fromkeys(snapshot.partition_names(), limits)
         if ended_since is not None:
             history = self._history(ended_since)
             snapshot.jobs = with_ended(queue, history)
@@ -125,6 +136,9 @@ class HTCondor(Scheduler):
         if result.refusal is not None:
             raise RejectedError(f"HTCondor queued nothing: {' '.join(result.refusal.split())}")
         return result.cluster
+
+    def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
+        return Limits() if leaves_the_pool(kind) else super().limits_for(kind, "", snapshot)
 
     def cancel_pending(self, jobs: Sequence[Job]) -> None:
         self._remove(jobs, only_pending=True)

@@ -1,14 +1,17 @@
 """Turns HTCondor's job ads into jobs, and its slot ads into nodes."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 
-from classad2 import ClassAd
+from classad2 import ClassAd, Value
 
 from glideway.client.monitoring.machine_report import add_up
+from glideway.client.schedulers.htcondor import routing
 from glideway.client.schedulers.htcondor.messages import DEFAULT_PARTITION, ReadRequest
-from glideway.client.snapshot import Job, Node, NodeUsage, State
-from glideway.common.htcondor.values import as_number, flag, literal, number, text, timestamp, value
+from glideway.client.schedulers.htcondor.policy import Identity, refuses
+from glideway.client.snapshot import Job, Limit, Limits, Node, NodeUsage, State
+from glideway.common.htcondor.values import as_number, flag, number, text, timestamp, value
 from glideway.common.messages.fields import MAX_COUNT, MAX_NAME
 from glideway.common.messages.machine_report import Amounts
 from glideway.common.messages.report import Resources
@@ -17,6 +20,9 @@ JOB_ATTRIBUTES = [
     *("ClusterId", "TotalSubmitProcs", "Owner", "GlidewayTag", "JobUniverse"),
     *("JobStatus", "HoldReasonCode", "QDate", "EnteredCurrentStatus", "DeferralTime"),
     *("RequestCpus", "RequestMemory", "RequestGpus", "MaxRuntime"),
+    *("CpusProvisioned", "MemoryProvisioned", "GpusProvisioned", "RemotePool"),
+    *("MaxHosts", "WantParallelScheduling", "JobCoolDownExpiration", "Managed"),
+    *routing.ATTRIBUTES,
 ]
 # Read only of our own jobs. They differ from job to job, so they would split others' groups.
 OWN_ATTRIBUTES = ["Cmd", "JobCurrentStartDate"]
@@ -26,7 +32,7 @@ ENDED_ATTRIBUTES = [
 ]
 SLOT_ATTRIBUTES = [
     *("Machine", "Name", "PartitionableSlot", "DynamicSlot", "BackfillSlot"),
-    *("State", "Start", "Draining", "Offline"),
+    *("State", "Start", "Draining", "Offline", "SlotBrokenReason"),
     *("Cpus", "Memory", "Gpus", "TotalSlotCpus", "TotalSlotMemory", "TotalSlotGpus"),
 ]
 # Attributes of a slot, in the order of the fields of Amounts.
@@ -47,6 +53,9 @@ _STATES = {
 _COMPLETED = 4
 _SPOOLING = 16
 _SUBMIT_HOST_UNIVERSES = (7, 12)  # scheduler and local
+_PARALLEL_UNIVERSES = (8, 11)  # MPI and parallel
+_GRID_UNIVERSE = 9
+_MAX_HOSTS = 10**6
 _MAX_AMOUNT = {"Cpus": 10**6, "Memory": 10**9, "Gpus": 10**6}
 _MAX_WALLTIME = 10**9
 _VACANT_STATES = ("Unclaimed", "Backfill", "Owner", "Drained")
@@ -70,13 +79,14 @@ def parse_job(ad: ClassAd, job_id: str, now: float, request: ReadRequest) -> Job
         partitions=(_partition(ad, request.partition_attribute),),
         submitted_at=submitted_at,
         cpus=0,
+        user=text(ad, "Owner"),
         walltime=number(ad, "MaxRuntime", limit=_MAX_WALLTIME),
     )
     if state is State.HELD and number(ad, "HoldReasonCode") == _SPOOLING:
         job.state = State.IDLE
     if job.state is State.IDLE:
-        start = timestamp(ad, "DeferralTime")
-        if start > now:
+        start = max(timestamp(ad, "DeferralTime"), timestamp(ad, "JobCoolDownExpiration"))
+        if start > now or _awaits_router(ad):
             job.state = State.HELD
         else:
             idle_since = timestamp(ad, "EnteredCurrentStatus", submitted_at)
@@ -84,12 +94,40 @@ def parse_job(ad: ClassAd, job_id: str, now: float, request: ReadRequest) -> Job
     if state is State.RUNNING:
         started_at = timestamp(ad, "JobCurrentStartDate")
         job.started_at = started_at or timestamp(ad, "EnteredCurrentStatus")
-    if number(ad, "JobUniverse") not in _SUBMIT_HOST_UNIVERSES:
-        job.cpus, job.memory_mb, job.gpus = _amounts(ad, "Request")
-        job.cpus = job.cpus or 1
-    if request.account and text(ad, "Owner") == request.account:
+    if request.account and job.user == request.account:
         job.own, job.label = True, text(ad, "GlidewayTag") or _program(ad)
+    universe = number(ad, "JobUniverse")
+    # With `collector` set, the pool that we report may be the one to which the job has flocked.
+    flocked = state is State.RUNNING and text(ad, "RemotePool") and not request.collector
+    elsewhere = universe == _GRID_UNIVERSE or flocked
+    # Our own jobs keep their size wherever they run, since it counts against the caps.
+    if universe not in _SUBMIT_HOST_UNIVERSES and (job.own or not elsewhere):
+        is_parallel = universe in _PARALLEL_UNIVERSES or flag(ad, "WantParallelScheduling")
+        slots = (is_parallel and number(ad, "MaxHosts", limit=_MAX_HOSTS)) or 1
+        cpus, memory_mb, gpus = _of_one_slot(ad, state is State.RUNNING)
+        job.cpus, job.memory_mb, job.gpus = slots * (cpus or 1), slots * memory_mb, slots * gpus
     return job
+
+
+def _awaits_router(ad: ClassAd) -> bool:
+    """Whether the job router has taken the job, and has not yet named its copy."""
+    taken = text(ad, "Managed") == "External" and number(ad, "JobUniverse") != _GRID_UNIVERSE
+    return taken and not text(ad, "RoutedToJobId")
+
+
+def _of_one_slot(ad: ClassAd, is_running: bool) -> list[int]:
+    """What a job asks for or, once it runs, the size of its slot, which may be larger."""
+    given = [number(ad, f"{name}Provisioned") if is_running else 0 for name in _MAX_AMOUNT]
+    return [
+        amount or number(ad, f"Request{name}")
+        for name, amount in zip(_MAX_AMOUNT, given, strict=True)
+    ]
+
+
+def has_bad_request(ad: ClassAd) -> bool:
+    """Whether a request is no valid amount. An undefined one may just depend on the machine."""
+    requests = (value(ad, f"Request{name}") for name in _MAX_AMOUNT)
+    return any(each is not Value.Undefined and as_number(each) is None for each in requests)
 
 
 def add_ending(job: Job, ad: ClassAd, tool_attribute: str | None) -> None:
@@ -125,14 +163,41 @@ def _as_text(ad: ClassAd, name: str) -> str:
     return str(found) if type(found) in (str, int, bool) else ""
 
 
-def parse_slots(ads: Iterable[ClassAd], partition_attribute: str | None) -> list[Node]:
+def parse_slots(
+    ads: Iterable[ClassAd], partition_attribute: str | None, us: Identity = ()
+) -> list[Node]:
     """One node for each machine, or one for each partition that the machine's slots are in."""
     machines = defaultdict(list)
-    for ad in ads:
-        # Dynamic and backfill slots use resources that another slot already advertises.
-        if not flag(ad, "DynamicSlot") and not flag(ad, "BackfillSlot"):
-            machines[_place(ad, partition_attribute)].append(ad)
-    return [_node(machine, group, slots) for (machine, group), slots in machines.items()]
+    for ad in filter(_is_primary, ads):
+        machines[_place(ad, partition_attribute)].append(ad)
+    return [_node(machine, group, slots, us) for (machine, group), slots in machines.items()]
+
+
+def slot_limits(ads: Iterable[ClassAd], nodes: list[Node]) -> Limits:
+    """What follows from machines that are cut into several slots, or into static ones.
+
+    A job gets one slot at most, and all of a static one.
+    """
+    if not (slots := list(filter(_is_primary, ads))):
+        return Limits()
+    cpus, memory_mb, gpus = zip(*map(_slot_size, slots), strict=True)
+
+    def largest(amounts: tuple[int, ...], resource: str) -> Limit | None:
+        limit = Limit(max(amounts), "the pool's largest slot")
+        return limit if any(getattr(n.total, resource) > limit.amount for n in nodes) else None
+
+    all_static = not any(flag(slot, "PartitionableSlot") for slot in slots)
+    return Limits(
+        max_cpus=largest(cpus, "cpus"),
+        max_memory_mb=largest(memory_mb, "memory_mb"),
+        max_gpus=largest(gpus, "gpus"),
+        cpu_step=(all_static and math.gcd(*cpus)) or 1,
+    )
+
+
+def _is_primary(slot: ClassAd) -> bool:
+    """False for dynamic and backfill slots, whose resources another slot already advertises."""
+    return not flag(slot, "DynamicSlot") and not flag(slot, "BackfillSlot")
 
 
 def _place(slot: ClassAd, attribute: str | None) -> tuple[str, str]:
@@ -140,8 +205,8 @@ def _place(slot: ClassAd, attribute: str | None) -> tuple[str, str]:
     return (text(slot, "Machine") or text(slot, "Name")).lower(), _partition(slot, attribute)
 
 
-def _node(machine: str, group: str, slots: list[ClassAd]) -> Node:
-    open_slots = list(filter(_is_open, slots))
+def _node(machine: str, group: str, slots: list[ClassAd], us: Identity) -> Node:
+    open_slots = [slot for slot in slots if _is_open(slot, us)]
     vacant = [slot for slot in open_slots or slots if text(slot, "State") in _VACANT_STATES]
     return Node(
         name=machine if group == DEFAULT_PARTITION else f"{machine}/{group}",
@@ -152,12 +217,13 @@ def _node(machine: str, group: str, slots: list[ClassAd]) -> Node:
     )
 
 
-def _is_open(slot: ClassAd) -> bool:
+def _is_open(slot: ClassAd, us: Identity) -> bool:
     return not (
         text(slot, "State") in _CLOSED_STATES
         or flag(slot, "Draining")
         or flag(slot, "Offline")
-        or literal(slot, "Start") is False  # unevaluated: an expression depends on the job
+        or text(slot, "SlotBrokenReason")
+        or refuses(slot, us)
     )
 
 
@@ -174,7 +240,9 @@ def _sum(amounts: Iterable[list[int]]) -> Resources:
     return Resources(*map(sum, zip(*amounts, strict=True)))
 
 
-def parse_slots_with_usage(slots: Iterable[ClassAd], attribute: str | None) -> list[Node]:
+def parse_slots_with_usage(
+    slots: Iterable[ClassAd], attribute: str | None, us: Identity = ()
+) -> list[Node]:
     """The nodes, with what jobs reserve and use. Needs the dynamic slots, which tell that."""
     machines = defaultdict(list)
     for slot in slots:
@@ -182,7 +250,7 @@ def parse_slots_with_usage(slots: Iterable[ClassAd], attribute: str | None) -> l
             machines[_place(slot, attribute)].append(slot)
     nodes = []
     for members in machines.values():
-        for node in parse_slots(members, attribute):  # none, if its parent slot has left
+        for node in parse_slots(members, attribute, us):  # none, if its parent slot has left
             node.usage = _usage(members)
             nodes.append(node)
     return nodes

@@ -16,8 +16,19 @@ from glideway.common.errors import SchedulerError
 from glideway.common.htcondor import child
 from glideway.common.htcondor.queries import FAILURES
 
-# How the bindings' errors begin when they fail before the commit, so that nothing is queued.
-_BEFORE_COMMIT = re.compile(r"Failed to (connect|create|send|init)", re.IGNORECASE)
+# How the bindings' errors begin when nothing is queued: they failed before the commit, or the
+# schedd answered the commit with an error, as it does for a submit requirement or a transform.
+_NOTHING_QUEUED = re.compile(
+    r"Failed to (connect|create|send|init)|expected next ProcId"
+    r"|Unable to commit transaction\W*SCHEDD:[1-9]",
+    re.IGNORECASE,
+)
+# The schedd names the limit that a submission has reached only by a number.
+_JOB_LIMITS = {
+    "-2": "MAX_JOBS_SUBMITTED",
+    "-3": "MAX_JOBS_PER_OWNER",
+    "-4": "MAX_JOBS_PER_SUBMISSION",
+}
 
 
 def submit(change: ChangeRequest) -> ChangeResult:
@@ -29,7 +40,7 @@ def submit(change: ChangeRequest) -> ChangeResult:
     try:
         cluster = with_login_retry(lambda: schedd.submit(description)).cluster()
     except FAILURES as error:
-        if not _BEFORE_COMMIT.match(str(error)):
+        if not _NOTHING_QUEUED.match(str(error)):
             raise
         return ChangeResult(refusal=_explain(error))
     with contextlib.suppress(*FAILURES):  # it only hastens the next negotiation
@@ -68,6 +79,8 @@ def remove(change: ChangeRequest) -> ChangeResult:
 
 
 def _explain(error: Exception) -> str:
+    if limit := _JOB_LIMITS.get(str(error).rpartition("Schedd says ")[2]):
+        return f"the schedd's {limit} is reached; lower `max_total` or `max_per_cycle`"
     if "AUTHENTICATE" not in str(error):
         return f"{error!s:.280}"
     return (

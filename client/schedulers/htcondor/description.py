@@ -29,6 +29,12 @@ _MERGED = ("requirements", "periodicremove", "transferinputfiles", "transferinpu
 # A running job learns of changes to its ad only through condor_chirp, which is not on the PATH.
 _CHIRP_PATH = "$PATH:$_CONDOR_BIN/../libexec/condor:$_CONDOR_BIN/../libexec:/usr/libexec/condor"
 _FORBIDS_CHIRP = re.compile(r"\s*(\+|my\.)WantRemoteUpdates\s*=\s*false\s*", re.IGNORECASE)
+_GRID_UNIVERSE = re.compile(r"\s*universe\s*=\s*grid\s*", re.IGNORECASE)
+
+
+def leaves_the_pool(kind: Kind) -> bool:
+    """Whether a kind's glideins go to another system, so that this pool's slots do not matter."""
+    return any(map(_GRID_UNIVERSE.fullmatch, [*kind.directives, *kind.submit_arguments]))
 
 
 def retire_test(kind: Kind) -> str | None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from glideway.client.snapshot import Job
+from glideway.client.snapshot import Job, Limits, Node
 
 DEFAULT_PARTITION = "default"  # of jobs and slots that name none
 
@@ -14,7 +14,7 @@ Topic = Literal["queue", "history", "slots"]
 
 
 class ReadRequest(Struct):
-    """Asks query.py for a JobList of the queue or the history, or for the slots as nodes."""
+    """Asks query.py for a JobList of the queue or the history, or for a SlotList."""
 
     topic: Topic
     schedd: str | None = None
@@ -34,6 +34,13 @@ class JobList(Struct):
     cluster_sizes: dict[str, int] = {}  # as submitted; 1 where unlisted
     time: float = 0
     notes: list[str] = []
+
+
+class SlotList(Struct):
+    """The pool's slots as nodes, and the limits that their sizes put on any job."""
+
+    nodes: list[Node]
+    limits: Limits = Limits()
 
 
 class ChangeRequest(Struct):

@@ -12,8 +12,10 @@ from htcondor2 import QueryOpt, Schedd
 
 from glideway.client.schedulers.htcondor import ads
 from glideway.client.schedulers.htcondor.connect import find_schedd, owned_by, with_login_retry
-from glideway.client.schedulers.htcondor.messages import JobList, ReadRequest
-from glideway.client.snapshot import Job, Node, State
+from glideway.client.schedulers.htcondor.messages import JobList, ReadRequest, SlotList
+from glideway.client.schedulers.htcondor.policy import identity
+from glideway.client.schedulers.htcondor.routing import Routes
+from glideway.client.snapshot import Job, State
 from glideway.common.errors import SchedulerError
 from glideway.common.htcondor import child
 from glideway.common.htcondor.queries import (
@@ -45,8 +47,15 @@ def read_queue(request: ReadRequest) -> JobList:
     groups = _all_groups(schedd, projection, detailed, request.account)
     if groups is None:
         groups = single_jobs(schedd, "true", detailed, length)
+    routes, odd = Routes(), 0
     for ad, first_id, size in groups:
-        _add(queue, ad, first_id, request).count = size
+        job = _add(queue, ad, first_id, request)
+        job.count = size
+        routes.add(job, ad)
+        odd += size * ads.has_bad_request(ad)
+    queue.jobs = routes.without_copies(queue.jobs)
+    if odd:
+        queue.notes.append(f"jobs with a request that is not a valid amount: {odd}")
     _add_factories(queue, schedd, request)
     return queue
 
@@ -108,9 +117,12 @@ def read_history(request: ReadRequest) -> JobList:
     lingering = schedd.query(just_ended, projection, limit=HISTORY_ADS)
     found = schedd.history(None, projection, HISTORY_ADS, classad2.ExprTree(stop))
     recent = [ad for ad in found if max(timestamp(ad, name) for name in end_times) >= since]
-    history = JobList([], time=since)
+    history, routes = JobList([], time=since), Routes()
     for ad in lingering + recent:
-        ads.add_ending(_add(history, ad, job_id(ad), request), ad, request.tool_attribute)
+        job = _add(history, ad, job_id(ad), request)
+        ads.add_ending(job, ad, request.tool_attribute)
+        routes.add(job, ad)
+    history.jobs = routes.without_copies(history.jobs)
     if len(found) >= HISTORY_ADS and recent and recent[-1] is found[-1]:
         history.notes.append(
             f"`submitted` may miss jobs: only the last {HISTORY_ADS} that ended were read"
@@ -118,7 +130,7 @@ def read_history(request: ReadRequest) -> JobList:
     return history
 
 
-def read_slots(request: ReadRequest) -> list[Node]:
+def read_slots(request: ReadRequest) -> SlotList:
     attribute = request.machine_attribute or request.partition_attribute
     named = _named("htcondor.machine_attribute", request.machine_attribute)
     if request.in_detail:
@@ -128,7 +140,18 @@ def read_slots(request: ReadRequest) -> list[Node]:
     collector = htcondor2.Collector(request.collector)
     slots = collector.query(htcondor2.AdType.Startd, wanted, _projection(names + named, request))
     parse = ads.parse_slots_with_usage if request.in_detail else ads.parse_slots
-    return parse(slots, attribute)
+    # This host's configuration says nothing sure of a schedd that the settings name.
+    domain = "" if request.schedd else str(htcondor2.param.get("UID_DOMAIN", ""))
+    found = SlotList(parse(slots, attribute, identity(request.account, domain)))
+    if not request.schedd and not _jobs_may_leave():
+        found.limits = ads.slot_limits(slots, found.nodes)
+    return found
+
+
+def _jobs_may_leave() -> bool:
+    """Whether this host's jobs may flock or be routed to slots that we do not see."""
+    daemons = str(htcondor2.param.get("DAEMON_LIST", "")).upper()
+    return bool(htcondor2.param.get("FLOCK_TO")) or "JOB_ROUTER" in daemons
 
 
 def _projection(attributes: list[str], request: ReadRequest) -> list[str]:

@@ -44,7 +44,10 @@ MAX_SLOT_ATTRIBUTES = 1000  # that jobs refer to; the rarest others are undefine
 _RUNNABLE = (
     "JobStatus == 1"
     " && JobUniverse =!= 7 && JobUniverse =!= 9 && JobUniverse =!= 12"  # scheduler, grid, local
-    " && (DeferralTime > time()) =!= true"
+    # Only the dedicated scheduler starts these, and only on machines that are set aside for it.
+    " && JobUniverse =!= 8 && JobUniverse =!= 11 && WantParallelScheduling =!= true"
+    ' && Managed =!= "External"'  # the job router runs a copy in its place
+    " && (DeferralTime > time()) =!= true && (JobCoolDownExpiration > time()) =!= true"
 )
 
 

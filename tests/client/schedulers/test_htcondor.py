@@ -8,12 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.htcondor import adapter
 from glideway.client.schedulers.htcondor.adapter import HTCondor, with_ended
 from glideway.client.schedulers.htcondor.messages import JobList, ReadRequest
 from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Job, Snapshot, State
+from glideway.client.snapshot import Job, Limits, Snapshot, State
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Amount, Capacity, Resources
 from glideway.common.runner import Runner
@@ -32,9 +33,12 @@ from glideway.client.schedulers.htcondor.ads import (
     parse_job,
     parse_slots,
 )
+from glideway.client.schedulers.htcondor.policy import identity
+from glideway.client.schedulers.htcondor.routing import Routes
 from glideway.common.htcondor import queries
 
 NOW = 1_800_000_000
+NO_SLOTS = """echo '{"nodes": []}'"""
 ODD_VALUES = st.one_of(
     st.sampled_from(
         [
@@ -80,6 +84,10 @@ def capacity(slots):
         ({"JobStatus": "error"}, "unknown"),
         ({"DeferralTime": NOW + 1}, "held"),
         ({"DeferralTime": NOW}, "idle"),
+        ({"JobCoolDownExpiration": NOW + 1}, "held"),
+        ({"Managed": '"External"'}, "held"),
+        ({"Managed": '"External"', "RoutedToJobId": '"8.0"'}, "idle"),
+        ({"Managed": '"External"', "JobUniverse": 9}, "idle"),
     ],
 )
 def test_states(attributes, state):
@@ -106,13 +114,74 @@ def test_requests_are_evaluated_and_nonsense_takes_the_default():
     assert (parsed.cpus, parsed.memory_mb, parsed.gpus) == (1, 0, 0)
 
 
+@pytest.mark.parametrize(
+    ("attributes", "size"),
+    [
+        ({"RequestMemory": 2**30}, (2, 2**30, 1)),
+        ({"JobUniverse": 11, "MaxHosts": 4}, (8, 400, 4)),
+        ({"WantParallelScheduling": "true", "MaxHosts": 4}, (8, 400, 4)),
+        ({"MaxHosts": 4}, (2, 100, 1)),
+        ({"JobStatus": 2, "CpusProvisioned": 8, "MemoryProvisioned": 128}, (8, 128, 1)),
+        ({"CpusProvisioned": 8}, (2, 100, 1)),  # left from before an eviction
+        ({"JobUniverse": 9}, (0, 0, 0)),
+        ({"JobUniverse": 9, "Owner": '"us"'}, (2, 100, 1)),
+        ({"JobStatus": 2, "RemotePool": '"cm.example.org"'}, (0, 0, 0)),
+        ({"JobStatus": 2, "RemotePool": '"cm.example.org"', "Owner": '"us"'}, (2, 100, 1)),
+    ],
+)
+def test_a_job_counts_as_what_it_holds_in_this_pool(attributes, size):
+    parsed = job(**{"RequestCpus": 2, "RequestMemory": 100, "RequestGpus": 1} | attributes)
+    assert (parsed.cpus, parsed.memory_mb, parsed.gpus) == size
+
+
+@pytest.mark.parametrize(("named", "kept"), [("8.0", ["7.0"]), ("9.0", ["7.0", "8.0"])])
+def test_a_copy_is_dropped_only_if_its_original_is_in_this_schedd(named, kept):
+    original, copy = job(), job(JobStatus=2, RequestCpus=4, EnteredCurrentStatus=NOW)
+    copy.id, routes = "8.0", Routes()
+    routes.add(original, ad(RoutedToJobId=f'"{named}"'))
+    routes.add(copy, ad(RoutedFromJobId='"7.0"'))
+    jobs = routes.without_copies([original, copy])
+    assert [each.id for each in jobs] == kept
+    assert (jobs[-1].state, jobs[-1].cpus, jobs[-1].started_at) == ("running", 4, NOW)
+
+
+@pytest.mark.parametrize(
+    ("start", "usable"),
+    [
+        ('TARGET.Owner == "us"', True),
+        ('TARGET.Owner == "them"', False),
+        ('Owner != "us" && TARGET.RequestCpus < 4', False),
+        ("stringListMember(User, Members)", False),
+        ("IsMember", False),
+        ("KeyboardIdle > 900", False),
+        ("KeyboardIdle > 9", True),
+        ('Owner == "them" || TARGET.AcctGroup =?= "physics"', True),
+        ("(TARGET.RequestGPUs ?: 0) > 0", True),
+        ("WantsGpus", True),
+        ("Start", True),
+    ],
+)
+def test_start_closes_a_slot_only_if_it_refuses_every_job_of_ours(start, usable):
+    policy = {"Members": '"them@here, us@there"', "IsMember": "stringListMember(User, Members)"}
+    machine = slot(Start=start, KeyboardIdle=10, WantsGpus="RequestGPUs isnt undefined", **policy)
+    assert parse_slots([machine], None, identity("us", "here"))[0].usable == usable
+
+
+def test_a_glidein_for_another_system_meets_no_limit_of_this_pools_slots(tmp_path):
+    snapshot = Snapshot(time=NOW, jobs=[], nodes=[], default_partition="default")
+    snapshot.limits["default"] = Limits(cpu_step=8)
+    scheduler = stand_in("htcondor", Cluster()).adapter(tmp_path)
+    kinds = Kind(), Kind(directives=["Universe = grid"])
+    assert [scheduler.limits_for(kind, "any", snapshot).cpu_step for kind in kinds] == [8, 1]
+
+
 @given(st.dictionaries(st.sampled_from([*JOB_ATTRIBUTES, "Site"]), ODD_VALUES))
 def test_any_ad_is_one_job_that_can_be_sent(attributes):
     parsed = job(**attributes)
     assert msgspec.json.decode(msgspec.json.encode(parsed), type=Job) == parsed
     assert parsed.count == 1
     assert 0 <= parsed.eligible_at <= NOW
-    assert all(0 <= amount <= 10**9 for amount in (parsed.cpus, parsed.memory_mb, parsed.gpus))
+    assert all(0 <= amount <= 10**18 for amount in (parsed.cpus, parsed.memory_mb, parsed.gpus))
     assert 0 < len(parsed.partitions[0]) <= 128
 
 
@@ -139,6 +208,7 @@ def test_the_captured_partitionable_machine():
         ({"state": "Owner"}, 0),
         ({"state": "Claimed"}, 0),
         ({"Offline": "true"}, 0),
+        ({"SlotBrokenReason": '"no disk"'}, 0),
         ({"Start": "false"}, 0),
     ],
 )
@@ -288,7 +358,7 @@ def read_with(tmp_path, monkeypatch):
 
     def read(timeout=30, **answers):
         empty = """echo '{"jobs": [], "time": 5}'"""
-        answers = {"queue": empty, "history": empty, "slots": "echo []", **answers}
+        answers = {"queue": empty, "history": empty, "slots": NO_SLOTS, **answers}
         cases = "".join(f"""*'"{topic}"'*) {line};; """ for topic, line in answers.items())
         write_command(tmp_path, "query", f'case "$1" in {cases} esac')
         monkeypatch.setattr(adapter, "QUERY_COMMAND", [str(tmp_path / "query")])
@@ -323,7 +393,7 @@ def test_only_overrides_that_lead_to_the_schedd_are_passed_on(read_with, monkeyp
     dropped = {"_CONDOR_CONDOR_Q_ONLY_MY_JOBS", "_condor_HISTORY"}
     for name in kept | dropped:
         monkeypatch.setenv(name, "x")
-    read_with(slots=f"env >{tmp_path}/env; echo []")
+    read_with(slots=f"env >{tmp_path}/env; {NO_SLOTS}")
     passed = {line.partition("=")[0] for line in (tmp_path / "env").read_text().splitlines()}
     assert passed & (kept | dropped) == kept
 

@@ -66,7 +66,7 @@ JOBS = {
     1 running   gpu        1  3072 3  120  gpus
     2 running   main       1   512 0    0  throttled
     1 running   main       1   256 0    0  no-glidein
-    2 running   main       1  1000 0    0  glideins
+    2 running   main       1  1024 0    0  glideins
     1 running   main       0     0 0    0  on-submit-host
     1 idle      closed     1  1000 0    0  glidein
     3 idle      main      12 12288 0    0  wide
@@ -129,7 +129,7 @@ JOBS = {
 QUEUES = {
     "slurm": (7, 7, 9, (9, 8348, 3), (19, 21384, 2)),
     "gridengine": (7, 7, 10, (10, 9444, 3), (19, 19384, 2)),
-    "htcondor": (8, 9, 7, (8, 8400, 3), (42, 44008, 2)),
+    "htcondor": (8, 9, 7, (8, 8448, 3), (42, 44008, 2)),
     "kubernetes": (3, 3, 2, (4, 6120, 3), (14, 17384, 2)),
     "lsf": (4, 2, 6, (8, 6620, 3), (25, 13288, 0)),
     "pbs-states": (4, 7, 4, (8, 8192, 2), (64, 19456, 7)),
