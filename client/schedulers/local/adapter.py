@@ -7,15 +7,26 @@ import socket
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
+from msgspec.structs import astuple
+
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import inherited_environment, make_log_dir, ours
 from glideway.client.schedulers.launch import Launch
-from glideway.client.schedulers.local.model import EndReason, JobSpec, LocalJob, Phase, left_over
-from glideway.client.schedulers.local.queue import LocalQueue
+from glideway.client.schedulers.local.model import (
+    EndReason,
+    JobSpec,
+    LocalJob,
+    Phase,
+    fits,
+    left_over,
+)
+from glideway.client.schedulers.local.queue import LocalQueue, check_fits
 from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.client.snapshot import Job, Limit, Limits, Node, Snapshot, State
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError, StateError
 from glideway.common.messages.report import Resources
 from glideway.common.runner import Runner
@@ -53,12 +64,23 @@ class Local(Scheduler):
             unused=left_over(size, [job for job in jobs if job.state == Phase.RUNNING]),
             usable=True,
         )
+        cpus, memory_mb, gpus = (Limit(most, "the size under [local]") for most in astuple(size))
         return Snapshot(
             time=time.time(),
-            jobs=[_job(job, names_tool) for job in jobs],
+            jobs=[_job(job, names_tool, size, self._user) for job in jobs],
             nodes=[node],
             partitions={PARTITION: True},
+            limits={PARTITION: Limits(max_cpus=cpus, max_memory_mb=memory_mb, max_gpus=gpus)},
+            default_partition=PARTITION,
         )
+
+    @cached_property
+    def _user(self) -> str:
+        """The account's name, if it has one. Here we know our own jobs without it."""
+        try:
+            return self.account.name
+        except SchedulerError:
+            return ""
 
     def render(self, launch: Launch) -> str:
         if launch.kind.submit_arguments:
@@ -71,7 +93,7 @@ class Local(Scheduler):
         spec = JobSpec(
             script=self.render(launch),
             name=launch.tag,
-            resources=Resources(launch.shape.cpus, launch.memory_mb, launch.shape.gpus),
+            resources=_size(launch),
             walltime=launch.shape.walltime or None,
             environment=inherited_environment("TMPDIR"),
             folder=tempfile.gettempdir(),
@@ -82,6 +104,17 @@ class Local(Scheduler):
                 return str(self.queue.submit(spec, count=launch.count, inherit=False)[0])
             except SchedulerError as error:  # raised only before the commit
                 raise RejectedError(str(error)) from None
+
+    def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
+        return super().limits_for(kind, PARTITION, snapshot)  # a kind's `queue` has no effect
+
+    def test_submit(self, launch: Launch) -> str | None:
+        self.render(launch)
+        try:
+            check_fits(_size(launch), self.queue.configured_node())
+        except SchedulerError as error:
+            raise RejectedError(str(error)) from None
+        return "it fits the node"
 
     def cancel_pending(self, jobs: Sequence[Job]) -> None:
         self._cancel(jobs, only_pending=True)
@@ -104,7 +137,12 @@ def _as_scheduler_error() -> Iterator[None]:
         raise SchedulerError(str(error)) from None
 
 
-def _job(job: LocalJob, names_tool: bool) -> Job:
+def _size(launch: Launch) -> Resources:
+    return Resources(launch.shape.cpus, launch.memory_mb, launch.shape.gpus)
+
+
+def _job(job: LocalJob, names_tool: bool, node: Resources, user: str) -> Job:
+    outgrown = job.state in (Phase.IDLE, Phase.HELD) and not fits(job.resources, node)
     return Job(
         id=str(job.id),
         state=State(job.state),
@@ -121,4 +159,6 @@ def _job(job: LocalJob, names_tool: bool) -> Job:
         tool_text=job.name if names_tool and job.ended_at else "",
         own=True,
         label=job.name,
+        user=user,
+        never_starts="it is larger than the size under [local]" if outgrown else "",
     )

@@ -41,11 +41,7 @@ class LocalQueue:
         environment = os.environ | spec.environment if inherit else spec.environment
         spec = msgspec.structs.replace(spec, environment=environment, folder=_working_folder(spec))
         with self._table() as table:
-            if not fits(spec.resources, table.node()):
-                raise SchedulerError(
-                    f"the job could never start: it needs {_describe(spec.resources)}, and the "
-                    f"node has {_describe(table.node())}; ask for less, or set more under [local]"
-                )
+            check_fits(spec.resources, table.node())
             if table.count_queued() + count > MAX_QUEUED_JOBS:
                 raise SchedulerError(f"the queue holds at most {MAX_QUEUED_JOBS} jobs; send fewer")
             return table.add(spec, count, hold)
@@ -53,7 +49,7 @@ class LocalQueue:
     def read(self, ended_since: float | None = None) -> tuple[Resources, list[LocalJob]]:
         """Returns the node's size, and the jobs that are queued or ended since `ended_since`."""
         if not self._used():
-            return self._configured_node(), []
+            return self.configured_node(), []
         with self._table() as table:
             return table.node(), table.jobs(ended_since)
 
@@ -107,17 +103,25 @@ class LocalQueue:
 
         A caller without [local] settings does not change the size while jobs are queued.
         """
-        node = self._configured_node()
+        node = self.configured_node()
         keep = self._settings == LocalSettings() and table.count_queued()
         if not keep and node != table.node():
             table.set_node(node)
 
-    def _configured_node(self) -> Resources:
+    def configured_node(self) -> Resources:
         memory = self._settings.memory
         return Resources(
             self._settings.cpus or _usable_cpus(),
             psutil.virtual_memory().total >> 20 if memory is None else memory,
             self._settings.gpus,
+        )
+
+
+def check_fits(need: Resources, node: Resources) -> None:
+    if not fits(need, node):
+        raise SchedulerError(
+            f"the job could never start: it needs {_describe(need)}, and the "
+            f"node has {_describe(node)}; ask for less, or set more under [local]"
         )
 
 

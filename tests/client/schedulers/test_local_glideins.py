@@ -5,11 +5,14 @@ import pytest
 from msgspec.structs import replace
 
 from glideway.client.schedulers.local.adapter import Local
+from glideway.client.schedulers.local.model import JobSpec
+from glideway.client.schedulers.local.queue import LocalQueue
 from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import State
 from glideway.common.errors import RejectedError
 from glideway.common.messages.glideins import Shape
+from glideway.common.messages.report import Resources
 from glideway.common.runner import Runner
 from tests.client.schedulers.launches import ODD_NAME, launch, logs, queued
 from tests.support import eventually
@@ -42,7 +45,21 @@ def test_a_glideins_life(local, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{"shape": Shape(2)}, {"submit_arguments": ["-x"]}])
-def test_refusals(local, tmp_path, options):
+@pytest.mark.parametrize("method", ["submit", "test_submit"])
+def test_refusals(local, tmp_path, options, method):
     with pytest.raises(RejectedError):
-        local.submit(launch(tmp_path, **options))
+        getattr(local, method)(launch(tmp_path, **options))
     assert not local.read(None).jobs
+
+
+def test_the_nodes_size_is_the_limit_even_for_a_job_that_was_queued_before(local, tmp_path):
+    glidein = launch(tmp_path)
+    assert local.test_submit(glidein) == "it fits the node"
+    larger = LocalQueue(tmp_path, LocalSettings(cpus=2, memory=1000))
+    for cpus in 1, 2:
+        larger.submit(JobSpec(command=("true",), resources=Resources(cpus)), hold=True)
+    snapshot = local.read(None)
+    assert [bool(job.never_starts) for job in snapshot.jobs] == [False, True]
+    assert {job.user for job in snapshot.jobs} == {local.account.name}
+    limits = local.limits_for(glidein.kind, "ignored", snapshot)
+    assert (limits.max_cpus.amount, limits.max_memory_mb.amount) == (1, 1000)
