@@ -17,6 +17,7 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [list, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [secrets], verbs: [create]}
+  - {apiGroups: [""], resources: [resourcequotas, limitranges], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

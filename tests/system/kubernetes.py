@@ -72,8 +72,8 @@ class Cluster:
             )
         )
         eventually(lambda: self.kubectl("get", "--raw=/readyz"), timeout=180, pause=0.5)
-        collector = self.component("kube-controller-manager", "--controllers=garbagecollector")
-        self.stack.enter_context(collector)
+        controllers = "--controllers=garbagecollector,resourcequota"
+        self.stack.enter_context(self.component("kube-controller-manager", controllers))
         self.start_kubelet()
         self.kubectl("create", "namespace", "others")
         self.kubectl("apply", "-f", DEPLOY / "namespace.yaml", "-f", DEPLOY / "cluster.yaml")
@@ -151,7 +151,11 @@ class Cluster:
 
     def set_status(self, name, phase, namespace="glideway", **state):
         containers = [{"name": "glidein", "state": state}] if state else []
-        status = {"phase": phase, "startTime": now(), "containerStatuses": containers}
+        self.patch_status(
+            name, namespace, phase=phase, startTime=now(), containerStatuses=containers
+        )
+
+    def patch_status(self, name, namespace, **status):
         patch = "--subresource=status", "--type=merge", "-p", json.dumps({"status": status})
         self.kubectl("patch", "pod", name, f"--namespace={namespace}", *patch)
 
@@ -173,7 +177,7 @@ class Cluster:
         for path in ("namespaces/glideway/pods", "namespaces/others/pods", "nodes"):
             options = {"gracePeriodSeconds": 0}
             self.kubectl("delete", "--raw", f"/api/v1/{path}", "-f", "-", stdin=options)
-        self.kubectl("delete", "--raw", "/api/v1/namespaces/glideway/secrets")
+        self.kubectl("delete", "secrets,resourcequotas,limitranges", "--all", "-n", "glideway")
 
 
 def now():

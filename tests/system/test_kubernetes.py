@@ -26,7 +26,7 @@ from glideway.common.runner import Runner
 from tests.client.schedulers import launches
 from tests.client.schedulers.launches import logs, queued
 from tests.support import eventually, glideway, glideway_json
-from tests.system.kubernetes import cluster, container, control_plane, pod  # noqa: F401
+from tests.system.kubernetes import cluster, container, control_plane, now, pod  # noqa: F401
 
 # ruff: noqa: F811
 GPU = "nvidia.com/gpu"
@@ -44,6 +44,12 @@ def launch(log_dir, **options):
 
 def names(cluster, kind):
     return {each["metadata"]["name"] for each in cluster.get(kind, "--namespace=glideway")}
+
+
+def placements(cluster):
+    """How many of our pods kube-scheduler has placed ("True") or found no room for ("False")."""
+    pods = cluster.get("pods", "--namespace=glideway")
+    return Counter(c["status"] for each in pods for c in each["status"].get("conditions", []))
 
 
 @contextlib.contextmanager
@@ -131,14 +137,10 @@ def test_kube_scheduler_places_as_many_glideins_as_there_are_free_cpus(cluster, 
     capacity = summarize(scheduler.read(None))[0].capacity
     assert (capacity.cpus, capacity.gpus) == (Amount(40, 4), Amount(2, 1))
 
-    def outcomes():
-        pods = cluster.get("pods", "--namespace=glideway")
-        return Counter(c["status"] for each in pods for c in each["status"].get("conditions", []))
-
     for _ in range(capacity.cpus.free + 1):
         scheduler.submit(launch(tmp_path))
     with cluster.component("kube-scheduler"):
-        eventually(lambda: outcomes() == {"True": 4, "False": 1}, timeout=120, pause=0.5)
+        eventually(lambda: placements(cluster) == {"True": 4, "False": 1}, timeout=120, pause=0.5)
     assert summarize(scheduler.read(None))[0].capacity.cpus.free == 0
 
 
@@ -173,10 +175,93 @@ def test_cancelling_spares_a_glidein_that_starts_just_before_its_deletion(cluste
         ('"hostname": "-"', "invalid"),
     ],
 )
-def test_a_pod_that_the_server_refuses_is_rejected(cluster, tmp_path, directive, cause):
+@pytest.mark.parametrize("method", ["submit", "test_submit"])
+def test_a_pod_that_the_server_refuses_is_rejected(cluster, tmp_path, directive, cause, method):
     with pytest.raises(RejectedError, match=cause):
-        adapter().submit(launch(tmp_path, directives=[directive]))
+        getattr(adapter(), method)(launch(tmp_path, directives=[directive]))
     assert names(cluster, "pods,secrets") == set()
+
+
+def test_a_huge_amount_spoils_only_its_pod(cluster):
+    cluster.add_node("n1")
+    huge, large = container(cpu="1e102", memory="1Mi"), container(cpu="2", memory="1Pi")
+    cluster.create(pod("huge", huge), pod("large", large))
+    snapshot = adapter().read(None)
+    sizes = [(job.cpus, job.memory_mb, job.user) for job in snapshot.jobs]
+    assert sizes == [(0, 1, "others"), (2, 2**30, "others")]
+    assert snapshot.notes == ["pods whose size could not be read: 1"]
+    assert summarize(snapshot)[0].capacity.cpus == Amount(8, 8)
+
+
+def test_resized_and_terminating_pods_hold_what_kube_scheduler_counts(cluster, tmp_path):
+    cluster.add_node("n1", cpu="12", **{GPU: "2", "nvidia.com/mig-1g.5gb": "7"})
+    asked = {"shrinking": "1", "growing": "3", "refused": "99", "terminating": "2"}
+    cluster.create(*(pod(name, container(cpu=cpu), nodeName="n1") for name, cpu in asked.items()))
+    cluster.create(pod("slice", container(**{"nvidia.com/mig-1g.5gb": "1"}), nodeName="n1"))
+    has = {"resources": {"requests": {"cpu": "2"}}, "allocatedResources": {"cpu": "2"}}
+    running = {"name": "glidein", "state": {"running": {"startedAt": now()}}, **has}
+    for name in asked:
+        reason = "Infeasible" if name == "refused" else "Deferred"
+        pending = [{"type": "PodResizePending", "status": "True", "reason": reason}]
+        status = {"phase": "Running", "containerStatuses": [running], "conditions": pending}
+        cluster.patch_status(name, "others", **status)
+    cluster.kubectl("delete", "pod", "terminating", "--namespace=others", "--wait=false")
+    scheduler = adapter()
+    capacity = summarize(scheduler.read(None))[0].capacity
+    assert (capacity.cpus, capacity.gpus) == (Amount(12, 3), Amount(2, 2))
+
+    for _ in range(capacity.cpus.free + 1):
+        scheduler.submit(launch(tmp_path))
+    with cluster.component("kube-scheduler"):
+        eventually(lambda: placements(cluster) == {"True": 3, "False": 1}, timeout=120, pause=0.5)
+
+
+def test_the_api_server_takes_as_much_as_we_say_that_its_limits_allow(cluster, tmp_path):
+    def rule(kind, name, **spec):
+        metadata = {"name": name, "namespace": "glideway"}
+        return {"apiVersion": "v1", "kind": kind, "metadata": metadata, "spec": spec}
+
+    def sized(cpus=2, memory_mb=100, gpus=0):
+        glidein = launch(tmp_path, shape=Shape(cpus, memory_mb, 10, gpus, 600))
+        return replace(glidein, kind=replace(glidein.kind, memory_margin=1))
+
+    for name in "n1", "n2":
+        cluster.add_node(name, **{GPU: "2"})
+    hard = {"requests.cpu": "5", "limits.memory": "2Gi", f"requests.{GPU}": "1"}
+    bounds = {"type": "Pod", "min": {"cpu": "1500m"}, "max": {"cpu": "3500m"}}
+    cluster.create(
+        rule("ResourceQuota", "ours", hard=hard, scopes=["Terminating"]),
+        rule("ResourceQuota", "services", hard={"pods": "0"}, scopes=["NotTerminating"]),
+        rule("LimitRange", "sizes", limits=[bounds]),
+    )
+    eventually(lambda: all(q["status"] for q in cluster.get("quota", "-A")), timeout=120, pause=0.5)
+    scheduler = adapter()
+    limits = scheduler.limits_for(sized().kind, "", scheduler.read(None))
+    found = limits.min_cpus, limits.max_cpus, limits.max_memory_mb, limits.max_gpus
+    assert ([limit.amount for limit in found], limits.denied) == ([2, 3, 2048, 1], "")
+    for glidein in sized(2), sized(3, 2048, 1):
+        eventually(lambda: "accept" in scheduler.test_submit(glidein))  # noqa: B023
+    for glidein in sized(1), sized(4), sized(memory_mb=2049), sized(gpus=2):
+        with pytest.raises(RejectedError, match=r"usage per Pod|exceeded quota"):
+            scheduler.test_submit(glidein)
+    assert names(cluster, "pods,secrets") == set()
+
+    scheduler.submit(sized(3, 1000))
+    free = summarize(scheduler.read(None))[0].capacity
+    assert (free.cpus, free.memory_mb.free, free.gpus) == (Amount(16, 2), 1048, Amount(4, 1))
+    assert "wait for room" in scheduler.test_submit(sized(3))
+    scheduler.submit(sized(2, 1048, 1))
+    assert summarize(scheduler.read(None))[0].capacity.cpus.free == 0
+
+
+def test_only_an_image_that_is_never_tried_again_never_starts(cluster, tmp_path):
+    cluster.add_node("n1")
+    scheduler = adapter()
+    for reason in "InvalidImageName", "ImagePullBackOff":
+        cluster.place(name := scheduler.submit(launch(tmp_path)))
+        cluster.set_status(name, "Pending", waiting={"reason": reason})
+    reasons = sorted(job.never_starts for job in scheduler.read(None).jobs)
+    assert reasons == ["", "InvalidImageName"]
 
 
 def whole_life(cluster, log_dir):
@@ -201,6 +286,8 @@ NEEDED = {
     ("role", "pods", "patch"): 'cannot patch resource "pods"',
     ("role", "pods", "delete"): 'cannot delete resource "pods"',
     ("role", "pods/log", "get"): 'could not be read.*cannot get resource "pods/log"',
+    ("role", "resourcequotas", "list"): 'quotas and limits are unknown.*"resourcequotas"',
+    ("role", "limitranges", "list"): 'LimitRanges are unknown.*"limitranges"',
     ("role", "secrets", "create"): 'cannot create resource "secrets"',
 }
 

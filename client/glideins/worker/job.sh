@@ -4,6 +4,10 @@
 # Names begin with gw_, because the site's set-up lines run in this same shell.
 
 gw_began=$(date +%s)
+# An adapter sets gw_walltime_began if the walltime runs before the job does, as an image is pulled.
+gw_late=$((gw_began - ${gw_walltime_began:-$gw_began}))
+((gw_late > 0 && gw_late < gw_walltime)) || gw_late=0
+gw_began=$((gw_began - gw_late)) gw_walltime=$((gw_walltime - gw_late))
 gw_outcome=unhealthy gw_busy=0 gw_scratch='' gw_made='' gw_child='' gw_token_seen=''
 gw_rechecker='' gw_tick=0 gw_chores=gw_outer_chores
 
@@ -225,6 +229,7 @@ gw_where=$(gw_whereabouts)
 echo "glideway-began $gw_where"
 gw_set_traps
 export "${gw_variables[@]}"
+WALLTIME=$((WALLTIME > gw_late ? WALLTIME - gw_late : 1))
 /bin/bash -O extglob -n -c "$gw_setup" || gw_fail "the setup lines are not valid bash"
 eval "$gw_setup" # outside any function, so that what it declares is global
 gw_main

@@ -5,21 +5,27 @@ import os
 import shutil
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 
 from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.command import ours, rejected_if, writing_to
-from glideway.client.schedulers.kubernetes import manifests
+from glideway.client.schedulers.kubernetes import manifests, quotas
 from glideway.client.schedulers.kubernetes import parse as pods
-from glideway.client.schedulers.kubernetes.api import Api, ObjectList, answered, decode, is_refusal
-from glideway.client.schedulers.kubernetes.parse import NodeObject, Pod, Thousandths, to_node
+from glideway.client.schedulers.kubernetes.api import Api, answered, decode, is_refusal
+from glideway.client.schedulers.kubernetes.parse import (
+    NodeObject,
+    OddNode,
+    OddPod,
+    Pod,
+    Thousandths,
+)
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting
-from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.client.snapshot import Job, Limits, Snapshot, State
 from glideway.common.allocation.tags import tag_prefix
 from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError
@@ -46,6 +52,9 @@ _VOCABULARY = """
     finishedAt exitCode restartCount started Completed Error OOMKilled Evicted DeadlineExceeded
     SchedulingGated ContainerCreating PodInitializing CrashLoopBackOff ErrImagePull
     ImagePullBackOff InvalidImageName CreateContainerConfigError CreateContainerError
+    ErrImageNeverPull nominatedNodeName allocatedResources PodResizePending Infeasible Deferred
+    resourcequotas limitranges ResourceQuotaList LimitRangeList hard used scopes scopeSelector
+    Terminating NotTerminating NotBestEffort count min max default defaultRequest Container
     from Forbidden Unauthorized NotFound BadRequest Invalid Conflict Expired Timeout
     is cannot list resource in group at the scope You must be logged to connection was refused
 """
@@ -74,24 +83,24 @@ class Kubernetes(Scheduler):
 
     def read(self, ended_since: float | None) -> Snapshot:
         try:
-            snapshot, taken = self._read_pods(self._api.each("pods", ObjectList[Pod]))
+            snapshot, taken = self._read_pods(self._pods("pods"))
         except CommandError as error:
             if not answered(error, "Forbidden"):
                 raise
-            snapshot, _ = self._read_pods(
-                self._api.each(f"{self._namespace_path}/pods", ObjectList[Pod])
-            )
+            snapshot, _ = self._read_pods(self._pods(f"{self._namespace_path}/pods"))
             snapshot.all_users = False
             snapshot.notes.append(_ONLY_OURS)
-            return snapshot
-        with noting(snapshot.notes, "capacity is unknown"):
-            snapshot.nodes = self._read_nodes(taken, tuple(snapshot.partition_names()))
+        else:
+            with noting(snapshot.notes, "capacity is unknown"):
+                self._add_nodes(snapshot, taken)
+        with noting(snapshot.notes, "the namespace's quotas and limits are unknown"):
+            self._add_limits(snapshot)
         return snapshot
 
     def render(self, launch: Launch) -> str:
         pod = json.dumps(manifests.pod(launch, self.options), indent=2)
         given = "".join(f"{path} and " for path in launch.inputs)
-        return f"{pod}\n# Its Secret holds {given}this script:\n{launch.body}"
+        return f"{pod}\n# Its Secret holds {given}this script:\n{manifests.script(launch)}"
 
     def submit(self, launch: Launch) -> str:
         """Creates the pod and then its Secret, which names the pod as its owner.
@@ -107,6 +116,24 @@ class Kubernetes(Scheduler):
             self._delete([pod])
             raise
         return pod.metadata.name
+
+    def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
+        if queue not in ("", self.options.namespace):
+            return Limits(denied="kubernetes has no queues; remove the kind's `queue`")
+        return super().limits_for(kind, queue, snapshot)
+
+    def test_submit(self, launch: Launch) -> str | None:
+        """Sends the pod and its Secret as a dry run, which meets every check of the API server."""
+        manifest, data = manifests.pod(launch, self.options), manifests.secret_data(launch)
+        try:
+            with rejected_if(lambda e: is_refusal(e) and not quotas.is_only_full(e.stderr)):
+                uid = decode(self._dry_run("pods", manifest), Pod).metadata.uid
+                self._dry_run("secrets", manifests.secret(launch, data, uid))
+        except CommandError as error:
+            if not quotas.is_only_full(error.stderr):
+                raise
+            return "it must wait for room in the namespace's ResourceQuota"
+        return "the API server would accept it"
 
     def cancel_pending(self, jobs: Sequence[Job]) -> None:
         for about in (pod.metadata for pod in self._find(jobs) if pods.is_unstarted(pod)):
@@ -152,10 +179,12 @@ class Kubernetes(Scheduler):
         settings, now, jobs = self.settings, time.time(), []
         taken: dict[str, Thousandths] = defaultdict(Counter)
         obstacles: Counter[str | None] = Counter()
+        odd = 0
         for pod in listed:
-            asked = pods.requests(pod.spec)
-            if pod.spec.node_name and not pod.finished:
-                taken[pod.spec.node_name].update(asked, pods=1000)  # one, in thousandths
+            asked = pods.requests(pod.spec, pod.status)
+            odd += not pod.finished and not pods.is_readable(asked, self.options.gpu_resource)
+            if (node := pod.spec.node_name or pod.status.nominated_node_name) and not pod.finished:
+                taken[node].update(asked, pods=1000)  # one, in thousandths
             if pods.is_service(pod):
                 continue
             job = pods.to_job(pod, asked, self.options, settings.tool_attribute, now)
@@ -166,27 +195,48 @@ class Kubernetes(Scheduler):
         notes = [f"glideins that cannot start: {n} in {why}" for why, n in obstacles.most_common()]
         partitions = {self.options.namespace: True}
         snapshot = Snapshot(time=time.time(), jobs=jobs, nodes=None, partitions=partitions)
-        snapshot.notes = notes
+        snapshot.notes, snapshot.default_partition = notes, self.options.namespace
+        if odd:
+            notes.append(f"pods whose size could not be read: {odd}")
         return snapshot, taken
 
-    def _read_nodes(self, taken: dict[str, Thousandths], namespaces: tuple[str, ...]) -> list[Node]:
-        return [
-            to_node(node, taken[node.metadata.name], namespaces, self.options)
-            for node in self._api.each("nodes", ObjectList[NodeObject])
-        ]
+    def _add_nodes(self, snapshot: Snapshot, taken: dict[str, Thousandths]) -> None:
+        namespaces, nodes, odd = tuple(snapshot.partition_names()), [], 0
+        for node in self._api.each("nodes", NodeObject, lambda j: decode(j, OddNode).as_node()):
+            nodes.append(pods.to_node(node, taken[node.metadata.name], namespaces, self.options))
+            size = pods.amounts(node.status.allocatable)
+            odd += not pods.is_readable(size, self.options.gpu_resource)
+        snapshot.nodes = nodes
+        if odd:
+            snapshot.notes.append(f"nodes whose size could not be read: {odd}")
+
+    def _add_limits(self, snapshot: Snapshot) -> None:
+        """Reads the quotas each time, since they also say how much of them is in use."""
+        home, gpu = self._namespace_path, self.options.gpu_resource
+        found = list(self._api.each(f"{home}/resourcequotas", quotas.Quota))
+        quotas.keep_within(snapshot.nodes or [], found, gpu)
+        ranges: list[quotas.LimitRange] = []
+        with noting(snapshot.notes, "the namespace's LimitRanges are unknown"):
+            listing = self._api.each(f"{home}/limitranges", quotas.LimitRange)
+            ranges = self.rarely("limitranges", lambda: list(listing))
+        snapshot.limits[self.options.namespace] = quotas.limits(found, ranges, gpu)
+
+    def _pods(self, path: str, **query: object) -> Iterator[Pod]:
+        return self._api.each(path, Pod, lambda item: decode(item, OddPod).as_pod(), **query)
 
     def _find(self, jobs: Sequence[Job]) -> list[Pod]:
         """Fetches these jobs' pods afresh. It finds only tagged pods in our namespace."""
         if not (wanted := {job.id for job in ours(jobs)}):
             return []
-        tagged = self._api.each(
-            f"{self._namespace_path}/pods", ObjectList[Pod], labelSelector=pods.TAG_LABEL
-        )
+        tagged = self._pods(f"{self._namespace_path}/pods", labelSelector=pods.TAG_LABEL)
         return [pod for pod in tagged if pod.metadata.uid in wanted]
 
     def _create(self, collection: str, manifest: manifests.Manifest) -> str:
         with rejected_if(is_refusal):
             return self._api.create(f"{self._namespace_path}/{collection}", manifest)
+
+    def _dry_run(self, collection: str, manifest: manifests.Manifest) -> str:
+        return self._api.create(f"{self._namespace_path}/{collection}", manifest, dryRun="All")
 
     def _delete(self, pods: Iterable[Pod]) -> None:
         names = [pod.metadata.name for pod in pods]

@@ -1,13 +1,13 @@
 """Calls the API server through kubectl, which knows every way to log in."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Generic, TypeVar
 from urllib.parse import urlencode, urlsplit
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import Raw, Struct, field
 
 from glideway.client.schedulers.command import batches
 from glideway.common.errors import SchedulerError
@@ -35,7 +35,7 @@ class ObjectList(Struct, Generic[T]):
     metadata: ListMetadata
 
 
-def decode(output: str | bytes, kind: type[T]) -> T:
+def decode(output: str | bytes | Raw, kind: type[T]) -> T:
     """Parses kubectl's JSON output, or raises an error that quotes none of it."""
     try:
         return msgspec.json.decode(output, type=kind)
@@ -44,6 +44,15 @@ def decode(output: str | bytes, kind: type[T]) -> T:
             "kubectl printed output that is cut off or not in the form asked for; "
             "check that no wrapper changes its output"
         ) from None
+
+
+def _decode_or(item: Raw, kind: type[T], salvage: Callable[[bytes], T] | None) -> T:
+    try:
+        return decode(item, kind)
+    except SchedulerError:
+        if not salvage:
+            raise
+        return salvage(bytes(item))
 
 
 def answered(error: CommandError, *reasons: str) -> bool:
@@ -66,15 +75,18 @@ class Api:
     def get(self, path: str, **query: object) -> str:
         return self._run("get", "--raw", self._url(path, query))
 
-    def each(self, path: str, page_type: type[ObjectList[T]], **query: object) -> Iterator[T]:
+    def each(
+        self, path: str, kind: type[T], salvage: Callable[[bytes], T] | None = None, **query: object
+    ) -> Iterator[T]:
         """Yields the objects of a listing, fetched a page at a time.
 
-        `kubectl get pods` would gather them all in memory before it printed any.
+        `kubectl get pods` would gather them all in memory before it printed any. `salvage` makes
+        what it can of an object that is not in the form of `kind`.
         """
         query["limit"] = PAGE_SIZE
         while True:
-            page = decode(self.get(path, **query), page_type)
-            yield from page.items
+            page = decode(self.get(path, **query), ObjectList[Raw])
+            yield from (_decode_or(item, kind, salvage) for item in page.items)
             if not page.metadata.token:
                 return
             if page.metadata.token == query.get("continue"):
@@ -84,8 +96,9 @@ class Api:
                 )
             query["continue"] = page.metadata.token
 
-    def create(self, path: str, manifest: object) -> str:
-        return self._send("create", self._url(path, {"fieldValidation": "Strict"}), manifest)
+    def create(self, path: str, manifest: object, **query: object) -> str:
+        query["fieldValidation"] = "Strict"
+        return self._send("create", self._url(path, query), manifest)
 
     def delete_unchanged(self, path: str, uid: str, version: str) -> None:
         """Deletes an object unless it has changed or gone. The server checks that atomically."""

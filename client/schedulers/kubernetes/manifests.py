@@ -68,9 +68,18 @@ def secret(launch: Launch, data: dict[str, str], pod_uid: str) -> Manifest:
     return {"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data}
 
 
+def script(launch: Launch) -> str:
+    """Returns the job script, with a first line that tells it when its walltime began.
+
+    `activeDeadlineSeconds` runs from when the kubelet takes the pod, and no pod is told that time.
+    But the kubelet writes this script just then, before it pulls the image.
+    """
+    return f'gw_walltime_began=$(stat -Lc %Y "$0")\n{launch.body}'
+
+
 def secret_data(launch: Launch) -> dict[str, str]:
     """Returns the Secret's contents: the script and the input files, in base64."""
-    files = {"job": launch.body.encode()}
+    files = {"job": script(launch).encode()}
     for number, path in enumerate(launch.inputs):
         try:
             with path.open("rb") as file:

@@ -15,16 +15,18 @@ from msgspec import Struct, field
 
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings, Toleration
 from glideway.client.snapshot import Job, Node, State
-from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Resources
 
 TAG_LABEL = "glideway-tag"
 # In seconds. A volume that cannot be mounted shows only as a start that never ends.
 LONGEST_START = 900
 _FAILURE = re.compile(r"\w*(Err|BackOff|Invalid|Unavailable|Failed)\w*")
+_FOR_GOOD = ("InvalidImageName", "ErrImageNeverPull")  # the kubelet never tries to pull these
 
 Thousandths = Counter[str]  # by resource name, in thousandths of a CPU, byte or device
 _MEGABYTE = 1000 * 2**20
+MAX_AMOUNT = 10**12  # of CPUs, MB or GPUs; a larger amount counts as unreadable
+_UNREADABLE = 10**40  # in thousandths; it is above MAX_AMOUNT, and leaves no node any room
 _QUANTITY = re.compile(r"([+-]?(?:\d{1,40}\.?\d{0,40}|\.\d{1,40})(?:[eE][+-]?\d{1,2})?)(\w{0,2})")
 _FACTORS = {
     **{unit: Fraction(1000) ** n for n, unit in enumerate([*"num", "", *"kMGTPE"], -3)},
@@ -50,6 +52,7 @@ class Metadata(ApiObject):
 class Condition(ApiObject):
     type: str
     status: str
+    reason: str = ""
     last_transition_time: datetime | None = None
 
 
@@ -58,6 +61,7 @@ class Requirements(ApiObject):
 
 
 class Container(ApiObject):
+    name: str = ""
     resources: Requirements = field(default_factory=Requirements)
     restart_policy: str = ""
 
@@ -81,12 +85,16 @@ class ContainerState(ApiObject):
 
 class ContainerStatus(ApiObject):
     state: dict[str, ContainerState] = {}  # under "waiting", "running" or "terminated"
+    name: str = ""
+    resources: Requirements = field(default_factory=Requirements)  # as the container has them now
+    allocated_resources: dict[str, str] = {}
 
 
 class PodStatus(ApiObject):
     phase: str = ""
     reason: str = ""
     start_time: datetime | None = None
+    nominated_node_name: str = ""  # where it has preempted other pods, and waits for them to go
     conditions: list[Condition] = []
     init_container_statuses: list[ContainerStatus] = []
     container_statuses: list[ContainerStatus] = []
@@ -107,6 +115,23 @@ class Pod(ApiObject):
     def container_states(self) -> list[ContainerState]:
         containers = self.status.init_container_statuses + self.status.container_statuses
         return [state for container in containers for state in container.state.values()]
+
+
+class Placement(ApiObject):
+    node_name: str = ""
+
+
+class OddPod(ApiObject):
+    """The least that we must know of a pod that is not in the form of `Pod`."""
+
+    metadata: Metadata
+    spec: Placement
+
+    def as_pod(self) -> Pod:
+        """Returns a pod of unknown state and size."""
+        unknown = Requirements({"cpu": "unknown"})
+        spec = PodSpec([], resources=unknown, restart_policy="", node_name=self.spec.node_name)
+        return Pod(self.metadata, spec, PodStatus())
 
 
 class Taint(ApiObject):
@@ -133,14 +158,24 @@ class NodeObject(ApiObject):
     status: NodeStatus
 
 
+class OddNode(ApiObject):
+    """The least that we must know of a node that is not in the form of `NodeObject`."""
+
+    metadata: Metadata
+
+    def as_node(self) -> NodeObject:
+        """Returns a node of unknown size that is not ready."""
+        return NodeObject(self.metadata, NodeSpec(), NodeStatus({"cpu": "unknown"}))
+
+
 @lru_cache(maxsize=4096)
 def thousandths(quantity: str) -> int:
-    """Parses a quantity such as `7910m`, `1.5Gi` or `12e6` into whole thousandths."""
+    """Parses a quantity such as `7910m`, `1.5Gi` or `12e6` into whole thousandths.
+
+    Anything else, such as `1e102`, gives an amount that `is_readable` rejects.
+    """
     if not (match := _QUANTITY.fullmatch(quantity)) or match[2] not in _FACTORS:
-        raise SchedulerError(
-            "kubectl printed an amount that is not a Kubernetes quantity, such as 500m or 2Gi; "
-            "check that no wrapper changes its output"
-        )
+        return _UNREADABLE
     return math.ceil(Fraction(match[1]) * _FACTORS[match[2]] * 1000)
 
 
@@ -148,29 +183,55 @@ def amounts(quantities: Mapping[str, str]) -> Thousandths:
     return Counter({name: thousandths(quantity) for name, quantity in quantities.items()})
 
 
+def units(resource: str) -> int:
+    """Returns the thousandths in one CPU, one MB or one device."""
+    return _MEGABYTE if resource == "memory" else 1000
+
+
+def is_readable(found: Thousandths, gpu: str) -> bool:
+    return all(found[name] <= MAX_AMOUNT * units(name) for name in ("cpu", "memory", gpu))
+
+
 def rounded_down(offered: Thousandths, gpu: str) -> Resources:
-    return Resources(offered["cpu"] // 1000, offered["memory"] // _MEGABYTE, offered[gpu] // 1000)
+    return _resources(offered[name] // units(name) for name in ("cpu", "memory", gpu))
 
 
 def rounded_up(asked: Thousandths, gpu: str) -> Resources:
-    units = {"cpu": 1000, "memory": _MEGABYTE}
-    return Resources(*(-(-asked[name] // units.get(name, 1000)) for name in (*units, gpu)))
+    return _resources(-(-asked[name] // units(name)) for name in ("cpu", "memory", gpu))
 
 
-def requests(spec: PodSpec) -> Thousandths:
+def _resources(whole: Iterable[int]) -> Resources:
+    return Resources(*(amount if amount <= MAX_AMOUNT else 0 for amount in whole))
+
+
+def requests(spec: PodSpec, status: PodStatus | None = None) -> Thousandths:
     """Returns the most that the pod needs at any one time.
 
-    Init containers run one by one, each beside the sidecars that were started before it.
+    Init containers run one by one, each beside the sidecars that were started before it. While a
+    container is resized, it holds the larger of its old and new sizes, unless its node has refused.
     """
+    status = status or PodStatus()
+    statuses = {c.name: c for c in status.init_container_statuses + status.container_statuses}
+    refused = any(
+        (c.type, c.reason) == ("PodResizePending", "Infeasible") for c in status.conditions
+    )
+
+    def held_by(container: Container) -> Thousandths:
+        wanted, now = container.resources.requests, statuses.get(container.name)
+        if not now or not (now.resources.requests or now.allocated_resources):
+            return amounts(wanted)
+        held = amounts(now.resources.requests) | amounts(now.allocated_resources)
+        return held if refused else held | amounts(wanted)
+
     lasting: Thousandths = Counter()
     peak: Thousandths = Counter()
     for container in spec.init_containers:
-        asked = lasting + amounts(container.resources.requests)
+        asked = lasting + held_by(container)
         peak |= asked
         if container.restart_policy == "Always":
             lasting = asked
     for container in spec.containers:
-        lasting += amounts(container.resources.requests)
+        lasting += held_by(container)
     of_whole_pod = amounts(spec.resources.requests)
     return Counter({**(lasting | peak), **of_whole_pod}) + amounts(spec.overhead)
 
@@ -231,7 +292,10 @@ def to_job(
         walltime=pod.spec.active_deadline_seconds,
         own=own,
         label=about.labels.get(TAG_LABEL, about.name) if own else "",
+        user=about.namespace,
     )
+    if own and job.state is State.HELD and (why := obstacle(pod, now)) in _FOR_GOOD:
+        job.never_starts = why
     if job.state is State.RUNNING and not job.started_at:  # between two tries of a container
         job.started_at = (pod.status.start_time or created).timestamp()
     if job.state is State.ENDED:

@@ -1,14 +1,19 @@
 import json
+import os
+import subprocess
+import time
 from dataclasses import replace
+from itertools import starmap
 
 import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.kubernetes import adapter as kubernetes
-from glideway.client.schedulers.kubernetes import manifests, parse
+from glideway.client.schedulers.kubernetes import manifests, parse, quotas
 from glideway.client.schedulers.kubernetes.adapter import Kubernetes
 from glideway.client.schedulers.kubernetes.api import ObjectList, decode
 from glideway.client.schedulers.kubernetes.parse import (
@@ -20,12 +25,14 @@ from glideway.client.schedulers.kubernetes.parse import (
 )
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings
 from glideway.client.settings import ClientSettings
+from glideway.client.snapshot import Node, Snapshot
 from glideway.common.allocation.tags import new_tag
 from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape
-from glideway.common.messages.report import Amount
+from glideway.common.messages.report import Amount, Resources
 from glideway.common.runner import CommandError
+from tests.client.glideins.test_job_script import render
 from tests.client.schedulers.launches import launch
 from tests.client.schedulers.standins import Cluster, stand_in
 from tests.client.schedulers.standins.kubernetes import stamp
@@ -49,7 +56,9 @@ def capture(name):
 
 
 def read_captures(system, folder, table=""):
-    system.get = lambda path, _: capture(path)
+    system.get = lambda path, _: (
+        capture(path) if "/" not in path else '{"items": [], "metadata": {}}'
+    )
     return system.adapter(folder, kubernetes=configured(folder, table)).read(0)
 
 
@@ -100,10 +109,69 @@ def test_forms_of_quantities():
     assert {text: thousandths(text) for text in forms} == forms
 
 
-@pytest.mark.parametrize("text", ["", "Mi", "1K", "1 Gi", "1e999999999", "1.2.3", "NaN"])
-def test_what_is_no_quantity_is_refused(text):
-    with pytest.raises(SchedulerError):
-        thousandths(text)
+@pytest.mark.parametrize(
+    "text", ["", "Mi", "1K", "1 Gi", "1e999999999", "1.2.3", "NaN", "1e102", "1E"]
+)
+def test_an_amount_that_we_cannot_read_spoils_only_its_pod(system, tmp_path, text):
+    system.cluster.add("idle", cpus=777, memory_mb=5)
+    system.cluster.add("idle", cpus=2, memory_mb=10)
+    system.edit_output = lambda output: output.replace('"777"', f'"{text}"')
+    snapshot = system.adapter(tmp_path).read(None)
+    assert [(job.cpus, job.memory_mb) for job in snapshot.jobs] == [(0, 5), (2, 10)]
+    assert snapshot.notes == ["pods whose size could not be read: 1"]
+
+
+def test_a_pod_or_node_in_an_odd_form_spoils_only_itself(system, tmp_path):
+    system.cluster.add("running", cpus=777, own=True, name=(tag := new_tag("cedar", "main")))
+    system.cluster.add("idle")
+    system.cluster.machines.append(replace(system.cluster.machines[0], name="odd", cpus=777))
+    system.edit_output = lambda output: output.replace('"777"', "[]")
+    snapshot = system.adapter(tmp_path).read(None)
+    assert [(job.state, job.label) for job in snapshot.jobs] == [("unknown", tag), ("idle", "")]
+    assert (snapshot.nodes[0].unused.cpus, snapshot.nodes[-1].total.cpus) == (0, 0)
+    assert [note.split()[0] for note in snapshot.notes] == ["pods", "nodes"]
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 64), st.integers(1000, 10**5), st.integers(0, 4))),
+    st.tuples(st.integers(1, 99), st.integers(10**4, 10**5), st.integers(0, 9)),
+)
+def test_no_more_is_free_than_the_quota_has_left(sizes, left):
+    nodes = [
+        Node(name="n", partitions=("p",), total=size, unused=size, usable=True)
+        for size in starmap(Resources, sizes)
+    ]
+
+    def free():
+        capacity = summarize(Snapshot(time=0, jobs=[], nodes=nodes))[0].capacity
+        return [amount.free for amount in msgspec.structs.astuple(capacity)]
+
+    before = free()
+    hard = {"cpu": f"{left[0] + 2}", "limits.memory": f"{left[1]}Mi", "requests.a/b": f"{left[2]}"}
+    quota = quotas.Quota(status=quotas.QuotaStatus(hard, used={"cpu": "1500m"}))
+    quotas.keep_within(nodes, [quota], "a/b")
+    assert free()[0] == min(before[0], left[0])
+    assert all(now <= min(most) for now, *most in zip(free(), before, left, strict=True))
+
+
+def test_limit_ranges_are_read_rarely_and_quotas_each_time(system, tmp_path):
+    adapter = system.adapter(tmp_path)
+    adapter.read(None)
+    system.quotas = [{"status": {"hard": {"count/pods": "0"}}}]
+    snapshot = adapter.read(None)
+    assert "allows no pods" in adapter.limits_for(Kind(), "", snapshot).denied
+    assert summarize(snapshot)[0].capacity.cpus.free == 0
+    assert sum("limitranges" in call[-1] for call in system.calls) == 1
+
+
+def test_the_time_that_the_image_took_to_pull_is_taken_off_the_walltime(tmp_path):
+    write_command(tmp_path, "start", 'echo "left $WALLTIME"')
+    body, _ = render(start_script=tmp_path / "start")
+    (start := tmp_path / "job").write_text(manifests.script(launch(tmp_path, body)))
+    os.utime(start, (written := int(time.time()) - 300, written))
+    log = subprocess.check_output(["bash", start], text=True, env=os.environ | {"TMPDIR": tmp_path})
+    left = int(log.split("left ")[1].split()[0])
+    assert written + 3300 - time.time() <= left <= 3300 - 300
 
 
 millicores = st.integers(0, 10**6)
@@ -166,7 +234,7 @@ def test_pages_that_never_end_are_an_error(system, tmp_path):
 def test_a_gateways_path_is_added_where_kubectl_drops_it(system, tmp_path, minor, root):
     system.server, system.minor = "https://rancher.example.org/k8s/c1", minor
     system.adapter(tmp_path).read(None)
-    assert system.calls[-1][-1] == f"{root}/api/v1/nodes?limit=1000"
+    assert f"{root}/api/v1/nodes?limit=1000" in [call[-1] for call in system.calls]
 
 
 def test_own_jobs_only_names_no_other_namespace(system, tmp_path):

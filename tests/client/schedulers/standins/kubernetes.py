@@ -48,6 +48,7 @@ class Commands(StandIn):
     directive = '"priorityClassName": "low"'
     server = "https://cluster.example.org:6443"
     minor = 34
+    quotas = ()
 
     def adapter(self, state_dir, **settings):
         settings.setdefault("kubernetes", KubernetesSettings(image="worker"))
@@ -81,6 +82,8 @@ class Commands(StandIn):
     def get(self, path, query):
         if path.endswith("/log"):
             return "the last line\n"
+        if path in (f"{HOME}/resourcequotas", f"{HOME}/limitranges"):
+            return self.page("List", self.quotas if "quotas" in path else [], dict, query)
         if path == "nodes":
             return self.page("NodeList", self.cluster.machines, self.node, query)
         tasks = self.cluster.tasks
