@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, get_args
 
 from glideway.client.migrate.dialects import Dialect, dialect_of
+from glideway.client.migrate.slips import slip_in_command
 from glideway.client.migrate.source import IniSection, Note, PyglideinFile, note_left_overs
 from glideway.client.migrate.worker import worker_policy
 from glideway.client.settings import ClientSettings
@@ -167,9 +168,18 @@ def _limits(partition: IniSection, dialect: Dialect) -> SettingsDict:
         "max_per_cycle": partition.whole("limit_per_submit", 50),
         "walltime": f"{partition.whole('walltime_hrs', 20)}h",
     }
-    kind |= {key: True for key in ("cpu_only", "gpu_only") if partition.flag(key)}
-    fixed = partition.flag("whole_node")
-    kind |= _fixed_size(partition) if fixed else _sized_to_demand(partition, dialect)
+    for key in "max_total_jobs", "max_idle_jobs", "limit_per_submit":
+        if partition.value(key) == 0:
+            partition.note(key, "is 0, so this kind starts no glideins; raise it if it should")
+    only = "cpu_only", "gpu_only"
+    both = "so served no job" if all(map(partition.value, only)) else ""
+    kind |= {key: True for key in only if partition.flag(key, unless=both)}
+    sized = all(f"whole_node_{name}" in partition for name in ("cpus", "memory", "disk"))
+    fixed = partition.flag("whole_node", unless="" if sized else "then failed for want of sizes")
+    if fixed:
+        kind |= _fixed_size(partition, "gpu_only" in kind)
+    else:
+        kind |= _sized_to_demand(partition, dialect)
     if dialect.has_memory_per_core:
         _note_memory_per_core(partition, kind)
     for name in _LARGEST:
@@ -178,11 +188,11 @@ def _limits(partition: IniSection, dialect: Dialect) -> SettingsDict:
     return kind | {"priorities": _priorities(partition), "arrays": partition.flag("group_jobs")}
 
 
-def _fixed_size(partition: IniSection) -> SettingsDict:
+def _fixed_size(partition: IniSection, gpu_only: bool) -> SettingsDict:
     size = {name: partition.whole(f"whole_node_{name}") for name in ("cpus", "memory", "disk")}
     if gpus := partition.whole("whole_node_gpus", 0):
         size["gpus"] = gpus
-    elif partition.flag("gpu_only"):
+    elif gpu_only:
         size["gpus"] = 1
         partition.note("whole_node_gpus", "`gpu_only` needs a number; check `gpus = 1`", todo=True)
     return size
@@ -280,7 +290,13 @@ def _custom_lines(source: PyglideinFile, dialect: Dialect) -> tuple[list[str], l
     for line in lines:
         # Schedulers other than Grid Engine ignore a directive that follows a command.
         heeded = dialect.scheduler == "gridengine" or all(s.startswith("#") for s in setup)
-        (directives if heeded and line.startswith(dialect.prefix) else setup).append(line)
+        if heeded and line.startswith(dialect.prefix):
+            directives.append(line)
+            continue
+        setup.append(line)
+        if slip := slip_in_command(line, dialect.prefix):
+            key = "custom_header" if line in submit.lines("custom_header") else "custom_middle"
+            submit.note(key, slip)
     return directives, setup
 
 

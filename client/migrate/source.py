@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from glideway.client.migrate.slips import slips_in_line, with_plain_spaces
 from glideway.common.config.loader import read_text
 from glideway.common.errors import ConfigError
 
@@ -112,7 +113,11 @@ class PyglideinFile:
             name = next((s for s in SECTIONS if s.lower() == written.strip().lower()), written)
             for key, value in parser[written].items():
                 ours = key if name == "CustomEnv" else key.lower()
-                self.sections.setdefault(name, {})[ours] = value.replace("%%", "%")
+                plain, odd = with_plain_spaces(value)
+                self.sections.setdefault(name, {})[ours] = plain.strip(" ").replace("%%", "%")
+                if odd:
+                    fixed = "odd spaces are now plain, and invisible marks are removed"
+                    self.note(f"[{name}] {ours}", f"had {', '.join(odd)}; {fixed}")
                 if (name, ours) != (written, key):
                     self.note(
                         f"[{written}] {key}",
@@ -179,12 +184,17 @@ class IniSection:
         safe = [line for line in lines if not _SECRET.search(f"{key}={line}")]
         if safe != lines:
             self.note(key, "a line may hold a secret, so it is left out; add it by hand", todo=True)
+        for line in safe:
+            for slip in slips_in_line(line):
+                self.note(key, slip, todo=True)
         return safe
 
     def text(self, key: str) -> str:
         lines = self.lines(key)
         if len(lines) > 1:
             raise self.refuse(key, "must be one line; an indented line below it continues it")
+        if re.search(r"\s[#;]", "".join(lines)):
+            self.note(key, "a comment on the same line is part of the value; remove it", todo=True)
         return "".join(lines)
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -203,8 +213,12 @@ class IniSection:
             self.note(key, f"is cut to the whole number {int(number)}")
         return int(number)
 
-    def flag(self, key: str, default: bool = False) -> bool:
+    def flag(self, key: str, default: bool = False, *, unless: str = "") -> bool:
+        """A flag as pyglidein read it. `unless` says why it cannot have worked as true, if so."""
         value = self.value(key, default)
+        if unless and str(value).lower() in ("false", "no", "off") and isinstance(value, str):
+            self.note(key, f"is read as false; pyglidein took any text as true, and {unless}")
+            return False
         if value and isinstance(value, str) and value.lower() not in ("true", "yes", "on"):
             advice = "if you meant False, write it so and migrate again"
             self.note(

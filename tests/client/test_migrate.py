@@ -334,3 +334,41 @@ def test_any_file_is_refused_or_gives_settings_that_load(tmp_path, scheduler, va
         return
     assert tomllib.loads(as_toml(migration)) == migration.settings
     assert loaded(file, tmp_path).glideins.partitions
+
+
+def test_false_is_false_where_pyglidein_cannot_have_run_with_true(tmp_path):
+    flags = "whole_node = false\ncpu_only = true\ngpu_only = no\n"
+    file = written(tmp_path, SMALL.format("slurm") + flags)
+    [kind] = loaded(file, tmp_path).glideins.partitions.values()
+    assert (kind.sizing.fixed, kind.cpu_only, kind.gpu_only) == (False, True, False)
+    for key in "whole_node", "gpu_only":
+        assert (
+            "read as false; pyglidein took any text as true" in notes(file)[f"[Cluster] {key}"].text
+        )
+
+
+def test_spaces_that_only_look_plain_are_made_plain(tmp_path):
+    header = "[SubmitFile]\ncustom_header = #SBATCH\u00a0--account=phy\u200bsics"
+    file = written(tmp_path, SMALL.format("slurm") + header)
+    [kind] = loaded(file, tmp_path).glideins.partitions.values()
+    assert list(kind.directives) == ["#SBATCH --account=physics"]
+    assert "NO-BREAK SPACE, ZERO WIDTH SPACE" in notes(file)["[SubmitFile] custom_header"].text
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("[SubmitFile]\ncustom_header = #SBATCH \u2013account=a", "EN DASH"),
+        ("[SubmitFile]\ncustom_header = #SBATCH -A <your account>", "placeholder"),
+        ("[SubmitFile]\ncustom_header = #SBATCH -A a\\n#SBATCH -p b", "starts no new line"),
+        ("[SubmitFile]\ncustom_header = #PBS -A a", "does not begin with #SBATCH"),
+        ("[SubmitFile]\ncustom_header = #sbatch -A a", "does not begin with #SBATCH"),
+        ("[SubmitFile]\ncustom_middle = module load a\n  #SBATCH -A a", "follows a command"),
+        ("[CustomEnv]\nPROJECT = \u201cicecube\u201d", "QUOTATION MARK"),
+        ("[SubmitFile]\nlocal_dir = /scratch ; fast", "part of the value"),
+        ("max_idle_jobs = 0", "starts no glideins"),
+    ],
+)
+def test_what_cannot_be_meant_gets_a_note(line, words, tmp_path):
+    found = notes(written(tmp_path, SMALL.format("slurm") + line))
+    assert [key for key, note in found.items() if words in note.text]
