@@ -1,19 +1,26 @@
 """Reads and writes demand in pyglidein's format: a JSON list with a row for each shape."""
 
+import difflib
+import logging
 import math
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
-from glideway.common.config.loader import read_text
+from glideway.common.config.loader import field_name, read_text
 from glideway.common.errors import ConfigError
 from glideway.common.messages.fields import Count, Text
 from glideway.common.messages.glideins import MAX_SHAPES, Need, Shape
 from glideway.common.messages.why import ServedClass
+from glideway.common.text import printable, some_of
 
+log = logging.getLogger(__name__)
 _MAX_BYTES = 128 << 20  # each of thousands of classes may name hundreds of sites
+_SIZES = ("cpus", "memory", "disk", "gpus", "walltime")
+_OTHER_NAMES = {"memory_mb": "memory", "disk_mb": "disk"}  # as in our other messages
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e12)]
 
 
@@ -69,14 +76,47 @@ def to_rows(needs: Iterable[Need]) -> list[DemandRow]:
 def read_needs(file: Path) -> list[Need]:
     """Reads a file of demand. Raises ConfigError if it is unreadable or malformed."""
     try:
-        text = read_text(file, _MAX_BYTES)
-        rows = msgspec.json.decode(text, type=list[DemandRow], strict=False)
+        given = msgspec.json.decode(read_text(file, _MAX_BYTES), type=list[dict[str, Any]])
+        if len(given) > MAX_SHAPES:
+            raise ConfigError(f"{file} has more than {MAX_SHAPES} shapes; merge some")
+        renamed = [_with_our_keys(row, file) for row in given]
+        rows = msgspec.convert(renamed, list[DemandRow], strict=False)
     except (ValueError, RecursionError) as error:
         example = '[{"cpus": 1, "memory": 2000, "count": 10}]'
         raise ConfigError(f"{file} is not a list of demand ({error}); expected {example}") from None
-    if len(rows) > MAX_SHAPES:
-        raise ConfigError(f"{file} has more than {MAX_SHAPES} shapes; merge some")
+    if unknown := {key for row in renamed for key in row}.difference(ClassRow.__struct_fields__):
+        _warn_once(file, printable(f"{some_of(sorted(unknown)):.200}"))
     return [Need(_shape(row), row.count) for row in rows if row.count]
+
+
+def _with_our_keys(row: dict[str, Any], file: Path) -> dict[str, Any]:
+    """The row with its keys in our spelling. Refuses a key that may stand for a missing size."""
+    renamed: dict[str, Any] = {}
+    for key, value in row.items():
+        name = field_name(key.strip())
+        name = _OTHER_NAMES.get(name, name)
+        if renamed.setdefault(name, value) != value:
+            raise ConfigError(f"{file}: a row gives `{name:.50}` twice; remove one")
+    missing = set(_SIZES) - renamed.keys()
+    for key in renamed.keys() - ClassRow.__struct_fields__:
+        if meant := sorted(_resembled(key[:50]) & missing):
+            raise ConfigError(
+                f"{file}: the key {key[:50]!r} is unknown; did you mean `{meant[0]}`?"
+            )
+    return renamed
+
+
+@lru_cache(maxsize=1024)
+def _resembled(key: str) -> set[str]:
+    """The sizes that a key looks like: misspelt, or with more words, as in `request_cpus`."""
+    within = {name for name in _SIZES if name.removesuffix("s") in key}
+    return within or set(difflib.get_close_matches(key, _SIZES, n=1, cutoff=0.65))
+
+
+@lru_cache(maxsize=1)  # a client reads its file in every cycle
+def _warn_once(file: Path, keys: str) -> None:
+    known = ", ".join(DemandRow.__struct_fields__)
+    log.warning("%s: unknown keys are ignored: %s; the known ones are %s", file, keys, known)
 
 
 def _shape(row: DemandRow) -> Shape:

@@ -24,6 +24,7 @@ from glideway.common.text import decode_text
 
 T = TypeVar("T")
 MAX_FILE_BYTES = 1024 * 1024
+_QUOTED_NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
 
@@ -116,8 +117,8 @@ def between(low: float, high: float) -> Callable[[object], object]:
     """Returns a check that a setting is a number from `low` to `high`."""
 
     def check(value: object) -> object:
-        if isinstance(value, str) and value.strip().isdecimal():
-            value = int(value)
+        if isinstance(value, str) and re.fullmatch(_QUOTED_NUMBER, value.strip()):
+            value = int(value) if value.strip().lstrip("+-").isdecimal() else float(value)
         if isinstance(value, bool) or not isinstance(value, int | float):
             raise ValueError(f"{value!r} is not a number")
         if not low <= value <= high:

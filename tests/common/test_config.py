@@ -84,6 +84,12 @@ def test_an_http_url_names_the_same_server():
     assert load(ClientSettings, None, {"server": "https://h:9"}).server == "wss://h:9/jsonrpc"
 
 
+@pytest.mark.parametrize(("text", "number"), [("1.25", 1.25), (" 02 ", 2), ("1.5e0", 1.5)])
+def test_a_number_may_stand_in_quotes(tmp_path, text, number):
+    (file := tmp_path / "server.toml").write_text(f'max_calls_per_second = "{text}"')
+    assert load(ServerSettings, file).max_calls_per_second == number
+
+
 def test_no_auth_is_for_loopback_only():
     with pytest.raises(ConfigError, match="only on loopback"):
         load(ServerSettings, None, {"no_auth": True, "listen": "0.0.0.0:1"})

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -55,3 +57,39 @@ def test_demand_files(tmp_path):
     file.write_text("")
     with pytest.raises(ConfigError, match="not a list of demand"):
         read_needs(file)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        '"Cpus": 8, "Memory": 16000, "GPUs": 1, "Disk": 9, "COUNT": 5',
+        '"cpus": 8, "memory_mb": 16000, "gpus": 1, "Disk-MB": 9, "count": 5, "memory": 16000',
+    ],
+)
+def test_a_demand_files_keys_may_be_spelt_as_people_do(tmp_path, row, caplog):
+    (tmp_path / "state").write_text(f"[{{{row}}}]")
+    assert read_needs(tmp_path / "state") == [Need(Shape(8, 16000, 9, 1), 5)]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ('"cpus": 8, "gpu": 1', "'gpu' is unknown; did you mean `gpus`?"),
+        ('"mem": 9', "'mem' is unknown; did you mean `memory`?"),
+        ('"RequestCpus": 9', "did you mean `cpus`?"),
+        ('"memory_gb": 9', "did you mean `memory`?"),
+        ('"memory": 1, "Memory_MB": 2', "gives `memory` twice"),
+    ],
+)
+def test_a_key_that_may_stand_for_a_size_is_refused(tmp_path, keys, cause):
+    (tmp_path / "state").write_text(f'[{{"count": 5, {keys}}}]')
+    with pytest.raises(ConfigError, match=re.escape(cause)):
+        read_needs(tmp_path / "state")
+
+
+def test_any_other_unknown_key_is_named_once(tmp_path, caplog):
+    (tmp_path / "state").write_text('[{"count": 5, "comment": "x", "host": "y"}]')
+    for _ in range(2):
+        assert read_needs(tmp_path / "state") == [Need(Shape(1, 0), 5)]
+    assert caplog.text.count("unknown keys are ignored: comment, host;") == 1
