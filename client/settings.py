@@ -68,6 +68,7 @@ class ClientSettings:
     ca_file: Path | None = None
     transport: Literal["auto", "websocket", "post", "none"] = "auto"
     pulsar_config: Path | None = None
+    pulsar_manager: str | None = None
     scheduler: Annotated[str, _scheduler_name] = "auto"
     state_dir: Path = field(default_factory=lambda: default_state_dir("client"))
     interval: Annotated[Seconds, between(0.1, MAX_INTERVAL)] = 60

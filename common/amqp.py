@@ -51,7 +51,7 @@ class SiteQueue:
     def __init__(self, broker: Broker, timeout: float) -> None:
         kombu = import_kombu()
         _check_tls_files(broker)
-        self._broker, self._timeout = broker, timeout
+        self.broker, self._timeout = broker, timeout
         self._connection = kombu.Connection(
             hostname=str(broker.address).rpartition(":")[0],
             port=broker.address.port,
@@ -115,7 +115,7 @@ class SiteQueue:
             yield
         except Exception as error:  # py-amqp's errors on a broken connection share no base
             self.close()
-            raise LinkError(f"{self._broker}: {self._cause(error)}") from None
+            raise LinkError(f"{self.broker}: {self._cause(error)}") from None
 
     def _cause(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):

@@ -19,7 +19,7 @@ def broker_of(settings: ClientSettings) -> Broker:
     """Returns the site's broker. It reads the file anew, so a new password needs no restart."""
     assert settings.pulsar_config
     import_kombu()
-    broker = read_pulsar_config(settings.pulsar_config)
+    broker = read_pulsar_config(settings.pulsar_config, settings.pulsar_manager)
     if broker.site != settings.site:  # the server would reject every report
         problem = f"{broker} takes reports only of the site {broker.site!r}, not {settings.site!r}"
         raise ConfigError(f"{problem}; remove the `site` setting")
@@ -42,8 +42,12 @@ class BrokerClient(RpcClient):
         await self._use_queue(lambda _: None)
 
     async def send(self, report: Report) -> Receipt:
-        body = msgspec.json.encode(ReportCall(self._settings.required_site(), report))
-        await self._use_queue(lambda queue: queue.publish(body))
+        call = msgspec.structs.asdict(ReportCall(self._settings.required_site(), report))
+
+        def publish(queue: SiteQueue) -> None:
+            queue.publish(msgspec.json.encode(call | {"manager": queue.broker.manager}))
+
+        await self._use_queue(publish)
         return Receipt(time.time())
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ import time
 
 import msgspec
 import pytest
+import yaml
 
 from glideway.client.delivery.amqp import BrokerClient
 from glideway.client.settings import ClientSettings
@@ -218,3 +219,23 @@ def test_tls_and_passwords_are_checked(galaxy):
     assert results["broker"] == "ok"
     assert glideway("client", "--once", *flags).stderr == ""
     assert galaxy.broker.waiting("it02") == 4
+
+
+def test_two_managers_on_one_virtual_host_are_two_sites(galaxy, start_server):
+    url = galaxy.broker.url("it02")
+    runners = {f"pulsar_{name}": {"amqp_url": url, "manager": name} for name in ("cpu", "gpu")}
+    places = {f"rome_{name}": {"runner": f"pulsar_{name}"} for name in ("cpu", "gpu")}
+    content = {"runners": runners, "execution": {"environments": places}}
+    (galaxy.folder / "job_conf.yml").write_text(yaml.safe_dump(content))
+    (config := galaxy.folder / "server.toml").write_text('galaxy_job_conf = "job_conf.yml"')
+    server = start_server("--no-auth", "--config", config)
+
+    assert galaxy.report_once("it02", managers={"gpu": {}}).returncode == 0
+    assert eventually(lambda: ranked(server), timeout=60) == {"rome_gpu"}
+
+    flags = galaxy.flags("it02", scheduler="gridengine", managers={"cpu": {}, "gpu": {}})
+    (site := galaxy.folder / "site.toml").write_text('pulsar_manager = "cpu"')
+    glideway("client", "--once", "--config", site, *flags[:-1], galaxy.folder / "second")
+    eventually(lambda: ranked(server) == {"rome_cpu", "rome_gpu"}, timeout=60)
+    schedulers = [server.site(name)["scheduler"] for name in ("it02-cpu", "it02-gpu")]
+    assert schedulers == ["gridengine", "slurm"]

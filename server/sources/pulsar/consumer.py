@@ -33,8 +33,11 @@ class PulsarQueues:
         self._active = active
         if conf.brokers:
             import_kombu()
-        self.sites = set(conf.brokers)
-        self._consumers = [_Consumer(broker, settings, accept) for broker in conf.brokers.values()]
+        self.sites = {site for sites in conf.managers.values() for site in sites.values()}
+        self._consumers = [
+            _Consumer(broker, conf.managers.get(queue, {}), settings, accept)
+            for queue, broker in conf.brokers.items()
+        ]
         self._left_out = [
             SinkStatus(f"runner:{name}", why, 0) for name, why in conf.problems.items()
         ]
@@ -65,8 +68,10 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
 class _Consumer:
     """Reads one queue, a message at a time, which bounds memory and shows that the broker is up."""
 
-    def __init__(self, broker: Broker, settings: ServerSettings, accept: Accept) -> None:
-        self._broker, self._accept = broker, accept
+    def __init__(
+        self, broker: Broker, managers: dict[str, str], settings: ServerSettings, accept: Accept
+    ) -> None:
+        self._broker, self._managers, self._accept = broker, managers, accept
         self._pace = 1 / settings.max_calls_per_second
         self._bad_messages = BadMessageStore(settings.state_dir, broker.site)
         self._backoff = Backoff(first=1, longest=15)
@@ -115,7 +120,7 @@ class _Consumer:
         return delivery is not None
 
     async def _store(self, body: bytes) -> None:
-        read = partial(read_message, body, self._broker.site, self._broker.stem)
+        read = partial(read_message, body, self._broker.site, self._broker.stem, self._managers)
         try:
             await self._accept(await in_daemon_thread(read))
         except (BadMessageError, RpcError) as error:

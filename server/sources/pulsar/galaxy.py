@@ -1,19 +1,22 @@
-"""The Pulsar sites in Galaxy's job_conf.yml, and the destinations that lead to them."""
+"""The Pulsar sites in Galaxy's job configuration, and the destinations that lead to them."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from glideway.common.config.pulsar import Broker, parse_broker, read_yaml
+from glideway.common.config.pulsar import Broker, parse_broker
 from glideway.common.errors import ConfigError
+from glideway.common.messages.fields import MAX_NAME
+from glideway.common.text import printable
 from glideway.server.settings import Destination, ServerSettings
+from glideway.server.sources.pulsar.job_conf import read_sections
 
 
 @dataclass
 class JobConf:
-    """What the server uses of Galaxy's job_conf.yml."""
+    """What the server uses of Galaxy's job configuration."""
 
-    brokers: dict[str, Broker] = field(default_factory=dict)  # by site
+    brokers: dict[str, Broker] = field(default_factory=dict)  # by the name of their queue's site
+    managers: dict[str, dict[str, str]] = field(default_factory=dict)  # each queue's sites
     problems: dict[str, str] = field(default_factory=dict)  # why a runner is left out, by its name
     sites: dict[str, str] = field(default_factory=dict)  # by Galaxy's destination id
 
@@ -31,37 +34,42 @@ def read_job_conf(file: Path | None) -> JobConf:
     conf = JobConf()
     if file is None:
         return conf
-    content, site_of_runner = read_yaml(file), {}
-    for name, runner in _entries(content.get("runners")).items():
+    runners, destinations = read_sections(file)
+    broker_of_runner = {}
+    for name, runner in runners.items():
         if runner.get("amqp_url") and "pulsar" in f"{name} {runner.get('load')}".lower():
             try:
-                site_of_runner[name] = _add(conf, parse_broker(runner, "amqp_url", file.parent))
+                broker_of_runner[name] = _add(conf, parse_broker(runner, "amqp_url", file.parent))
             except ValueError as error:
                 conf.problems[name] = f"{file}: {error}"
     if not conf.brokers and not conf.problems:
-        raise ConfigError(f"{file} has no Pulsar runner with an `amqp_url` under `runners`")
-    execution = content.get("execution")
-    environments = execution.get("environments") if isinstance(execution, dict) else None
-    for name, environment in _entries(environments).items():
-        if site := site_of_runner.get(str(environment.get("runner"))):
+        raise ConfigError(f"{file} has no Pulsar runner with an `amqp_url`")
+    site_of_runner = _name_sites(conf, broker_of_runner)
+    for name, destination in destinations.items():
+        if site := site_of_runner.get(str(destination.get("runner"))):
             conf.sites[name] = site
     return conf
 
 
-def _add(conf: JobConf, broker: Broker) -> str:
-    """Adds a runner's broker and returns its site. Runners on one virtual host share a queue."""
+def _add(conf: JobConf, broker: Broker) -> Broker:
+    """Adds a runner's broker and returns it. Runners on one virtual host share a queue."""
     first = conf.brokers.setdefault(broker.site, broker)
     if (first.address, first.virtual_host) != (broker.address, broker.virtual_host):
         problem = f"{broker} and {first} both give the site name {broker.site!r}"
         raise ValueError(f"{problem}; rename one of the virtual hosts")
-    return broker.site
+    return broker
 
 
-def _entries(section: object) -> dict[str, dict[Any, Any]]:
-    """A section's entries by id. Galaxy takes a mapping, or a list of entries with an `id`."""
-    if isinstance(section, list):
-        return {
-            str(each["id"]): each for each in section if isinstance(each, dict) and "id" in each
-        }
-    pairs = section.items() if isinstance(section, dict) else ()
-    return {str(name): each for name, each in pairs if isinstance(each, dict)}
+def _name_sites(conf: JobConf, brokers: dict[str, Broker]) -> dict[str, str]:
+    """Returns each runner's site. Where a virtual host has several managers, each is a site."""
+    sites, queue_of = {}, {queue: queue for queue in conf.brokers}
+    for runner, broker in brokers.items():
+        queue = site = broker.site
+        others = (each for each in brokers.values() if each.site == queue)
+        if broker.manager and any(each.manager != broker.manager for each in others):
+            site = printable(f"{queue}-{broker.manager}")[:MAX_NAME]
+        if queue_of.setdefault(site, queue) != queue:
+            conf.problems[runner] = f"another runner also has the site {site!r}; rename the manager"
+        else:
+            sites[runner] = conf.managers.setdefault(queue, {})[broker.manager] = site
+    return sites

@@ -36,14 +36,19 @@ class BadMessageError(GlidewayError):
 
 class _Envelope(msgspec.Struct):
     condor_metrics: str | None = None
+    manager: str = ""  # beside our client's report
 
 
-def read_message(body: bytes, site: str, stem: str) -> ReportCall:
-    """The report in a message from `site`'s queue. The producer script calls that site `stem`."""
+def read_message(body: bytes, site: str, stem: str, managers: Mapping[str, str]) -> ReportCall:
+    """The report in a message from `site`'s queue. The producer script calls that site `stem`.
+
+    `managers` gives the site of each Pulsar manager that shares the queue.
+    """
     if len(body) > MAX_MESSAGE_BYTES:
         raise BadMessageError(f"it has {len(body)} bytes; the limit is {MAX_MESSAGE_BYTES}")
     try:
-        if (line := msgspec.json.decode(body, type=_Envelope).condor_metrics) is None:
+        envelope = msgspec.json.decode(body, type=_Envelope)
+        if (line := envelope.condor_metrics) is None:
             call = msgspec.json.decode(body, type=ReportCall)
         else:
             call = _from_line(line.strip(), stem)
@@ -53,7 +58,7 @@ def read_message(body: bytes, site: str, stem: str) -> ReportCall:
         raise BadMessageError(
             f"it names the site {call.site[:200]!r}, but was in the queue of {site!r}"
         )
-    call.site = site
+    call.site = managers.get(envelope.manager, site)
     call.report.supply = None  # no allocation can reach this site, so it gets no share
     return call
 

@@ -44,7 +44,7 @@ execution:
 
 def read(message):
     body = message if isinstance(message, bytes) else json.dumps(message).encode()
-    return read_message(body, "it02", "it02")
+    return read_message(body, "it02", "it02", {"gpu": "it02-gpu"})
 
 
 def read_line(**changes):
@@ -75,7 +75,7 @@ def test_sums_over_no_slots_are_empty():
 
 def test_a_virtual_host_with_a_space_names_its_site():
     body = json.dumps(producer_message("a%20b")).encode()
-    assert read_message(body, "a b", "a%20b").site == "a b"
+    assert read_message(body, "a b", "a%20b", {}).site == "a b"
 
 
 @pytest.mark.parametrize(
@@ -144,8 +144,8 @@ def test_job_conf_gives_one_queue_a_site_and_galaxys_destinations(tmp_path):
     assert "s3cret" not in repr(conf)
     own = {"rome": Destination(41.9, 12.5), "ghent": Destination(site="tier1")}
     assert conf.with_destinations(ServerSettings(destinations=own)).destinations == {
-        "rome": Destination(41.9, 12.5, site="it02"),
-        "rome_test": Destination(site="it02"),
+        "rome": Destination(41.9, 12.5, site="it02-production"),
+        "rome_test": Destination(site="it02-test"),
         "ghent": Destination(site="tier1"),
     }
 
@@ -155,3 +155,96 @@ def test_a_job_conf_without_pulsar_is_refused(tmp_path, text):
     (tmp_path / "job_conf.yml").write_text(text)
     with pytest.raises(ConfigError, match="no Pulsar runner"):
         read_job_conf(tmp_path / "job_conf.yml")
+
+
+def conf_of(tmp_path, text):
+    (tmp_path / "conf").write_text(text)
+    return read_job_conf(tmp_path / "conf")
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "sites"),
+    [
+        ("manager: x", "manager: x", ["it02", "it02"]),
+        ("manager: _default_", "workers: 4", ["it02", "it02"]),
+        ("manager: _default_", "manager: gpu", ["it02", "it02-gpu"]),
+        ("amqp_key_prefix: a", "amqp_key_prefix: b, manager: x", ["it02-a", "it02-b-x"]),
+    ],
+)
+def test_runners_on_one_virtual_host_are_one_site_only_if_they_lead_to_one_manager(
+    tmp_path, first, second, sites
+):
+    url = "amqp_url: 'pyamqp://mq//pulsar/it02'"
+    runners = f"runners: {{pulsar_a: {{{url}, {first}}}, pulsar_b: {{{url}, {second}}}}}\n"
+    places = "execution: {environments: {a: {runner: pulsar_a}, b: {runner: pulsar_b}}}"
+    conf = conf_of(tmp_path, runners + places)
+    assert (list(conf.brokers), list(conf.sites.values())) == (["it02"], sites)
+
+
+@pytest.mark.parametrize(("manager", "site"), [("gpu", "it02-gpu"), ("", "it02"), ("x", "it02")])
+def test_a_report_counts_for_its_managers_site(manager, site):
+    message = msgspec.to_builtins(ReportCall("it02", report())) | {"manager": manager}
+    assert read(message).site == site
+
+
+XML = """\ufeff<?xml version="1.0" encoding="UTF-8"?>
+<job_conf>
+  <plugins>
+    <plugin id="local" type="runner" load="galaxy.jobs.runners.local:LocalJobRunner"/>
+    <plugin id="far" type="runner" load="galaxy.jobs.runners.pulsar:PulsarMQJobRunner">
+      <param id="amqp_url">
+        pyamqp://u:s3cret@mq//pulsar/it02?ssl=1&amp;heartbeat=9
+      </param>
+    </plugin>
+  </plugins>
+  <destinations default="rome"><destination id="rome" runner="far"/></destinations>
+</job_conf>
+"""
+GALAXY_YML = """
+galaxy:
+  id_secret: !vault |
+    $ANSIBLE_VAULT;1.1;AES256
+  brand: "{{ brand }}"
+  job_config:
+    runners: {pulsar: {amqp_url: "pyamqp://u:s3cret@mq//pulsar/it02?ssl=1"}}
+    execution: {environments: {rome: {runner: pulsar}}}
+"""
+
+
+@pytest.mark.parametrize("text", [XML, GALAXY_YML])
+def test_each_form_of_galaxys_settings_is_read(tmp_path, text):
+    conf = conf_of(tmp_path, text)
+    assert (conf.sites, conf.problems) == ({"rome": "it02"}, {})
+    assert (conf.brokers["it02"].password, conf.brokers["it02"].address.port) == ("s3cret", 5671)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (XML.replace("s3cret", "{{ password }}"), "placeholder"),
+        (XML.replace('"amqp_url"', '"amqp_url" from_environ="URL"'), "from_environ"),
+        (GALAXY_YML.replace("s3cret", "${PASSWORD}"), "placeholder"),
+        (GALAXY_YML.replace("amqp_url: ", "amqp_url: !vault "), "has the tag !vault"),
+    ],
+)
+def test_a_runner_whose_url_is_not_filled_in_is_left_out(tmp_path, text, cause):
+    conf = conf_of(tmp_path, text)
+    [problem] = conf.problems.values()
+    assert cause in problem and "s3cret" not in problem and not conf.brokers
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("galaxy: {job_config_file: job_conf.yml}", "`job_config_file` names"),
+        ("$ANSIBLE_VAULT;1.1;AES256\n6337", "encrypted by Ansible Vault"),
+        ("runners:\n  pulsar:\n    amqp_url: {{ url }}", "placeholder near line 3"),
+        ("runners:\n{% for site in sites %}\n", "placeholder near line 2"),
+        (XML.replace("&amp;", "&"), "not valid XML near line 7"),
+        (XML.replace("<plugins>", '<plugins><expand macro="all"/>'), "macros"),
+        ('<!DOCTYPE a [<!ENTITY b "c">]><a>&b;</a>', "entities"),
+    ],
+)
+def test_settings_that_cannot_be_read_are_refused_with_the_cause(tmp_path, text, cause):
+    with pytest.raises(ConfigError, match=cause):
+        conf_of(tmp_path, text)
