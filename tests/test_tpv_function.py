@@ -17,6 +17,8 @@ import trustme
 from hypothesis import given
 from hypothesis import strategies as st
 
+from glideway.common.config.loader import read_secret
+from glideway.common.errors import ConfigError
 from glideway.common.messages.ranking import RankCall
 from tests.support import ROOT, eventually, free_port, glideway
 
@@ -203,6 +205,24 @@ def test_a_bad_set_up_gives_tpvs_order_and_its_cause(rank, module, mock, tmp_pat
         assert rank(**options) == OWN_ORDER
         assert cause in caplog.messages[-1]
     assert not mock.calls
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("text", "token"),
+    [
+        ("# für Galaxy\r\n\r\n  gw_a \r\n", "gw_a"),
+        ("gw_a\r# old: gw_b", "gw_a"),
+        ("gw_a\ngw_b\n", None),
+        ("gw_a # Galaxy", None),
+        ("# gw_a", None),
+    ],
+)
+def test_a_token_file_reads_as_for_the_commands(module, tmp_path, text, token, encoding):
+    (file := tmp_path / "token").write_bytes(text.encode(encoding))
+    for read, error in (read_secret, ConfigError), (module["_read_token"], module["RankError"]):
+        with contextlib.nullcontext() if token else pytest.raises(error):
+            assert read(file) == token
 
 
 def be_silent(call):

@@ -7,6 +7,7 @@ This file is copied into Galaxy's environment, so it needs only the standard lib
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import functools
 import http.client
@@ -179,10 +180,14 @@ class _Call(threading.Thread):
 
 
 def _read_token(file: str) -> str:
-    token = Path(file).read_text(encoding="utf-8-sig", errors="replace").strip()
-    if not re.fullmatch(r"[!-~]+", token):
+    """Returns the token in a file, by the rule of Glideway's commands."""
+    data = Path(file).read_bytes()
+    encoding = "utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig"
+    lines = (line.strip() for line in re.split("[\r\n]", data.decode(encoding, "replace")))
+    words = [line for line in lines if line and not line.startswith("#")]
+    if len(words) != 1 or not re.fullmatch(r"[!-~]+", words[0]):
         raise RankError(f"{file} must hold just a token, as `glideway token add` prints it")
-    return token
+    return words[0]
 
 
 def _connection(

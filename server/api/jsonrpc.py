@@ -34,6 +34,7 @@ _CONTAINERS = frozenset((dict, list))
 _TITLES = {
     ErrorCode.PARSE_ERROR: "Parse error",
     ErrorCode.INVALID_REQUEST: "Invalid Request",
+    ErrorCode.METHOD_NOT_FOUND: "Method not found",
     ErrorCode.INVALID_PARAMS: "Invalid params",
     ErrorCode.INTERNAL_ERROR: "Internal error",
     ErrorCode.UNAUTHORIZED: "Unauthorized",
@@ -89,6 +90,15 @@ def typed(handler: Callable[[Caller, P], Awaitable[object]], params: type[P]) ->
             return _failure(ErrorCode.INTERNAL_ERROR, SEE_LOG)
 
     vars(method)["__signature__"] = inspect.signature(method)  # or each call computes it
+    return method
+
+
+def refusal(code: ErrorCode, cause: str) -> Method:
+    """Returns a method that refuses every call, whatever its parameters."""
+
+    async def method(*_: Any, **__: Any) -> Result:
+        return _failure(code, cause)
+
     return method
 
 

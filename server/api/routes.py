@@ -9,7 +9,7 @@ from glideway.server.api.connections import Connections
 from glideway.server.api.health import DiskProbe, HealthHandler, ReadyHandler
 from glideway.server.api.http import RpcPost
 from glideway.server.api.jsonrpc import Methods
-from glideway.server.api.methods.all_methods import PYGLIDEIN_METHODS
+from glideway.server.api.methods.all_methods import without_token
 from glideway.server.api.methods.status import StatusMethods
 from glideway.server.api.prometheus import MetricsHandler
 from glideway.server.api.tpv import ProcessDataPost
@@ -43,7 +43,7 @@ def api_routes(
     rpc = {"auth": auth, "methods": methods}
     pyglidein = {
         "networks": settings.pyglidein_addresses,
-        "without_token": {name: methods[name] for name in PYGLIDEIN_METHODS},
+        "without_token": without_token(methods),
     }
     tpv = {"auth": auth, "router": router, "networks": settings.router_addresses}
     return [

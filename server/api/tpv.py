@@ -19,6 +19,7 @@ from glideway.server.settings import Location, Network
 _EARLIER_NAMES = {
     "static_objectstores_info": "objectstores",
     "static_dataset_info": "datasets",
+    "dataset_attributes": "datasets",
     "static_job_info": "job_info",
     "current_dest_info": "destinations",
 }

@@ -11,7 +11,7 @@ from glideway.common.config.units import is_loopback
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode
 from glideway.server.auth import tokens
-from glideway.server.auth.caller import Caller
+from glideway.server.auth.caller import TOKEN_NEEDED, Caller
 from glideway.server.auth.rate_limit import RateLimit
 from glideway.server.auth.tokens import Token
 from glideway.server.settings import Network, ServerSettings
@@ -63,7 +63,7 @@ class Authenticator:
         """Returns the holder of the token in an Authorization header, or raises RpcError."""
         scheme, _, secret = authorization.partition(" ")
         if scheme.lower() != "bearer":
-            raise RpcError(ErrorCode.UNAUTHORIZED, "a token is needed; give it with --token-file")
+            raise RpcError(ErrorCode.UNAUTHORIZED, TOKEN_NEEDED)
         await self.refresh()
         key = tokens.digest(secret.strip())
         if not (token := self.tokens.get(key)):

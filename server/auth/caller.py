@@ -8,6 +8,8 @@ from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.server.auth.rate_limit import RateLimit
 from glideway.server.auth.tokens import Role
 
+TOKEN_NEEDED = "a token is needed; give it with --token-file"
+
 
 @dataclass
 class Caller:
@@ -44,7 +46,7 @@ class Caller:
     def require_site(self, site: str) -> None:
         """Allows only a caller who may report for this site, and notes the site as its own."""
         if self.pyglidein_only:
-            raise RpcError(ErrorCode.FORBIDDEN, "a token is needed; give it with --token-file")
+            raise RpcError(ErrorCode.FORBIDDEN, TOKEN_NEEDED)
         if site.startswith(PYGLIDEIN_SITE):
             problem = f"names that begin with `{PYGLIDEIN_SITE}` are reserved; rename the site"
             raise RpcError(ErrorCode.FORBIDDEN, problem)

@@ -224,6 +224,20 @@ async def test_process_data(process_data, send):
 
 
 @online
+@configured()
+@pytest.mark.parametrize(("place", "first"), [(SYDNEY, "australia"), (KRAKOW, "poland")])
+async def test_the_data_counts_in_the_metaschedulers_own_example(process_data, send, place, first):
+    for site in "poland", "australia":
+        await send(site)
+    body = {
+        "destinations": [{"id": "poland", **KRAKOW}, {"id": "australia", **SYDNEY}],
+        "objectstores": {"store": place},
+        "dataset_attributes": {"7": {"object_store_id": "store", "size": 1e11}},
+    }
+    assert (await process_data(body))[0] == first
+
+
+@online
 async def test_routers_need_a_readers_token(process_data, peer):
     body, site, reader = tpv_request(("a", {})), peer("cedar"), peer("galaxy", "reader")
     assert await process_data(body) == 401

@@ -5,7 +5,7 @@ from glideway.common.messages.glideins import AllocationCall
 from glideway.common.messages.ranking import RankCall
 from glideway.common.messages.statistics import JobsCall, QueueImport, StatsQuery, TimesImport
 from glideway.common.messages.why import DemandQuery, WhyQuery
-from glideway.server.api.jsonrpc import Methods, typed
+from glideway.server.api.jsonrpc import Methods, refusal, typed
 from glideway.server.api.methods.glideins import GlideinMethods
 from glideway.server.api.methods.pyglidein import Monitoring, PyglideinMethods
 from glideway.server.api.methods.ranking import RankMethods
@@ -13,9 +13,10 @@ from glideway.server.api.methods.sites import SiteMethods
 from glideway.server.api.methods.statistics import StatisticsMethods
 from glideway.server.api.methods.status import StatusMethods
 from glideway.server.api.methods.why import WhyMethods
+from glideway.server.auth.caller import TOKEN_NEEDED
 from glideway.server.standby import Standby
 
-PYGLIDEIN_METHODS = ("get_state", "monitoring")  # all that a caller without a token may call
+_PYGLIDEIN_METHODS = ("get_state", "monitoring")  # all that a caller without a token may call
 
 
 def method_table(
@@ -53,3 +54,9 @@ def method_table(
         "get_state": typed(pyglidein.get_state, calls.NoParameters),
         "monitoring": typed(pyglidein.monitoring, Monitoring),
     }
+
+
+def without_token(methods: Methods) -> Methods:
+    """Returns the table for a caller who has no token, and is let in by its address."""
+    needs_token = refusal(calls.ErrorCode.METHOD_NOT_FOUND, TOKEN_NEEDED)
+    return {name: methods[name] if name in _PYGLIDEIN_METHODS else needs_token for name in methods}

@@ -108,7 +108,8 @@ async def test_the_older_form_works_and_so_does_no_auth(peer, service, idle):
 @allowed
 async def test_an_allowed_address_can_do_nothing_else(peer, service):
     for method in service.methods.keys() - {"get_state", "monitoring"}:
-        assert (await peer().ask(request(method)))["error"]["code"] == -32601
+        error = (await peer().ask(request(method)))["error"]
+        assert error["code"] == -32601 and "a token is needed" in error["data"]
     with pytest.raises(HTTPClientError, match="401"):
         await peer().connect()
     assert (await peer(Authorization="Bearer old").post(monitoring())).code == 401
