@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable
 
 from glideway.client import schedulers
+from glideway.client.monitoring.account import summarize_account, why_unknown
 from glideway.client.monitoring.job_events import OVERLAP, fresh_events, to_finished, to_starts
 from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import MAX_PARTITIONS, summarize
 from glideway.client.monitoring.tally import Tally, advance
 from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Snapshot
+from glideway.client.snapshot import Job, Snapshot
 from glideway.common import VERSION
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.fields import MAX_TEXT
@@ -89,7 +90,19 @@ class Reader:
             report.finished = to_finished(finished, self.settings.tool_pattern)
             if len(finished) > MAX_FINISHED:
                 report.add_note(f"the times of {len(finished)} ended jobs are from a sample")
+        self._add_account(report, snapshot, before, started)
         return told
+
+    def _add_account(
+        self, report: Report, snapshot: Snapshot, before: Tally | None, started: list[Job]
+    ) -> None:
+        if not (user := self.settings.router_account):
+            return
+        if cause := why_unknown(snapshot):
+            report.add_note(f"`router_account` has no effect: {cause}")
+        elif before:
+            arrived = {job.origin for job in snapshot.jobs}.difference(before.present, before.gone)
+            report.account = summarize_account(snapshot, user, arrived, started)
 
     def blank_report(self, error: str | None) -> Report:
         """Returns a report for the present time, without numbers."""

@@ -76,6 +76,7 @@ class ClientSettings:
     network_timeout: Annotated[Seconds, between(0.1, 3600)] = 20
     spool_limit: Annotated[Megabytes, between(1, 1e6)] = 100
     own_jobs_only: bool = False
+    router_account: str | None = None
     commands: dict[str, CommandLine] = field(default_factory=dict)
     command_prefix: CommandLine = ()
     tool_attribute: str | None = None  # "name" is the job's name

@@ -12,7 +12,14 @@ from rich.progress import track
 
 from glideway.cli import options, output, tables
 from glideway.cli.backtest.replay import replay
-from glideway.cli.backtest.scores import Prediction, Scores, baseline, compare, scored
+from glideway.cli.backtest.scores import (
+    WITHIN_MINUTES,
+    Prediction,
+    Scores,
+    baseline,
+    compare,
+    scored,
+)
 from glideway.cli.backtest.swf import WorkloadLog, read_trace
 from glideway.common.errors import ConfigError
 
@@ -29,7 +36,8 @@ def backtest(log: Path, predictions: Path | None, plot: Path | None, as_json: bo
     """Score the wait predictor on a workload log.
 
     TRACE is in the Standard Workload Format, plain or gzip. Each job's wait is predicted from what
-    the server would have known at its submission, with a report every 60 s.
+    the server would have known at its submission, with a report every 60 s. Each job's user plays
+    the router's account.
     """
     trace = read_trace(log)
     _check_outputs(log, predictions, plot)
@@ -87,8 +95,14 @@ def _show(scores: Scores) -> None:
     if not (scores.glideway and scores.baseline):
         click.echo("Nothing to score: the log has no wait times for the last 80% of its jobs.")
         return
-    named = {"Glideway": scores.glideway, "baseline (90-day median)": scores.baseline}
-    rows = [(name, f"{s.score:.3f}", f"{s.p95_coverage:.1%}") for name, s in named.items()]
-    tables.show(tables.simple_table(["Predictor", "Score", "p95 coverage"], rows))
+    rows = []
+    for name, score, within in (
+        ("Glideway", scores.glideway, scores.within_minutes["glideway"]),
+        ("baseline (90-day median)", scores.baseline, scores.within_minutes["baseline"]),
+    ):
+        shares = score.p95_coverage, *within.values()
+        rows.append((name, f"{score.score:.3f}", *(f"{share:.1%}" for share in shares)))
+    bounds = (f"±{minutes} min" for minutes in WITHIN_MINUTES)
+    tables.show(tables.simple_table(["Predictor", "Score", "p95 coverage", *bounds], rows))
     ratio = "" if scores.ratio is None else f" Glideway's is {scores.ratio:.2f} of the baseline's."
     click.echo(f"Scored {scores.scored_jobs} of {scores.jobs} jobs; lower is better.{ratio}")

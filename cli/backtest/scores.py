@@ -13,6 +13,7 @@ from glideway.server.prediction.queue_state import level
 Prediction = tuple[float, float]  # p50 and p95
 DAY = 86400
 _WINDOW = 90 * DAY
+WITHIN_MINUTES = 1, 10, 60
 
 
 class Score(Struct):
@@ -30,6 +31,8 @@ class Scores(Struct):
     glideway: Score | None  # None if the log has no wait times
     baseline: Score | None
     ratio: float | None
+    # For "glideway" and "baseline": the share of medians within so many minutes of the actual wait.
+    within_minutes: dict[str, dict[int, float]] = {}
 
 
 def baseline(jobs: Sequence[LoggedJob]) -> list[Prediction]:
@@ -61,9 +64,18 @@ def compare(
 ) -> Scores:
     if not (pairs := scored(jobs, ours)):
         return Scores(len(jobs), 0, None, None, None)
-    mine, theirs = _score(pairs), _score(scored(jobs, base))
+    base_pairs = scored(jobs, base)
+    mine, theirs = _score(pairs), _score(base_pairs)
     ratio = mine.score / theirs.score if theirs.score else None
-    return Scores(len(jobs), len(pairs), mine, theirs, ratio)
+    within = {"glideway": _within(pairs), "baseline": _within(base_pairs)}
+    return Scores(len(jobs), len(pairs), mine, theirs, ratio, within)
+
+
+def _within(pairs: Sequence[tuple[float, Prediction]]) -> dict[int, float]:
+    return {
+        minutes: fmean(abs(p50 - wait) <= 60 * minutes for wait, (p50, _) in pairs)
+        for minutes in WITHIN_MINUTES
+    }
 
 
 def _score(pairs: Sequence[tuple[float, Prediction]]) -> Score:

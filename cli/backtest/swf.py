@@ -17,7 +17,8 @@ MAX_LINE = 10_000
 MAX_CHARACTERS = 2**30
 _MAX_VALUE = 10**10  # three centuries, in seconds
 _FIELDS = 18
-_USED_FIELDS = 9
+_NEEDED_FIELDS = 9
+_USER_FIELD = 12
 _SIZE = re.compile(r";\s*max(procs|nodes)\s*:\s*([0-9]{1,9})\b", re.IGNORECASE)
 
 
@@ -34,6 +35,7 @@ class LoggedJob(Struct, frozen=True, gc=False):
     run: float
     cpus: int
     walltime: int  # 0 if unknown
+    user: str = ""  # empty if unknown
 
 
 class WorkloadLog(Struct):
@@ -103,13 +105,14 @@ def _split_lines(chunks: Iterable[str]) -> Iterator[str]:
 
 
 def _job(fields: list[str], line: int) -> LoggedJob:
-    if len(fields) < _USED_FIELDS:
+    if len(fields) < _NEEDED_FIELDS:
         raise TraceError(
             f"line {line} has {len(fields)} of the {_FIELDS} fields of a job; "
             "fields are numbers with spaces between, and comments begin with ';'"
         )
-    values = [_number(text, line, at) for at, text in enumerate(fields[:_USED_FIELDS], 1)]
+    values = [_number(text, line, at) for at, text in enumerate(fields[:_NEEDED_FIELDS], 1)]
     number, submit, wait, run, allocated, cpu_time, _, requested, walltime = values
+    user = fields[_USER_FIELD - 1] if len(fields) >= _USER_FIELD else ""
     return LoggedJob(
         number=int(number),
         submit=submit,
@@ -117,6 +120,7 @@ def _job(fields: list[str], line: int) -> LoggedJob:
         run=next((time for time in (run, cpu_time, walltime) if time >= 0), 0),
         cpus=max(1, int(requested if requested > 0 else allocated)),
         walltime=max(0, int(walltime)),
+        user="" if user.startswith("-") else user,
     )
 
 

@@ -7,7 +7,16 @@ from glideway.common.messages.calls import MAX_MESSAGE_BYTES
 from glideway.common.messages.report import Report
 
 _ENVELOPE_BYTES = 16384
-_LEAST_NEEDED_FIRST = "starts", "watched", "failures", "finished", "usage", "supply", "partitions"
+_LEAST_NEEDED_FIRST = (
+    "account",
+    "starts",
+    "watched",
+    "failures",
+    "finished",
+    "usage",
+    "supply",
+    "partitions",
+)
 
 
 def enforce_limits(report: Report) -> None:

@@ -11,10 +11,11 @@ from msgspec.structs import replace
 from glideway.client.monitoring.metrics import reported_name
 from glideway.client.snapshot import Job, Snapshot, State
 from glideway.common.allocation.tags import tag_prefix
+from glideway.common.messages.account import AccountStart, Arrival
 from glideway.common.messages.fields import MAX_COUNT, MAX_TOOL
 from glideway.common.messages.job_events import MAX_FINISHED, MAX_STARTS, Finished, Start
 
-T = TypeVar("T", Start, Finished)
+T = TypeVar("T", Start, Finished, Arrival, AccountStart)
 OVERLAP = 120  # seconds by which readings overlap, since a reading is not one instant
 
 
@@ -45,11 +46,16 @@ def to_starts(jobs: Iterable[Job], now: float) -> list[Start]:
     """Returns the report's entries for jobs that started. Identical jobs share one."""
     alike: Counter[Start] = Counter()
     for job in jobs:
-        ago = max(0, round(now - job.started_at))
-        # One absurd request must not make the whole report invalid.
-        cpus, gpus, walltime = (min(n, MAX_COUNT) for n in (job.cpus, job.gpus, job.walltime))
-        alike[Start(_partition(job), cpus, gpus, walltime, _wait(job), ago)] += job.count
-    return _sample([replace(start, count=count) for start, count in alike.items()], MAX_STARTS)
+        alike[start_of(job, now)] += job.count
+    return sample([replace(start, count=count) for start, count in alike.items()], MAX_STARTS)
+
+
+def start_of(job: Job, now: float) -> Start:
+    """Returns the entry for one task of a job that started."""
+    ago = max(0, round(now - job.started_at))
+    # One absurd request must not make the whole report invalid.
+    cpus, gpus, walltime = (min(n, MAX_COUNT) for n in (job.cpus, job.gpus, job.walltime))
+    return Start(_partition(job), cpus, gpus, walltime, _wait(job), ago)
 
 
 def to_finished(jobs: Iterable[Job], pattern: re.Pattern[str] | None) -> list[Finished]:
@@ -66,7 +72,7 @@ def to_finished(jobs: Iterable[Job], pattern: re.Pattern[str] | None) -> list[Fi
         for job in jobs
         if not job.label.startswith(tag_prefix(None))
     ]
-    return _sample(finished, MAX_FINISHED)
+    return sample(finished, MAX_FINISHED)
 
 
 def _tool(text: str, pattern: re.Pattern[str] | None) -> str:
@@ -86,7 +92,7 @@ def _partition(job: Job) -> str:
     return reported_name(job.partitions[0]) if job.partitions else ""
 
 
-def _sample(events: Sequence[T], limit: int) -> list[T]:
+def sample(events: Sequence[T], limit: int) -> list[T]:
     """Returns at most `limit` events. One that is kept also counts for its dropped neighbours."""
     if len(events) <= limit:
         return list(events)

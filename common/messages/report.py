@@ -5,6 +5,7 @@ from typing import Annotated
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from glideway.common.messages.account import Account
 from glideway.common.messages.fields import MAX_TEXT, Count, Name, Text, Time
 from glideway.common.messages.glideins import (
     MAX_EVENTS,
@@ -120,6 +121,7 @@ class Report(Struct, kw_only=True):
     usage: MachineReport | UnsetType = UNSET  # once a period, from a site with [machine_reports]
     problems: Annotated[list[Problem], Meta(max_length=MAX_PROBLEMS)] = []
     can_retire: bool = False  # the client obeys `Allocation.retire`
+    account: Account | UnsetType = UNSET  # with `router_account`; not kept in the history
 
     def add_note(self, text: str) -> None:
         """Adds a note. If the report has no room for more, it replaces the last one."""

@@ -10,6 +10,8 @@ from functools import partial
 from glideway.common.errors import GlidewayError, StateError
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import Report
+from glideway.server.prediction.account_features import NOTHING_SENT, Sent
+from glideway.server.prediction.account_predictor import AccountPredictor
 from glideway.server.prediction.predictor import AMPLE, Budget, Predictor
 from glideway.server.settings import Destination
 from glideway.server.statistics.rules import place_of
@@ -18,6 +20,7 @@ from glideway.server.storage.store import SiteRecord, Store, StoreThread
 log = logging.getLogger(__name__)
 
 Place = tuple[str, str]  # a site, and a partition or "" for the whole
+_Row = tuple[str, str, bytes, bytes | None]  # a place, and the states of its two predictors
 SAVE_SECONDS = 600
 SHARED = Budget(history_bytes=300_000_000, starts_per_report=10_000)  # for all predictors together
 _SAVE_AT_ONCE = 10  # few, since encoding them holds up the event loop
@@ -26,7 +29,8 @@ _SAVE_AT_ONCE = 10  # few, since encoding them holds up the event loop
 class Predictors:
     """A predictor for each site, and for each partition that a destination names.
 
-    Ranking never asks about other partitions.
+    Ranking never asks about other partitions. Where a site reports the jobs of the router's
+    account, each of these has an account's predictor beside it.
     """
 
     def __init__(self, store: Store, destinations: Mapping[str, Destination]) -> None:
@@ -35,11 +39,17 @@ class Predictors:
             if partition:
                 self._partitions[site].add(partition)
         self.by_place: dict[Place, Predictor] = {}
+        self.accounts: dict[Place, AccountPredictor] = {}
         self._unsaved: set[Place] = set()
         with store.transaction() as database:
-            for site, partition, state in database.execute("SELECT * FROM predictors"):
+            for site, partition, state, account in database.execute(
+                "SELECT site, partition, predictors.state, account_predictors.state"
+                " FROM predictors LEFT JOIN account_predictors USING (site, partition)"
+            ):
                 try:
-                    self.by_place[site, partition] = Predictor.load(state)
+                    predictor = self.by_place[site, partition] = Predictor.load(state)
+                    if account:
+                        self.accounts[site, partition] = AccountPredictor.load(account, predictor)
                 except (GlidewayError, ValueError) as error:
                     log.warning("the wait predictor of %r starts again untrained: %s", site, error)
         self._count_bytes()
@@ -56,8 +66,27 @@ class Predictors:
             if report.partitions[name].jobs:
                 self._feed((site, name), report, [s for s in report.starts if s.partition == name])
 
+    def predict(
+        self,
+        place: Place,
+        cpus: int,
+        gpus: int,
+        walltime: float,
+        now: float,
+        sent: Sent = NOTHING_SENT,
+    ) -> tuple[float, float] | None:
+        """Returns the p50 and the p95 of a router's job's wait, or None if nothing is known there.
+
+        `sent` counts only where the site reports the jobs of the router's account.
+        """
+        if account := self.accounts.get(place):
+            return account.predict(cpus, gpus, walltime, now, sent)
+        predictor = self.by_place.get(place)
+        return predictor.predict(cpus, gpus, walltime, now) if predictor else None
+
     def forget(self, site: str) -> None:
         self.by_place = {place: each for place, each in self.by_place.items() if place[0] != site}
+        self.accounts = {place: each for place, each in self.accounts.items() if place[0] != site}
         self._count_bytes()
 
     async def keep_saved(self, store: StoreThread) -> None:
@@ -79,18 +108,31 @@ class Predictors:
         if not (predictor := self.by_place.get(place)):
             predictor = self.by_place[place] = Predictor()
         budget = share_of(len(self.by_place), self._bytes)
-        self._bytes -= predictor.history_bytes
+        if report.account and place not in self.accounts:
+            self.accounts[place] = AccountPredictor(predictor)
+        self._bytes -= self._bytes_at(place)
+        if account := self.accounts.get(place):
+            jobs = report.account.jobs_in(place[1]) if report.account else None
+            account.observe(report.time, jobs, budget)
         predictor.observe(report.time, section, starts, budget)
-        self._bytes += predictor.history_bytes
+        self._bytes += self._bytes_at(place)
         self._unsaved.add(place)
 
     def _count_bytes(self) -> None:
-        self._bytes = sum(each.history_bytes for each in self.by_place.values())
+        self._bytes = sum(map(self._bytes_at, self.by_place))
 
-    def _take(self, count: int) -> list[tuple[str, str, bytes]]:
+    def _bytes_at(self, place: Place) -> int:
+        account = self.accounts.get(place)
+        return self.by_place[place].history_bytes + (account.history_bytes if account else 0)
+
+    def _take(self, count: int) -> list[_Row]:
         """Returns the rows of up to `count` unsaved predictors, and marks those as saved."""
         places = [self._unsaved.pop() for _ in range(min(count, len(self._unsaved)))]
-        return [(*place, self.by_place[place].dump()) for place in places if place in self.by_place]
+        return [self._row(place) for place in places if place in self.by_place]
+
+    def _row(self, place: Place) -> _Row:
+        account = self.accounts.get(place)
+        return *place, self.by_place[place].dump(), account.dump() if account else None
 
 
 def share_of(predictors: int, used_bytes: int) -> Budget:
@@ -106,6 +148,11 @@ def share_of(predictors: int, used_bytes: int) -> Budget:
     )
 
 
-def _save(store: Store, rows: list[tuple[str, str, bytes]]) -> None:
+def _save(store: Store, rows: list[_Row]) -> None:
     with store.transaction() as database:
-        database.executemany("REPLACE INTO predictors VALUES (?, ?, ?)", rows)
+        for *place, state, account in rows:
+            database.execute("REPLACE INTO predictors VALUES (?, ?, ?)", (*place, state))
+            if account:
+                database.execute(
+                    "REPLACE INTO account_predictors VALUES (?, ?, ?)", (*place, account)
+                )

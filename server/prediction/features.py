@@ -2,13 +2,14 @@
 
 from math import exp, inf, log2, sqrt
 
-from glideway.server.prediction.queue_state import QueueState, level
+from glideway.server.prediction.queue_state import QueueState, Recent, level
 
 CASES = 4  # whether the job fits now, and whether a lesser job waits
 OPEN = 0  # the case in which the job fits, and no lesser job waits
 FEATURES = 18  # the first two are estimates of the wait, and the last is a constant
 _AT_ONCE = 10  # seconds that a scheduler takes to start a job for which it has room
 _NEXT_ROUND = 60  # seconds until the scheduler looks at a waiting job again
+_QUEUE_WEIGHT = 1e-4  # of the estimate from the queue among the starts; a start just now has 1
 _NEVER = 2 * 86400  # the age that is assumed when no such start is remembered
 
 
@@ -31,7 +32,9 @@ def describe(
         backlog = max(backlog, (queue.gpu_work + lacking_gpus * at.usual_walltime) / at.gpus)
     stuck = queue.youngest_lesser if blocked else 0
     by_queue = level(_NEXT_ROUND + backlog + stuck if blocked or not fits else _AT_ONCE)
-    by_starts, since_greater, since_same = _starts(at, cpus, gpus > 0, walltime, elapsed, by_queue)
+    by_starts, since_greater, since_same = like_starts(
+        at.recent, at.time + elapsed, cpus, gpus > 0, walltime, by_queue, _QUEUE_WEIGHT
+    )
 
     return 2 * (not fits) + blocked, [
         max(by_queue, by_starts) if at.blind else by_queue,
@@ -39,10 +42,10 @@ def describe(
         level(queue.narrow_work / at.cpus),
         level(queue.lesser_work / at.cpus),
         level(queue.same_work / at.cpus),
-        _until_free(at, cpus),
-        _until_free(at, cpus + queue.same_cpus),
-        _until_free(at, cpus + queue.narrow_cpus),
-        _until_free(at, cpus + queue.cpus),
+        until_free(at, cpus),
+        until_free(at, cpus + queue.same_cpus),
+        until_free(at, cpus + queue.narrow_cpus),
+        until_free(at, cpus + queue.cpus),
         level(elapsed + queue.youngest) if at.waiting else 0,
         level(elapsed + queue.oldest_lesser) if blocked else 0,
         log2(1 + queue.similar),
@@ -97,7 +100,7 @@ class _Queue:
                 self.same_work += work
 
 
-def _until_free(at: QueueState, cpus: int) -> float:
+def until_free(at: QueueState, cpus: int) -> float:
     """Returns the time until so many CPUs are free, on the scale of `level`.
 
     It assumes that the running jobs use all of their time, and that no other job starts.
@@ -113,8 +116,14 @@ def _until_free(at: QueueState, cpus: int) -> float:
     return level(seconds if at.ending else at.usual_walltime)
 
 
-def _starts(
-    at: QueueState, cpus: int, gpu: bool, walltime: float, elapsed: float, default: float
+def like_starts(
+    recent: list[Recent],
+    now: float,
+    cpus: int,
+    gpu: bool,
+    walltime: float,
+    default: float,
+    default_weight: float,
 ) -> tuple[float, float, float]:
     """Returns three numbers about the jobs that started recently.
 
@@ -122,14 +131,14 @@ def _starts(
 
         weight = exp(-|log2(CPU ratio)| - 0.7 * |log2(walltime ratio)|) / sqrt(1 + age / 60)
 
-    The second is the seconds since a job started that was at least as large and as long as this
-    one. The third is the seconds since one of the same shape started.
+    The wait `default` is part of that mean. The second is the seconds since a job started that was
+    at least as large and as long as this one. The third is the seconds since one of the same shape
+    started.
     """
-    size, length, now = log2(cpus), log2(walltime), at.time + elapsed
-    weights = 1e-4
+    size, length, weights = log2(cpus), log2(walltime), default_weight
     total = weights * default
     since_greater = since_same = float(_NEVER)
-    for start in at.recent:
+    for start in recent:
         if start.gpu == gpu:
             wider, longer, age = start.size - size, start.length - length, now - start.time
             weight = exp(-abs(wider) - 0.7 * abs(longer)) / sqrt(1 + age / 60)

@@ -7,11 +7,9 @@ import struct
 from itertools import product, starmap
 from math import sqrt
 from operator import mul, sub
-from typing import Self
 
 from msgspec import Struct, field
 
-from glideway.server.prediction.features import FEATURES
 from glideway.server.prediction.queue_state import level
 
 LONGEST = level(365 * 86400)
@@ -19,10 +17,6 @@ _INITIAL_VARIANCE = 0.01  # of each weight, before any start
 _DRIFT = 1e-6  # added to that variance with each start, so that old evidence fades
 _NOISE = 0.5  # errors below this count by their square, and larger ones by their size
 _AT_ONCE = level(5)
-_MATRIX = struct.Struct(f"<{FEATURES**2}d")  # a quarter of the size of a list of floats
-_DIAGONAL = range(0, FEATURES**2, FEATURES + 1)
-_ROWS = [slice(at, at + FEATURES) for at in range(0, FEATURES**2, FEATURES)]
-_UNTRAINED = tuple(_INITIAL_VARIANCE * (index in _DIAGONAL) for index in range(FEATURES**2))
 _MISSES = 0.05  # the share of waits that may exceed the p95
 _BANDS = 5  # ranges of the median, each with a margin of its own
 _STEP = 0.06
@@ -49,20 +43,22 @@ class Regression(Struct, array_like=True):
     """
 
     weights: list[float]
-    covariance: bytes = b""  # empty until the first start
-
-    @classmethod
-    def untrained(cls, trust_in_starts: float) -> Self:
-        """Returns weights that blend the first two features, which are estimates of the wait."""
-        return cls([1 - trust_in_starts, trust_in_starts, *[0.0] * (FEATURES - 2)])
+    covariance: bytes = b""  # packed, at a quarter of a list's size; empty until the first start
 
     def learn(self, features: list[float], wait: float) -> None:
         """Updates the weights with the real wait of a job that had these features."""
         guess = _dot(self.weights, features)
         if guess < 0 and wait < _AT_ONCE:
             return  # a guess below 0 means no wait, which was right
-        covariance = _MATRIX.unpack(self.covariance) if self.covariance else _UNTRAINED
-        gains = [sum(map(mul, covariance[row], features)) for row in _ROWS]
+        size = len(features)
+        matrix, diagonal = f"<{size**2}d", range(0, size**2, size + 1)
+        if self.covariance:
+            covariance = struct.unpack(matrix, self.covariance)
+        else:
+            covariance = tuple(_INITIAL_VARIANCE * (at in diagonal) for at in range(size**2))
+        gains = [
+            sum(map(mul, covariance[at : at + size], features)) for at in range(0, size**2, size)
+        ]
         spread = max(0, _dot(gains, features)) + max(_NOISE, abs(wait - guess))
         step = (wait - guess) / spread
         self.weights = [w + gain * step for w, gain in zip(self.weights, gains, strict=True)]
@@ -70,10 +66,10 @@ class Regression(Struct, array_like=True):
         scaled = [gain / root for gain in gains]
         # after[i][j] = covariance[i][j] - gains[i] * gains[j] / spread
         after = list(map(sub, covariance, starmap(mul, product(scaled, scaled))))
-        for index in _DIAGONAL:
+        for index in diagonal:
             if after[index] < _INITIAL_VARIANCE:
                 after[index] += _DRIFT
-        self.covariance = _MATRIX.pack(*after)
+        self.covariance = struct.pack(matrix, *after)
 
 
 class Margin(Struct, array_like=True):
@@ -90,9 +86,9 @@ class Margin(Struct, array_like=True):
     def above(self, median: float) -> float:
         return max(_LEAST_MARGIN, self.shared + self.by_band[_band(median)])
 
-    def learn(self, then: Self, median: float, wait: float) -> None:
-        """Updates the margin with a real wait, which was predicted with `median` and `then`."""
-        old, new = then.above(median), self.above(median)
+    def learn(self, old: float, median: float, wait: float) -> None:
+        """Learns from a real wait, which was predicted with `median` and the margin `old`."""
+        new = self.above(median)
         step = _STEP * ((wait > median + old) - _MISSES)
         # Waits become known late, and many long ones at once. So as not to overshoot, the margin
         # stops widening at _MAX_SHIFT, and stays wide for longer instead.

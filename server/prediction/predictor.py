@@ -1,18 +1,17 @@
 """Predicts a job's wait at one site or partition. docs/operator/prediction.md has the method."""
 
 import random
-import zlib
 from collections.abc import Sequence
 from math import expm1
 from typing import NamedTuple, Self
 
-from msgspec import DecodeError, Struct, field, msgpack
+from msgspec import Struct, field
 
-from glideway.common.errors import StateError
 from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import Section
-from glideway.server.prediction.features import CASES, OPEN, describe
+from glideway.server.prediction import saved
+from glideway.server.prediction.features import CASES, FEATURES, OPEN, describe
 from glideway.server.prediction.model import LONGEST, Margin, Regression, median_of
 from glideway.server.prediction.queue_state import (
     QueueState,
@@ -43,7 +42,8 @@ AMPLE = Budget(history_bytes=120_000, starts_per_report=16)
 
 def _untrained() -> list[Regression]:
     # If the job fits and no lesser job waits, recent waits say little, so they get less weight.
-    return [Regression.untrained(0.1 if case == OPEN else 0.5) for case in range(CASES)]
+    trusts = (0.1 if case == OPEN else 0.5 for case in range(CASES))
+    return [Regression([1 - trust, trust, *[0.0] * (FEATURES - 2)]) for trust in trusts]
 
 
 class _State(Struct, array_like=True):
@@ -101,10 +101,10 @@ class Predictor:
         key = cpus, gpus, walltime, (now - state.time) // 60
         if answer := self._answers.get(key):
             return answer
-        if not (queue_state := self._current()):
+        if not (queue_state := self.queue_state()):
             return None
-        job = _bounded(cpus), _bounded(gpus), _bounded(walltime)
-        case, features = describe(queue_state, *job, _bounded(key[-1]))
+        job = bounded(cpus), bounded(gpus), bounded(walltime)
+        case, features = describe(queue_state, *job, bounded(key[-1]))
         median = median_of(state.medians[case].weights, features)
         if len(self._answers) >= _MAX_ANSWERS:
             self._answers.clear()
@@ -113,31 +113,24 @@ class Predictor:
         return answer
 
     def dump(self) -> bytes:
-        """Returns the state as bytes, after a header with the format and a checksum."""
-        body = msgpack.encode(self._state)
-        return _header(body) + body
+        return saved.dump(self._state, FORMAT)
 
     @classmethod
     def load(cls, data: bytes) -> Self:
         """Reads what `dump` wrote. Raises StateError if it is damaged, or in another format."""
-        header, body = data[:5], data[5:]
-        if header != _header(body):
-            raise StateError("a saved wait predictor is damaged, or from another release")
         predictor = cls()
-        try:
-            predictor._state = msgpack.decode(body, type=_State)
-        except DecodeError as error:
-            raise StateError(f"a saved wait predictor cannot be read: {error}") from None
+        predictor._state = saved.load(data, _State, FORMAT)
         return predictor
 
-    def _current(self) -> QueueState | None:
+    def queue_state(self) -> QueueState | None:
+        """Returns the state at the latest report, or None before any."""
         state = self._state
         if state.section and not self._queue_state:
             self._queue_state = queue_state_of(state.time, state.section, state.recent)
         return self._queue_state
 
     def _keep_sample(self) -> None:
-        if queue_state := self._current():
+        if queue_state := self.queue_state():
             weights = [regression.weights for regression in self._state.medians]
             self._state.history.add(TrainingSample(queue_state, weights, self._state.margin))
 
@@ -161,7 +154,8 @@ class Predictor:
         minutes = int(arrival - then.queue_state.time) // 60
         case, features = describe(then.queue_state, start.cpus, start.gpus, start.walltime, minutes)
         wait = min(LONGEST, level(start.wait))
-        state.margin.learn(then.margin, median_of(then.weights[case], features), wait)
+        median = median_of(then.weights[case], features)
+        state.margin.learn(then.margin.above(median), median, wait)
         state.medians[case].learn(features, wait)
 
 
@@ -174,9 +168,6 @@ def _shows_arrivals(section: Section, interval: float) -> bool:
     return bool(queue.submitted) or (youngest is not None and youngest < interval)
 
 
-def _bounded(value: float) -> int:
+def bounded(value: float) -> int:
+    """Returns any number, even NaN, as a whole one from 0 to MAX_COUNT."""
     return int(min(value, MAX_COUNT)) if value > 0 else 0
-
-
-def _header(body: bytes) -> bytes:
-    return bytes([FORMAT]) + zlib.crc32(body).to_bytes(4)

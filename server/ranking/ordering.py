@@ -48,6 +48,7 @@ class Option(Struct, gc=False):
     free: ResourceVector = 0, 0, 0
     total: ResourceVector = ASSUMED_CPUS, 0, 0
     load: Load | None = None
+    wait_behind_load: Percentiles | None = None  # as predicted with `load`; `wait` is without it
     unreliable: bool = False  # its reports have stopped, or its queue is unreadable
 
 
@@ -70,6 +71,9 @@ def order(options: Sequence[Option], job: ResourceVector, usual_run: Percentiles
         added_wait = 0.0
         if load := option.load:
             added_wait = _added_wait(option, load, job)
+            if behind := option.wait_behind_load:
+                # Both count the load. A prediction alone need not grow with it, or spread a burst.
+                added_wait = max(added_wait, behind[0] - wait[0])
             reason += f"; {load.jobs} just sent there"
         run = usual_run
         if past := option.tool_times:

@@ -11,6 +11,7 @@ from glideway.common.messages.glideins import Downtime
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.ranking import Excluded, JobQuery, RankCall, Ranking
 from glideway.common.messages.statistics import Summary
+from glideway.server.prediction.account_features import Sent
 from glideway.server.prediction.by_site import Place, Predictors
 from glideway.server.ranking import candidates, transfer
 from glideway.server.ranking.candidates import JobRequest
@@ -152,15 +153,24 @@ class Router:
         if cause := candidates.why_impossible(section, request):
             return Excluded(name, cause)
         option = candidates.from_section(name, section)
-        if section.jobs and (predictor := self._predictors.by_place.get((record.name, partition))):
-            cpus, _, gpus = request.size
-            option.wait = predictor.predict(cpus, gpus, request.walltime, request.now)
+        if section.jobs:
+            self._predict(option, (record.name, partition), request)
         if not option.wait:
             past = self._past(name, request)
             option.wait = candidates.wait_without_queue(option, section, past, request)
         if state == "stale":
             option.unreliable, option.reason = True, f"{silence}; last seen with {option.reason}"
         return option
+
+    def _predict(self, option: Option, place: Place, request: JobRequest) -> None:
+        cpus, _, gpus = request.size
+        question = place, cpus, gpus, request.walltime, request.now
+        option.wait = self._predictors.predict(*question)
+        if place in self._predictors.accounts and (
+            load := self._loads.since(*self._load_key(option.name, request.now))
+        ):
+            sent = Sent(load.jobs, int(load.amounts[0]))
+            option.wait_behind_load = self._predictors.predict(*question, sent)
 
     def _unreported(self, name: str, request: JobRequest, rank_unknown: bool) -> Option | Excluded:
         past, queue = self._past(name, request), self._statistics.imported_queue(name)

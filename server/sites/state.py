@@ -1,6 +1,6 @@
 """How a report changes a site's record, and which state a site is in. Pure functions."""
 
-from msgspec import inspect
+from msgspec import UNSET, inspect
 from msgspec.structs import replace
 
 from glideway.common.config.units import format_duration
@@ -78,7 +78,7 @@ def admit(
     )
     if isinstance(call, AddressedCall):
         record.addresses = call.addresses
-    return record, replace(stored, supply=None)
+    return record, replace(stored, supply=None, account=UNSET)
 
 
 def state_of(latest: Report, now: float) -> tuple[SiteState, str | None]:

@@ -46,6 +46,9 @@ MIGRATIONS = [
         SELECT substr(sink, 1, instr(sink, '/') - 1), substr(sink, instr(sink, '/') + 1), position
         FROM cursors WHERE instr(sink, '/') > 1;
     DELETE FROM cursors WHERE instr(sink, '/');
+    CREATE TABLE account_predictors (
+        site TEXT NOT NULL, partition TEXT NOT NULL, state BLOB NOT NULL,
+        PRIMARY KEY (site, partition));
     CREATE TABLE seen_workers (site TEXT PRIMARY KEY, kinds BLOB NOT NULL)
     """,
 ]

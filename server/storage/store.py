@@ -113,6 +113,7 @@ class Store:
         with self.transaction() as database:
             database.execute("DELETE FROM sites WHERE name = ?", (site,))
             database.execute("DELETE FROM predictors WHERE site = ?", (site,))
+            database.execute("DELETE FROM account_predictors WHERE site = ?", (site,))
             database.execute("DELETE FROM downtimes WHERE site = ?", (site,))
             database.execute("DELETE FROM watched_jobs WHERE site = ?", (site,))
             database.execute("DELETE FROM seen_workers WHERE site = ?", (site,))

@@ -1,3 +1,4 @@
+import contextlib
 import csv
 import gzip
 import json
@@ -19,10 +20,12 @@ from glideway.cli.backtest.command import backtest
 from glideway.cli.backtest.replay import EPOCH, replay
 from glideway.cli.backtest.scores import DAY, baseline
 from glideway.cli.backtest.swf import LoggedJob, TraceError, WorkloadLog, parse, read_trace
-from glideway.client.monitoring.job_events import fresh_events, to_starts
-from glideway.client.monitoring.metrics import summarize
+from glideway.client.reader import Reader
+from glideway.client.settings import ClientSettings
 from glideway.common.errors import GlidewayError
-from glideway.server.prediction.predictor import Predictor
+from glideway.server.prediction.account_features import Sent
+from glideway.server.prediction.by_site import Predictors
+from glideway.server.storage.store import Store
 from tests.builders import job, node, snapshot
 from tests.support import GLIDEWAY, glideway, shared_data
 
@@ -47,12 +50,15 @@ def random_jobs(seed, count=80):
         now += chance.choice([0, 1, 30, 60, 900])
         wait, run = (chance.choice([0, 5, 60, 600, 4000]) for _ in range(2))
         shape = chance.choice([1, 3, 8]), chance.choice([0, 600, 7200])
-        jobs.append(LoggedJob(number, now, wait, run, *shape))
+        jobs.append(LoggedJob(number, now, wait, run, *shape, chance.choice(["", "a", "b", "b"])))
     return jobs
 
 
-@pytest.mark.parametrize(("name", "stated"), [("KTH-SP2", 2.01), ("HPC2N-head", 1.95)])
-def test_real_logs_are_predicted_well(name, stated, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "stated", "goal"),
+    [("KTH-SP2", 2.01, 0.55), ("HPC2N-head", 1.95, 0.59), ("CEA-Curie-27days", 1.11, 0.83)],
+)
+def test_real_logs_are_predicted_well(name, stated, goal, tmp_path):
     trace, out = shared_data(f"traces/{name}.swf.gz"), tmp_path / "out.csv"
     result = CliRunner().invoke(backtest, [str(trace), "--predictions", str(out), "--json"])
     printed = json.loads(result.stdout)
@@ -67,8 +73,11 @@ def test_real_logs_are_predicted_well(name, stated, tmp_path):
     coverage = sum(wait <= p95 for wait, _, p95 in rows) / len(rows)
 
     assert printed["glideway"] == pytest.approx({"score": score, "p95_coverage": coverage})
+    for minutes in 1, 10, 60:
+        share = sum(abs(p50 - wait) <= 60 * minutes for wait, p50, _ in rows) / len(rows)
+        assert printed["within_minutes"]["glideway"][str(minutes)] == pytest.approx(share)
     assert round(printed["baseline"]["score"], 2) == stated
-    assert score <= 0.70 * stated
+    assert score <= goal * printed["baseline"]["score"]
     assert 0.92 <= coverage <= 0.98
 
 
@@ -106,29 +115,36 @@ def as_read_at(logged, now):
         cpus=logged.cpus,
         walltime=logged.walltime,
         submitted_at=submitted,
+        user=logged.user,
         started_at=started * (started <= now),
         ended_at=ended * (ended <= now),
     )
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_replay_equals_a_client_that_reports_every_minute(seed):
-    jobs, predictor = random_jobs(seed), Predictor()
-    expected, told, known = [], set(), set()
-    for now in range(EPOCH - 60, EPOCH + jobs[-1].submit, 60):
+@pytest.mark.parametrize("user", ["", "a", "b"])
+def test_the_replay_equals_a_client_and_a_server_set_to_one_user(seed, user, tmp_path):
+    jobs, expected, tally = random_jobs(seed), [], None
+    reader = Reader(
+        ClientSettings(site="s", scheduler="local", state_dir=tmp_path, router_account=user)
+    )
+    with contextlib.closing(Store(tmp_path)) as store:
+        predictors = Predictors(store, {})
+    for now in range(EPOCH - 120, EPOCH + jobs[-1].submit, 60):
         seen = [as_read_at(each, now) for each in jobs if EPOCH + each.submit <= now]
         free = max(0, 32 - sum(each.cpus for each in seen if each.state == "running"))
         reading = snapshot(*seen, time=now, nodes=[node((32, 0, 0), (free, 0, 0))])
-        started, _, told = fresh_events(reading, now - 60, told)
-        arrived = {each.id for each in seen} - known
-        known |= arrived
-        predictor.observe(now, summarize(reading, arrived=arrived)[0], to_starts(started, now))
-        expected += [
-            predictor.predict(each.cpus, 0, each.walltime, EPOCH + each.submit)
-            for each in jobs
-            if now < EPOCH + each.submit <= now + 60
-        ]
-    assert list(replay(WorkloadLog(jobs, 32))) == expected
+        reader.scheduler.read = lambda _, reading=reading: reading
+        report, tally, _ = reader.next_report(tally)
+        predictors.observe("s", replace(report, time=now))
+        sent = Sent()
+        for each in jobs:
+            if each.user == user and now < EPOCH + each.submit <= now + 60:
+                question = each.cpus, 0, each.walltime, EPOCH + each.submit
+                expected.append(predictors.predict(("s", ""), *question, sent))
+                sent = sent.plus(1, each.cpus)
+    replayed = zip(jobs, replay(WorkloadLog(jobs, 32)), strict=True)
+    assert [prediction for each, prediction in replayed if each.user == user] == expected
 
 
 def test_the_baseline_is_renewed_daily_from_90_days():
@@ -142,6 +158,11 @@ def test_unknown_fields_fall_back_on_others():
     assert parse(lines) == WorkloadLog(
         [LoggedJob(1, 5, None, 0, 1, 0), LoggedJob(2, 6, 1.5, 9.5, 2, 60)], undated=1
     )
+
+
+def test_a_job_has_a_user_only_if_the_log_gives_one():
+    lines = [f"1 0 0 1 1 1 1 1 1 -1 1 {user}" for user in ("0", "-1", "")]
+    assert [each.user for each in parse(lines).jobs] == ["0", "", ""]
 
 
 @pytest.mark.parametrize(
@@ -206,7 +227,7 @@ def test_every_job_of_any_log_gets_a_prediction(lines):
 def test_the_command_prints_writes_and_plots(log, tmp_path):
     out, plot = tmp_path / "out.csv", tmp_path / "plot.png"
     result = glideway("backtest", log, "--predictions", out, "--plot", plot)
-    assert "baseline" in result.stdout
+    assert all(text in result.stdout for text in ("baseline", "±1 min", "±10 min", "±60 min"))
     assert "Replaying" not in result.stderr
     assert [row.split(",")[0] for row in out.read_text().splitlines()] == ["job", "1", "2", "7"]
     assert plot.read_bytes().startswith(b"\x89PNG")

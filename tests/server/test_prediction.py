@@ -106,12 +106,12 @@ def test_the_median_ignores_rare_long_waits_and_the_p95_does_not():
 def test_a_run_of_late_misses_widens_the_p95_for_long_but_not_without_end():
     then, margin = Margin(), Margin()
     for _ in range(300):
-        margin.learn(then, median=1, wait=12)
+        margin.learn(then.above(1), median=1, wait=12)
     widest = margin.above(1)
     assert then.above(1) < widest < 2 * then.above(1)
     for hits, narrowed in (3000, False), (3000, True):
         for _ in range(hits):
-            margin.learn(margin, median=1, wait=0)
+            margin.learn(margin.above(1), median=1, wait=0)
         assert (margin.above(1) < widest) is narrowed
 
 
