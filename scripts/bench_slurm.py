@@ -19,7 +19,7 @@ from glideway.client.schedulers.slurm.adapter import Slurm
 from glideway.client.settings import ClientSettings
 from glideway.common.runner import Runner
 
-MAX_RATIO, MAX_MEGABYTES, ROUNDS, ARRAYS = 10, 150, 7, 50
+MAX_RATIO, MAX_MEGABYTES, ROUNDS, ARRAYS = 3, 150, 7, 50
 SBATCH = ["sbatch", "--partition=closed", "--output=/dev/null", "--wrap=true"]
 SNAPSHOT = [sys.executable, "-m", "glideway.cli", "snapshot", "--scheduler", "slurm", "--json"]
 

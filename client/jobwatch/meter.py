@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import psutil
 
 CGROUP_ROOT = Path("/sys/fs/cgroup")
+_SLUID = "s[0-9A-Z]{13}"  # names the job's folder in place of its id, since Slurm 26.05
 _RESIDENT = (("anon", "file_mapped"), ("total_rss", "total_mapped_file"))  # without the page cache
 
 
@@ -57,8 +59,8 @@ def find_cgroup(job_id: str, memberships: str, root: Path = CGROUP_ROOT) -> Cgro
     folders = []
     for line in memberships.splitlines():
         _, controllers, path = line.split(":", 2)
-        above, job, _ = f"{path}/".partition(f"/job_{job_id}/")
-        if job and (folder := Path(f"{root}/{controllers}{above}{job}")).is_dir():
+        job = re.match(rf".*?/(job_{re.escape(job_id)}|{_SLUID}(?=/step_))/", f"{path}/")
+        if job and (folder := Path(f"{root}/{controllers}{job[0]}")).is_dir():
             folders.append(folder)
     return Cgroup(tuple(folders)) if folders else None
 

@@ -71,6 +71,16 @@ class CommandScheduler(Scheduler):
         """Runs one of the batch system's commands and returns its output."""
         return self.runner.run(command, env=self.environment, unset=self.unset_variables)
 
+    def run_submit(self, command: Sequence[str], script: str) -> str:
+        """Runs the submit command on a script, with only the variables that a job may inherit."""
+        return self.runner.run(
+            command,
+            inherit=inherited_environment(*self.submit_inherits),
+            env=self.submit_environment,
+            unset=self.submit_unset_variables,
+            stdin=script,
+        )
+
     # The procedures
 
     def render(self, launch: Launch) -> str:
@@ -80,13 +90,7 @@ class CommandScheduler(Scheduler):
         command, script = self.submit_command(launch), self.job_script(launch)
         make_log_dir(launch)
         with rejected_if(self.is_refusal):
-            output = self.runner.run(
-                command,
-                inherit=inherited_environment(*self.submit_inherits),
-                env=self.submit_environment,
-                unset=self.submit_unset_variables,
-                stdin=script,
-            )
+            output = self.run_submit(command, script)
         if not (ids := self.parse_job_ids(output)):
             raise SchedulerError(
                 f"{command[0]} may have queued the job, but gave no id: {output[-200:]!r}"

@@ -1,7 +1,9 @@
 """Drives the testbed's Slurm. Import `slurm_queue` to have the queue emptied after a test."""
 
 import contextlib
+import re
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,8 @@ from tests.support import eventually
 
 AS_PILOT = ["runuser", "-u", "pilot", "--"]
 CONFIG = Path("/etc/slurm/slurm.conf")
+NODE = "CPUs=16 RealMemory=32000"
+SELECT = "SelectType=select/cons_tres\nSelectTypeParameters=CR_Core_Memory"
 
 
 def run(*command):
@@ -40,21 +44,71 @@ def empty_queue():
 
 
 @contextlib.contextmanager
-def reconfigured(extra_lines):
-    """Slurm with more lines in its configuration, and an empty queue afterwards."""
-    original = CONFIG.read_text()
-    try:
-        _configure(f"{original}{extra_lines}\n")
+def reconfigured(extra_lines="", **changes):
+    """Slurm as `configure` sets it up, and as it was afterwards."""
+    with restored() as configure:
+        configure(extra_lines, **changes)
         yield
-    finally:
+
+
+@contextlib.contextmanager
+def restored():
+    """Yields a function that empties Slurm and configures it anew. All is undone afterwards."""
+    original = CONFIG.read_text()
+
+    def configure(extra_lines="", node=NODE, select=SELECT, gres=""):
         empty_queue()
-        _configure(original)
+        for name in re.findall(r"^ReservationName=(\S+)", run("scontrol", "show", "res"), re.M):
+            eventually(lambda name=name: run("scontrol", "delete", f"reservation={name}") == "")
+        for device in range(4):
+            Path(f"/run/gpu{device}").touch()
+        CONFIG.with_name("gres.conf").write_text(gres)
+        CONFIG.write_text(original.replace(NODE, node).replace(SELECT, select) + extra_lines + "\n")
+        before = int(time.time())
+        run("scontrol", "reconfigure")
+        eventually(lambda: _node_is_ready(before), timeout=60)
+
+    try:
+        yield configure
+    finally:
+        configure()
 
 
-def _configure(text):
-    CONFIG.write_text(text)
-    run("scontrol", "reconfigure")
-    eventually(lambda: run("sinfo", "-h", "-p", "main", "-o", "%T") == "idle\n", timeout=60)
+def _node_is_ready(since):
+    """The node is drained if it registers before it has read its new size."""
+    shown = run("env", "SLURM_TIME_FORMAT=%s", "scontrol", "show", "node", "testbed")
+    if "DRAIN" in shown:
+        run("scontrol", "update", "node=testbed", "state=resume")
+    started = re.search(r"SlurmdStartTime=(\d+)", shown)
+    return "State=IDLE " in shown and started and int(started[1]) >= since
+
+
+def reserve(name, *options, start="now", minutes=600, users="root"):
+    """Reserves the node, or with "corecnt=N" a part of it."""
+    when = [f"starttime={start}", f"duration={minutes}"]
+    run(
+        "scontrol",
+        "create",
+        f"reservation={name}",
+        *when,
+        "nodes=testbed",
+        f"users={users}",
+        *options,
+    )
+
+
+def allocate(*options, as_pilot=True):
+    """Returns the id of a job if Slurm starts it at once, or None. The job runs no program."""
+    command = [*(AS_PILOT if as_pilot else []), "salloc", "--no-shell", "--immediate", *options]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd="/tmp")
+    granted = re.search(r"Granted job allocation (\d+)", result.stderr)
+    # salloc also says that of a job which it has given up because of a partition's limits.
+    return granted[1] if granted and granted[1] in squeue("--states=RUNNING") else None
+
+
+def release(job_id):
+    run("scancel", job_id)
+    eventually(lambda: job_id not in squeue(), timeout=60)
 
 
 @pytest.fixture

@@ -2,9 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.command import (
     CommandScheduler,
     QueuedTask,
@@ -12,7 +12,7 @@ from glideway.client.schedulers.command import (
     run_each,
 )
 from glideway.client.schedulers.launch import Launch
-from glideway.client.schedulers.parsing import noting, parsing
+from glideway.client.schedulers.parsing import noting
 from glideway.client.schedulers.slurm import submit
 from glideway.client.schedulers.slurm.cancel import (
     TASK_COLUMNS,
@@ -21,80 +21,38 @@ from glideway.client.schedulers.slurm.cancel import (
     parse_task,
     scancel_arguments,
 )
+from glideway.client.schedulers.slurm.cluster import ClusterReader, reading
+from glideway.client.schedulers.slurm.controller import Controller, parse_controller
+from glideway.client.schedulers.slurm.options import kind_options
 from glideway.client.schedulers.slurm.parse import (
     JOB_COLUMNS,
     ColumnFormat,
     SqueueRow,
     mixed_arrays,
-    node_columns,
-    parse_nodes,
-    parse_row,
+    parse_rows,
+    reserved_use,
     to_jobs,
     unfold,
 )
+from glideway.client.schedulers.slurm.rules import Rules
+from glideway.client.schedulers.slurm.vocabulary import VOCABULARY
 from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.client.snapshot import Job, Limits, Snapshot, State
 from glideway.common.config.loader import suggest
 from glideway.common.config.units import format_duration
-from glideway.common.errors import ConfigError, SchedulerError
-from glideway.common.runner import Runner
+from glideway.common.errors import ConfigError, RejectedError, SchedulerError
+from glideway.common.runner import CommandError, Runner
 
 _TOOL_COLUMNS = {"name": "Name", "comment": "Comment", "wckey": "WCKey", "account": "Account"}
 _FINISHED = "--states=BF,CA,CD,DL,F,NF,OOM,PR,TO"
 
 
-class Controller(NamedTuple):
-    """What `scontrol show config` tells of the Slurm controller."""
-
-    time: int
-    release: tuple[int, ...]
-    hides_jobs: bool  # it hides other users' jobs from our account
-    keeps_ended_for: int  # seconds; 0 is for ever
-
-
-def parse_controller(config: str, uid: int) -> Controller:
-    """Reads the output of `scontrol show config`, as it applies to the user `uid`."""
-
-    def find(pattern: str) -> str:
-        if not (match := re.search(f"^{pattern}", config, re.MULTILINE)):
-            raise ValueError("a setting is missing")
-        return match[1]
-
-    privileged = uid in (0, int(find(r"SlurmUser *= .*\((\d+)\)")))
-    return Controller(
-        time=int(find(r"Configuration data as of (\d+)$")),  # the controller stamps its reply
-        release=tuple(map(int, find(r"SLURM_VERSION *= (\d+\.\d+)").split("."))),
-        hides_jobs="jobs" in find(r"PrivateData *= (.*)").lower().split(",") and not privileged,
-        keeps_ended_for=int(find(r"MinJobAge *= (\d+)")),
-    )
-
-
-_parsing = partial(parsing, "Slurm 20.11 or later")
-
-
 class Slurm(CommandScheduler):
-    """Reads with squeue, sinfo and scontrol. Runs glideins with sbatch, scontrol and scancel."""
+    """Reads with squeue, scontrol and sacctmgr. Runs glideins with sbatch and scancel."""
 
-    commands = ("squeue", "sinfo", "scontrol", "sbatch", "scancel")
-    vocabulary = """
-        all local noconvert Format states user array jobs Node show config BF CA CD DL F NF OOM PR
-        TO
-        JobID ArrayJobID ArrayTaskID UserID State Reason PriorityLong Partition SubmitTime
-        EligibleTime StartTime EndTime TimeLimit BatchHost NumCPUs NumNodes NumTasks Sockets
-        tres-alloc tres-per-job tres-per-node tres-per-task tres-per-socket Name Comment WCKey
-        Account NodeList AllocMem Memory CPUsState StateComplete StateLong Gres GresUsed Available
-        RUNNING CONFIGURING COMPLETING RESIZING SIGNALING STOPPED PENDING REQUEUED REQUEUE_FED
-        SUSPENDED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT COMPLETED CANCELLED FAILED TIMEOUT
-        PREEMPTED NODE_FAIL BOOT_FAIL DEADLINE OUT_OF_MEMORY REVOKED STAGE_OUT
-        None Priority Resources NonZeroExitCode ReqNodeNotAvail JobArrayTaskLimit JobHeldUser
-        JobHeldAdmin JobHoldMaxRequeue ReservationDeleted Dependency DependencyNeverSatisfied
-        BeginTime BadConstraints InvalidAccount InvalidQOS AccountNotAllowed QOSNotAllowed
-        JobLaunchFailure BurstBufferOperation
-        idle mixed allocated completing planned cloud dynamic_norm dynamic_future powered_down
-        powering_up drain drained draining down fail maint reserved not_responding up inactive
-        n a Unknown UNLIMITED INVALID NOT_SET cpu mem gpu billing S IDX
-        Configuration data as of MinJobAge sec PrivateData SlurmUser SLURM_VERSION
-    """
+    # sinfo is never run, but a site's settings may still override it.
+    commands = ("squeue", "sinfo", "scontrol", "sacctmgr", "sbatch", "scancel")
+    vocabulary = VOCABULARY
     environment: ClassVar = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "TZ": "UTC0"}
     unset_variables = (
         *("SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_"),
@@ -110,6 +68,8 @@ class Slurm(CommandScheduler):
     gone_pattern = re.compile(r"invalid job id|already (finished|complet)", re.IGNORECASE)
 
     _listed: set[str] | None = None  # the ids of our jobs in the latest reading
+    _rules: Rules | None = None  # those of the latest reading
+    _pin = ""  # in a federation, the name of the local cluster
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         super().__init__(settings, runner)
@@ -121,9 +81,10 @@ class Slurm(CommandScheduler):
 
     def read(self, ended_since: float | None) -> Snapshot:
         uid = self.account.uid
-        rows = self._read_queue()
+        notes: list[str] = []
+        rows = self._read_queue(notes)
         # After the queue, so that a job just submitted does not seem to begin in the future.
-        with _parsing("scontrol"):
+        with reading("scontrol"):
             controller = parse_controller(self.run("scontrol", "show", "config"), uid)
         jobs = to_jobs(rows, controller.time, uid)
         self._label([job for job in jobs if job.own], uid)
@@ -132,17 +93,33 @@ class Slurm(CommandScheduler):
             time=controller.time,
             jobs=jobs,
             nodes=None,
-            all_users=not (controller.hides_jobs or self.settings.own_jobs_only),
-            notes=list(_notes(controller, ended_since)),
+            all_users=not (controller.hides("jobs") or self.settings.own_jobs_only),
+            notes=[*notes, *_notes(controller, ended_since)],
         )
-        with noting(snapshot.notes, "capacity is unknown"):
-            snapshot.nodes, snapshot.partitions = self._read_nodes(controller)
+        self._rules = ClusterReader(self, controller, snapshot).read(reserved_use(rows))
+        if controller.has_database:  # which a federation needs
+            self._pin_to_local_cluster(controller, snapshot.notes)
         with noting(snapshot.notes, "the tools of finished jobs are unknown"):
             self._name_tools([job for job in jobs if job.started_at and job.ended_at])
         return snapshot
 
+    def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
+        options = kind_options(kind, queue)
+        if not self._rules:
+            return Limits(whole_nodes=options.exclusive)
+        return self._rules.for_glidein(options)
+
+    def test_submit(self, launch: Launch) -> str | None:
+        try:
+            self.run_submit([*self.submit_command(launch), "--test-only"], self.job_script(launch))
+        except CommandError as error:
+            if not error.exited or error.code == 127 or submit.DOUBT.search(error.stderr):
+                raise
+            raise RejectedError(str(error)) from None
+        return "`sbatch --test-only` accepts it"
+
     def submit_command(self, launch: Launch) -> list[str]:
-        return submit.command(launch)
+        return submit.command(launch, self._pin)
 
     def job_script(self, launch: Launch) -> str:
         return submit.script(launch)
@@ -168,7 +145,7 @@ class Slurm(CommandScheduler):
         run_each(self.run, commands, self.gone_pattern)
 
     def _own_tasks(self) -> list[SqueueTask]:
-        with _parsing("squeue"):
+        with reading("squeue"):
             listed = self._table("squeue", TASK_COLUMNS, "--array", f"--user={self.account.uid}")
             return list(map(parse_task, listed))
 
@@ -177,21 +154,29 @@ class Slurm(CommandScheduler):
         """The squeue options that limit a listing to our account, if the site wants that."""
         return [f"--user={self.account.uid}"] if self.settings.own_jobs_only else []
 
-    def _read_queue(self) -> list[SqueueRow]:
-        with _parsing("squeue"):
+    def _pin_to_local_cluster(self, controller: Controller, notes: list[str]) -> None:
+        """Keeps glideins from a federation's other clusters, where we would not see them."""
+        self._pin = controller.settings.get("ClusterName", "")
+        with noting(notes, "this cluster is taken to be in a federation"):
+            shown = self.rarely("federation", lambda: self.run("scontrol", "show", "federation"))
+            if not shown.strip():
+                self._pin = ""
+
+    def _read_queue(self, notes: list[str]) -> list[SqueueRow]:
+        with reading("squeue"):
             listed = self._table("squeue", JOB_COLUMNS, "--states=all", *self._scope)
-            rows = list(map(parse_row, listed))
+            rows = parse_rows(listed, self.account.uid, notes)
             if arrays := mixed_arrays(rows):
                 only = ["--states=PENDING", f"--jobs={','.join(arrays)}"]
                 tasks = self._table("squeue", JOB_COLUMNS, "--array", *only)
-                return unfold(rows, map(parse_row, tasks))
+                return unfold(rows, parse_rows(tasks, self.account.uid, []))
             return rows
 
     def _label(self, own_jobs: list[Job], uid: int) -> None:
         """Sets our jobs' labels. It runs after the queue was read, so it must find each of them."""
         if not own_jobs:
             return
-        with _parsing("squeue"):
+        with reading("squeue"):
             listed = self._table("squeue", ("JobID", "Name"), "--states=all", f"--user={uid}")
             names = {row[0]: row[1] for row in listed}
         for job in own_jobs:
@@ -204,19 +189,11 @@ class Slurm(CommandScheduler):
         """Sets `tool_text`, with a call of its own so that users' text cannot spoil the queue's."""
         if not (self._tool_column and finished):
             return
-        with _parsing("squeue"):
+        with reading("squeue"):
             listed = self._table("squeue", ("JobID", self._tool_column), _FINISHED, *self._scope)
             texts = {job: text for job, text in listed if text != "(null)"}
         for job in finished:
             job.tool_text = texts.get(job.id, "")
-
-    def _read_nodes(self, controller: Controller) -> tuple[list[Node], dict[str, bool]]:
-        with _parsing("sinfo"):
-            rows = self._table("sinfo", node_columns(controller.release), "--Node")
-            nodes, partitions = parse_nodes(rows)
-        if not nodes:
-            raise SchedulerError("sinfo shows no nodes to this account; see Slurm's PrivateData")
-        return nodes, partitions
 
     def _table(self, program: str, columns: Iterable[str], *options: str) -> Iterator[list[str]]:
         table = ColumnFormat(columns)
@@ -225,7 +202,7 @@ class Slurm(CommandScheduler):
 
 
 def _notes(controller: Controller, ended_since: float | None) -> Iterator[str]:
-    if controller.hides_jobs:
+    if controller.hides("jobs"):
         yield "Slurm hides other users' jobs from this account (PrivateData=jobs)"
     if ended_since is not None and 0 < controller.keeps_ended_for < controller.time - ended_since:
         yield (

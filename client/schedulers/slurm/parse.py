@@ -1,17 +1,23 @@
-"""Turns the output of squeue and sinfo into jobs and nodes. Bad text raises ValueError."""
+"""Turns the output of squeue into jobs. Bad text raises ValueError."""
 
 import functools
 import re
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from msgspec import Struct
 
 from glideway.client.schedulers.parsing import apply_throttle
-from glideway.client.snapshot import Job, Node, State
-from glideway.common.config.units import parse_size
+from glideway.client.schedulers.slurm.amounts import (
+    count_gpus,
+    parse_time_limit,
+    tres_gpus,
+    tres_memory_mb,
+)
+from glideway.client.snapshot import Job, State
 from glideway.common.messages.report import Resources
+from glideway.common.text import counted
 
 
 class ColumnFormat:
@@ -53,39 +59,9 @@ def parse_tasks(text: str) -> tuple[int, int | None]:
     return count, int(throttle or 0) or None
 
 
-@functools.lru_cache(maxsize=1024)
-def parse_time_limit(text: str) -> int:
-    """Returns the seconds in "[days-][hours:]minutes:seconds", or 0 for a word like UNLIMITED."""
-    match = re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)
-    days, hours, minutes, seconds = map(int, match.groups("0")) if match else (0, 0, 0, 0)
-    return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
-
-
-def count_gpus(gres: str) -> int:
-    """Counts the GPUs in a list like "gpu:t4:1(S:0),gpu:l4:2", as any release spells it."""
-    count = 0
-    for entry in re.sub(r"\([^()]*\)", "", gres).split(","):
-        name, *details = re.split("[:=]", re.sub("^gres[:/]", "", entry))
-        if name == "gpu":
-            count += int(details[-1]) if details and details[-1].isdecimal() else 1
-    return count
-
-
-def tres_gpus(tres: str) -> int:
-    """Counts the GPUs in a TRES list. In "gres/gpu=2,gres/gpu:a100=2", the first is the total."""
-    overall = re.search(r"(?:^|,)gres/gpu=(\d+)", tres)
-    return int(overall[1]) if overall else count_gpus(tres)
-
-
-def tres_memory_mb(tres: str) -> int:
-    """Returns the whole job's memory. Slurm has already summed per-CPU and per-GPU requests."""
-    match = re.search(r"(?:^|,)mem=([^,]*)", tres)
-    return parse_size(match[1]) if match else 0
-
-
 _STATE_NAMES = {
     State.RUNNING: "RUNNING CONFIGURING COMPLETING RESIZING SIGNALING STOPPED",
-    State.IDLE: "PENDING REQUEUED REQUEUE_FED",
+    State.IDLE: "PENDING REQUEUED REQUEUE_FED EXPEDITING",
     State.HELD: "SUSPENDED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT",
     State.ENDED: "COMPLETED CANCELLED FAILED TIMEOUT PREEMPTED NODE_FAIL BOOT_FAIL DEADLINE "
     "OUT_OF_MEMORY REVOKED STAGE_OUT",
@@ -98,13 +74,24 @@ _HELD_REASONS = {
     *("BadConstraints", "InvalidAccount", "InvalidQOS", "AccountNotAllowed", "QOSNotAllowed"),
     *("JobLaunchFailure", "BurstBufferOperation"),
 }
+# Reasons that no amount of waiting removes. InvalidAccount is not one: Slurm also gives it while
+# it has not heard from its database.
+_FOR_EVER = re.compile(
+    r"Partition(TimeLimit|NodeLimit|Config)|MaxMemPerLimit|BadConstraints|(Account|QOS)NotAllowed"
+    r"|(Assoc|QOS)Max[A-Za-z]+Per(Job|Node)(Limit)?|QOSMin[A-Za-z]+"
+    r"|DependencyNeverSatisfied|Reservation(Deleted|Invalid)"
+)
+# In place of some reasons, Slurm shows a sentence that names users, groups or accounts.
+_NOT_PERMITTED = re.compile(r"(group|account|QOS).(not.)?permitted.to.use.this.partition")
 _NONE = "N/A"
-_NO_HOST = (_NONE, "n/a", "(null)", "")
+_UNSET = (_NONE, "n/a", "(null)", "")
+_UNREADABLE = Resources(cpus=1)
 
 # The fields of SqueueRow, then the arguments of parse_request.
 JOB_COLUMNS = (
     *("JobID", "ArrayJobID", "ArrayTaskID", "UserID", "State", "Reason", "PriorityLong"),
     *("Partition", "SubmitTime", "EligibleTime", "StartTime", "EndTime", "TimeLimit", "BatchHost"),
+    *("UserName", "Reservation"),
     *("NumCPUs", "NumNodes", "NumTasks", "Sockets", "tres-alloc"),
     *("tres-per-job", "tres-per-node", "tres-per-task", "tres-per-socket"),
 )
@@ -118,6 +105,7 @@ class SqueueRow(Struct, gc=False):
     count: int
     throttle: int | None
     uid: int
+    user: str
     state: str
     reason: str
     on_hold: bool
@@ -127,14 +115,36 @@ class SqueueRow(Struct, gc=False):
     started_at: int  # only a forecast while the job waits
     ended_at: int  # only a forecast until the job ends
     walltime: int
-    has_node: bool  # now or earlier; a start time proves nothing, as cancelled jobs get one too
-    request: Resources
+    host: str  # its first node, now or earlier; empty if it never had one
+    on_one_node: bool
+    reservation: str
+    request: Resources | None  # None if it could not be read
+
+
+def parse_rows(table: Iterable[list[str]], uid: int, notes: list[str]) -> list[SqueueRow]:
+    """Reads the queue. A row of another user that cannot be read is left out, with a note.
+
+    One that may be a glidein raises ValueError, since a glidein that is missed is submitted again.
+    """
+    rows, left_out = [], 0
+    for fields in table:
+        try:
+            rows.append(parse_row(fields))
+        except ValueError:
+            if int(fields[JOB_COLUMNS.index("UserID")]) == uid:
+                raise
+            left_out += 1
+    if left_out:
+        notes.append(f"left out {counted(left_out, 'job')} that squeue showed in an unknown form")
+    if unsized := sum(row.request is None for row in rows):
+        notes.append(f"took {counted(unsized, 'job')} of an unreadable size to ask for one CPU")
+    return rows
 
 
 def parse_row(fields: list[str]) -> SqueueRow:
     """Reads the values of JOB_COLUMNS."""
     job, array, tasks, uid, state, reason, priority, partitions, submitted, eligible = fields[:10]
-    started, ended, limit, host = fields[10:14]
+    started, ended, limit, host, user, reservation, _, nodes = fields[10:18]
     if not job.isdecimal():
         raise ValueError("not a job id")
     count, throttle = (1, None) if tasks == _NONE else parse_tasks(tasks)
@@ -144,6 +154,7 @@ def parse_row(fields: list[str]) -> SqueueRow:
         count=count,
         throttle=throttle,
         uid=int(uid),
+        user=user,
         state=state,
         reason=reason,
         on_hold=priority == "0",  # true of every hold, however its reason is worded
@@ -153,8 +164,10 @@ def parse_row(fields: list[str]) -> SqueueRow:
         started_at=int(started) if started.isdecimal() else 0,
         ended_at=int(ended) if ended.isdecimal() else 0,
         walltime=parse_time_limit(limit),
-        has_node=host not in _NO_HOST,
-        request=parse_request(*fields[14:]),
+        host="" if host in _UNSET else host,
+        on_one_node=nodes == "1",
+        reservation="" if reservation in _UNSET else reservation,
+        request=parse_request(*fields[16:]),
     )
 
 
@@ -166,8 +179,8 @@ def _parse_partitions(text: str) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=1024)
 def parse_request(
     cpus: str, nodes: str, tasks: str, sockets: str, tres: str, *gres: str
-) -> Resources:
-    """Returns a job's size.
+) -> Resources | None:
+    """Returns a job's size, or None if it cannot be read.
 
     TRES includes GPUs only if the site accounts for them. Otherwise they come from the job's
     `tres-per-*` options.
@@ -180,7 +193,10 @@ def parse_request(
         per_task * task_count,
         per_socket * sockets_per_node * node_count,
     )
-    return Resources(int(cpus), tres_memory_mb(tres), gpus)
+    try:
+        return Resources(int(cpus), tres_memory_mb(tres), gpus)
+    except ValueError:
+        return None
 
 
 def _at_least_one(text: str) -> int:
@@ -223,9 +239,20 @@ def to_jobs(rows: list[SqueueRow], now: float, uid: int) -> list[Job]:
     return jobs + blocked
 
 
+def reserved_use(rows: Iterable[SqueueRow]) -> dict[tuple[str, str], Resources]:
+    """Returns the CPUs and GPUs that jobs of one node hold, by their reservation and node."""
+    use: dict[tuple[str, str], Resources] = {}
+    for row in rows:
+        if row.reservation and row.state == "RUNNING" and row.on_one_node and row.request:
+            held = use.get(key := (row.reservation, row.host), Resources())
+            use[key] = Resources(held.cpus + row.request.cpus, 0, held.gpus + row.request.gpus)
+    return use
+
+
 def _to_job(row: SqueueRow, now: float, uid: int) -> Job:
     state = _STATES.get(row.state, State.UNKNOWN)
-    ran = state is State.ENDED and row.has_node
+    ran = state is State.ENDED and row.host  # a job that is cancelled gets a start time too
+    request = row.request or _UNREADABLE
     started = ran or state is State.RUNNING or row.state == "SUSPENDED"
     return Job(
         id=row.id,
@@ -233,9 +260,9 @@ def _to_job(row: SqueueRow, now: float, uid: int) -> Job:
         count=row.count,
         state=State.HELD if state is State.IDLE and _is_held(row, now) else state,
         partitions=row.partitions,
-        cpus=row.request.cpus,
-        memory_mb=row.request.memory_mb,
-        gpus=row.request.gpus,
+        cpus=request.cpus,
+        memory_mb=request.memory_mb,
+        gpus=request.gpus,
         submitted_at=row.submitted_at,
         eligible_at=row.eligible_at or now,  # unset until the scheduler's next pass
         started_at=row.started_at if started else 0,
@@ -244,7 +271,23 @@ def _to_job(row: SqueueRow, now: float, uid: int) -> Job:
         walltime=row.walltime,
         own=row.uid == uid,
         uid=row.uid,
+        user=row.user,
+        never_starts=_never_starts(row) if row.uid == uid and row.state == "PENDING" else "",
     )
+
+
+def _never_starts(row: SqueueRow) -> str:
+    if len(row.partitions) > 1:  # the reason is that of one partition only
+        return ""
+    return _lasting_reason(row.reason)
+
+
+@functools.lru_cache(maxsize=1024)
+def _lasting_reason(text: str) -> str:
+    if barred := _NOT_PERMITTED.search(text):
+        return f"{barred[1]} not permitted in the partition"
+    reason = text.partition(",")[0]
+    return reason if _FOR_EVER.fullmatch(reason) else ""
 
 
 def _is_held(row: SqueueRow, now: float) -> bool:
@@ -255,48 +298,3 @@ def _is_held(row: SqueueRow, now: float) -> bool:
     if (reason == "BeginTime" and row.eligible_at) or (reason == _THROTTLED and row.throttle):
         return False
     return reason in _HELD_REASONS
-
-
-# Any other state or flag, such as drain, maint, reserved or * (not responding), bars new jobs.
-_USABLE = {
-    *("idle", "mixed", "allocated", "completing", "planned", "-"),
-    *("cloud", "dynamic_norm", "dynamic_future"),
-    *("powered_down", "~", "powering_up", "#"),  # Slurm wakes a sleeping node for a job
-}
-
-
-def node_columns(release: tuple[int, ...]) -> list[str]:
-    """Returns the columns to ask of sinfo in this release of Slurm."""
-    # StateLong shows one flag at most, but old releases have nothing better.
-    state = "StateComplete" if release >= (22, 5) else "StateLong"
-    sizes = ["AllocMem", "Memory", "CPUsState"]
-    return ["NodeList", *sizes, state, "Partition", "Gres", "GresUsed", "Available"]
-
-
-def is_usable(state: str) -> bool:
-    """Returns whether a node takes new jobs, from a state such as "idle+drain" or "drained*"."""
-    flags = re.findall(r"\w+|[^\w+]", state.lower())
-    return bool(flags) and _USABLE.issuperset(flags)
-
-
-def parse_nodes(rows: Iterable[Sequence[str]]) -> tuple[list[Node], dict[str, bool]]:
-    """Returns the nodes, and whether each partition is up, from a row per node and partition."""
-    nodes: dict[str, Node] = {}
-    partitions: dict[str, bool] = {}
-    for name, used_memory, memory, cpus, state, partition, gres, used_gres, available in rows:
-        if name not in nodes:
-            # A draining node's spare CPUs are "other", not "idle".
-            used_cpus, _idle, _other, all_cpus = map(int, cpus.split("/"))
-            total = Resources(all_cpus, int(memory), count_gpus(gres))
-            unused = Resources(
-                max(0, total.cpus - used_cpus),
-                max(0, total.memory_mb - int(used_memory)),
-                max(0, total.gpus - count_gpus(used_gres)),
-            )
-            nodes[name] = Node(
-                name=name, partitions=(), total=total, unused=unused, usable=is_usable(state)
-            )
-        partition = partition.removesuffix("*")  # marks the default
-        nodes[name].partitions += (partition,)
-        partitions[partition] = available == "up"
-    return list(nodes.values()), partitions

@@ -45,8 +45,11 @@ def script(launch: Launch) -> str:
     return "\n".join(lines)
 
 
-def command(launch: Launch) -> list[str]:
-    """Returns the sbatch command. Our options come last, so they override the site's."""
+def command(launch: Launch, cluster: str) -> list[str]:
+    """Returns the sbatch command. Our options come last, so they override the site's.
+
+    `cluster` names the only member of a federation that may run the glideins, if there is one.
+    """
     arguments = launch.kind.submit_arguments
     _check(arguments, "submit_arguments")
     for previous, word in pairwise(["", *arguments]):
@@ -62,6 +65,7 @@ def command(launch: Launch) -> list[str]:
         *arguments,
         *("--parsable", "--ignore-pbs", "--no-requeue", f"--job-name={launch.tag}"),
         *(f"--output={log}", f"--error={log}"),
+        *([f"--clusters={cluster}"] if cluster else []),
         *([f"--array=0-{launch.count - 1}"] if launch.count > 1 else []),
     ]
 

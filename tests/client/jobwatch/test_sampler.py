@@ -101,6 +101,13 @@ def test_children_that_have_ended_count_and_other_jobs_do_not(job_id, step):
     assert meter.read() == reading._replace(resident_bytes=0)
 
 
+def test_a_control_group_that_is_named_by_a_sluid_is_found(tmp_path):
+    job = "system.slice/slurmstepd.scope/s5K1KKYAYG5D00"
+    (tmp_path / job).mkdir(parents=True)
+    assert find_cgroup("7", f"0::/{job}/step_0/user/task_0", tmp_path).folders == (tmp_path / job,)
+    assert find_cgroup("7", f"0::/{job}/other", tmp_path) is None
+
+
 @pytest.mark.parametrize(
     ("memberships", "files"),
     [

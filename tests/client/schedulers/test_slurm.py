@@ -1,75 +1,24 @@
-"""The adapter on faults, captures and clusters that the testbed cannot be."""
+"""The adapter on faults, captures and queues that the testbed cannot have."""
 
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import summarize
-from glideway.client.schedulers.slurm.adapter import Slurm, parse_controller
-from glideway.client.schedulers.slurm.parse import (
-    count_gpus,
-    is_usable,
-    parse_nodes,
-    parse_tasks,
-    parse_time_limit,
-)
-from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Snapshot, State
+from glideway.client.schedulers.slurm.amounts import count_gpus, parse_time_limit
+from glideway.client.schedulers.slurm.controller import parse_controller
+from glideway.client.schedulers.slurm.parse import parse_tasks
+from glideway.client.snapshot import State
 from glideway.common.errors import ConfigError, SchedulerError
-from glideway.common.messages.report import Amount
-from glideway.common.runner import CommandError, Runner
-from tests.client.schedulers.standins import slurm as standin
+from tests.client.schedulers.slurm_answers import CONFIG, NOW, Answers
 from tests.support import shared_data
-
-NOW = 1_800_000_000
-CONFIG = standin.CONFIG.format(now=NOW)
-JOB = {
-    "UserID": os.getuid() + 1,
-    "State": "PENDING",
-    "Reason": "Priority",
-    "PriorityLong": 100,
-    "Partition": "main",
-    "SubmitTime": NOW - 36000,
-    "EligibleTime": NOW - 300,
-    "NumCPUs": 1,
-}
-NODE = {
-    "NodeList": "n1",
-    "AllocMem": 0,
-    "Memory": 1000,
-    "CPUsState": "8/24/0/32",
-    "StateComplete": "mixed",
-    "Partition": "main*",
-    "Available": "up",
-}
-
-
-class StandIn(Runner):
-    """Prints fields as given, also those that the model has not. `tamper` may spoil an answer."""
-
-    def __init__(self, jobs=(), nodes=({},), config=CONFIG, tamper=lambda command, text: text):
-        super().__init__(1)
-        self.jobs = [{"JobID": number, **JOB, **job} for number, job in enumerate(jobs, 1)]
-        self.nodes = [NODE | node for node in nodes]
-        self.config, self.tamper = config, tamper
-
-    def run(self, command, **_):
-        if command[0] == "scontrol":
-            return self.tamper(command, self.config)
-        given = self.jobs if command[0] == "squeue" else self.nodes
-        rows = [defaultdict(lambda: "N/A", row) for row in given]
-        return self.tamper(command, standin.table(command[-1].removeprefix("--Format="), rows))
-
-    def read(self, ended_since=None, **settings):
-        return Slurm(ClientSettings(**settings), self).read(ended_since)
 
 
 def total(jobs=(), **options):
-    return summarize(StandIn(jobs, **options).read())[0]
+    return summarize(Answers(jobs, **options).read())[0]
 
 
 def counts(jobs):
@@ -98,6 +47,7 @@ def capture(name):
         ({"Reason": "JobHeldUser"}, State.HELD),
         ({"Reason": "InvalidAccount"}, State.HELD),
         ({"Reason": "launch failed requeued held", "PriorityLong": 0}, State.HELD),
+        ({"State": "EXPEDITING"}, State.IDLE),
         ({"State": "REQUEUE_HOLD"}, State.HELD),
         ({"State": "SUSPENDED"}, State.HELD),
         ({"State": "CONFIGURING"}, State.RUNNING),
@@ -107,7 +57,7 @@ def capture(name):
     ],
 )
 def test_states(fields, state):
-    assert [job.state for job in StandIn([fields]).read().jobs] == [state]
+    assert [job.state for job in Answers([fields]).read().jobs] == [state]
 
 
 def test_idle_time_counts_from_eligibility_by_the_controllers_clock():
@@ -134,7 +84,7 @@ def test_task_lists_count_as_ranges_do(parts):
 
 
 def test_a_job_in_several_partitions_shows_in_each_and_counts_once():
-    site, partitions = summarize(StandIn([{"Partition": "short,long"}]).read())
+    site, partitions = summarize(Answers([{"Partition": "short,long"}]).read())
     assert [part.jobs.idle for part in (site, partitions["short"], partitions["long"])] == [1, 1, 1]
 
 
@@ -158,60 +108,15 @@ def test_gres(gres, gpus):
 @pytest.mark.parametrize("per_node", ["N/A", "gres/gpu:a100:2"])
 def test_gpus_in_tres_count_once(per_node):
     tres = "cpu=1,mem=1.50G,gres/gpu=2,gres/gpu:a100=2"
-    (job,) = StandIn([{"tres-alloc": tres, "tres-per-node": per_node}]).read().jobs
+    (job,) = Answers([{"tres-alloc": tres, "tres-per-node": per_node}]).read().jobs
     assert (job.gpus, job.memory_mb) == (2, 1536)
-
-
-def test_a_shared_node_counts_once():
-    assert total(nodes=[{"Partition": "a"}, {"Partition": "b"}]).capacity.cpus == Amount(32, 24)
-
-
-@pytest.mark.parametrize(
-    "state", ["draining", "idle+drain", "mixed+reserved", "idle+not_responding", "idle*", "mixed$"]
-)
-def test_a_barred_node_has_nothing_free(state):
-    capacity = total(
-        nodes=[{"StateComplete": state, "Gres": "gpu:4", "GresUsed": "gpu:1"}]
-    ).capacity
-    assert (capacity.cpus, capacity.gpus) == (Amount(32, 0), Amount(4, 0))
-
-
-def test_a_sleeping_node_is_usable_but_not_while_it_falls_asleep():
-    assert all(map(is_usable, ["idle~", "idle+cloud+powered_down", "mixed#", "allocated+"]))
-    assert not any(map(is_usable, ["idle%", "idle+powering_down", "idle!", "down~", ""]))
-
-
-def test_old_releases_are_asked_for_the_state_that_they_have():
-    old = {"nodes": [{"StateComplete": "N/A", "StateLong": "mixed"}]}
-    assert total(config=CONFIG.replace("24.11", "20.11"), **old).capacity.cpus.free == 24
-
-
-def test_the_captured_nodes():
-    nodes, partitions = parse_nodes(
-        [*line.split(), "up"] for line in capture("sinfo-N-gres-25.05.txt")
-    )
-    free = [node.unused for node in nodes if node.usable]
-    assert len(nodes) == 6
-    assert "cpu" in partitions
-    assert sum(node.total.cpus for node in nodes) == 1632
-    assert sum(node.total.gpus for node in nodes) == 20
-    assert sum(node.total.gpus - node.unused.gpus for node in nodes) == 6
-    assert (sum(each.cpus for each in free), sum(each.gpus for each in free)) == (432, 6)
-
-
-def test_a_draining_node_reserves_only_its_jobs_cpus_and_offers_none():
-    row = ["n1", "1000", "8000", "2/0/6/8", "mixed+drain", "main", "(null)", "(null)", "up"]
-    nodes, partitions = parse_nodes([row])
-    snapshot = Snapshot(time=NOW, jobs=[], nodes=nodes, partitions=partitions)
-    assert measure(snapshot)["main"].reserved.cpus == 2
-    assert summarize(snapshot, "cedar")[0].capacity.cpus == Amount(8, 0)
 
 
 def test_the_captured_queue():
     columns = ("Partition", "State", "NumCPUs", "Reason")
     lines = capture("squeue-all-states-25.11.txt")
     jobs = (
-        StandIn(dict(zip(columns, line.split("|")[:4], strict=True)) for line in lines).read().jobs
+        Answers(dict(zip(columns, line.split("|")[:4], strict=True)) for line in lines).read().jobs
     )
     assert Counter(job.state for job in jobs) == {"running": 15, "idle": 8, "held": 3, "ended": 29}
     cpus = {state: sum(job.cpus for job in jobs if job.state is state) for state in State}
@@ -222,55 +127,76 @@ def test_the_captured_queue():
 def test_no_text_changes_a_count_or_another_label(odd, any_text):
     own = {"UserID": os.getuid()}
     names = [odd, "glideway.ab.main", any_text]
-    jobs = StandIn([{**own, "Name": name, "Reason": odd} for name in names]).read().jobs
+    jobs = Answers([{**own, "Name": name, "Reason": odd} for name in names]).read().jobs
     assert [(job.state, job.label) for job in jobs] == [(State.IDLE, name) for name in names]
 
 
 def test_an_own_job_never_shows_without_its_label():
     def drop_names(command, text):
-        return text.splitlines(keepends=True)[0] if "Name:" in command[-1] else text
+        return text.splitlines(keepends=True)[0] if ",Name:" in command[-1] else text
 
     with pytest.raises(SchedulerError, match="no name"):
-        StandIn([{"UserID": os.getuid()}], tamper=drop_names).read()
+        Answers([{"UserID": os.getuid()}], tamper=drop_names).read()
 
 
 @pytest.mark.parametrize("program", ["squeue", "scontrol"])
 @pytest.mark.parametrize("spoil", [lambda _: "", lambda text: text[:-9], lambda _: "secret\n"])
 def test_spoilt_output_is_an_error(program, spoil):
-    slurm = StandIn([{}], tamper=lambda call, text: spoil(text) if call[0] == program else text)
+    slurm = Answers([{}], tamper=lambda call, text: spoil(text) if call[0] == program else text)
     with pytest.raises(SchedulerError, match=f"^{program} printed"):
         slurm.read()
 
 
-@pytest.mark.parametrize(
-    "fields", [{"NumCPUs": "secret"}, {"JobID": "secret"}, tasks("1,3,5..."), tasks("9-1")]
-)
-def test_a_bad_value_is_an_error_that_does_not_quote_it(fields):
+BAD_ROWS = [{"JobID": "secret"}, {"SubmitTime": "secret"}, tasks("1,3,5..."), tasks("9-1")]
+
+
+@pytest.mark.parametrize("fields", BAD_ROWS)
+def test_a_bad_row_that_may_be_a_glidein_is_an_error_that_does_not_quote_it(fields):
     with pytest.raises(SchedulerError) as error:
-        StandIn([fields]).read()
+        Answers([fields | {"UserID": os.getuid()}]).read()
     assert "secret" not in str(error.value)
 
 
-def test_the_queue_is_still_read_without_nodes():
-    def fail(command, text):
-        if command[0] == "sinfo":
-            raise CommandError("sinfo", "exited with code 1", 1)
-        return text
+@pytest.mark.parametrize("fields", BAD_ROWS)
+def test_a_bad_row_of_another_user_spoils_only_itself(fields):
+    snapshot = Answers([fields, {}]).read()
+    assert [job.id for job in snapshot.jobs] == ["2"]
+    assert snapshot.notes == ["left out 1 job that squeue showed in an unknown form"]
 
-    for slurm in (StandIn([{}], tamper=fail), StandIn([{}], nodes=[])):
-        snapshot = slurm.read()
-        assert (len(snapshot.jobs), snapshot.nodes) == (1, None)
-        assert "sinfo" in snapshot.notes[0]
+
+@pytest.mark.parametrize("fields", [{"NumCPUs": "many"}, {"tres-alloc": "mem=1e999Q"}])
+def test_a_job_of_an_unreadable_size_still_counts(fields):
+    snapshot = Answers([fields | {"UserID": os.getuid()}, {"NumCPUs": 4}]).read()
+    assert [(job.state, job.cpus) for job in snapshot.jobs] == [(State.IDLE, 1), (State.IDLE, 4)]
+    assert snapshot.notes == ["took 1 job of an unreadable size to ask for one CPU"]
+
+
+@pytest.mark.parametrize(
+    ("reason", "expected"),
+    [
+        *((reason, reason) for reason in ("PartitionConfig", "MaxMemPerLimit", "QOSMinGRES")),
+        *((reason, reason) for reason in ("QOSMaxWallDurationPerJobLimit", "AssocMaxMemPerNode")),
+        *((reason, "") for reason in ("QOSMaxNodePerUserLimit", "PartitionDown", "AssocGrpGRES")),
+        (
+            "Job's account not permitted to use this partition (main allows a not secret)",
+            "account not permitted in the partition",
+        ),
+    ],
+)
+def test_only_our_own_jobs_are_said_to_wait_for_ever(reason, expected):
+    own = {"UserID": os.getuid(), "Reason": reason}
+    jobs = Answers([own, {"Reason": reason}, own | {"Partition": "a,b"}]).read().jobs
+    assert [job.never_starts for job in jobs] == [expected, "", ""]
 
 
 @pytest.mark.parametrize(("uid", "hidden"), [(0, False), (64030, False), (1000, True)])
 def test_private_jobs_are_hidden_from_ordinary_accounts(uid, hidden):
-    assert parse_controller(CONFIG.replace("none", "accounts,jobs"), uid).hides_jobs is hidden
+    assert parse_controller(CONFIG.replace("none", "accounts,jobs"), uid).hides("jobs") is hidden
 
 
 def test_a_gap_longer_than_slurms_memory_is_noted():
-    assert StandIn().read(NOW - 300).notes == []
-    assert "MinJobAge" in StandIn().read(NOW - 301).notes[0]
+    assert Answers().read(NOW - 300).notes == []
+    assert "MinJobAge" in Answers().read(NOW - 301).notes[0]
 
 
 @pytest.mark.parametrize(
@@ -286,19 +212,19 @@ FINISHED = {"State": "TIMEOUT", "BatchHost": "n1", "StartTime": NOW - 60, "EndTi
 
 def test_only_what_has_happened_has_a_time():
     changes = [{}, {"State": "RUNNING"}, {"State": "PENDING"}, {"BatchHost": "n/a"}]
-    jobs = StandIn([FINISHED | change for change in changes]).read().jobs
+    jobs = Answers([FINISHED | change for change in changes]).read().jobs
     assert [job.started_at for job in jobs] == [NOW - 60, NOW - 60, 0, 0]
     assert [job.ended_at for job in jobs] == [NOW - 9, 0, 0, NOW - 9]
 
 
 @given(st.text("\n\r|;, 12N/A") | st.text())
 def test_a_comment_names_its_own_jobs_tool_only(text):
-    slurm = StandIn([{**FINISHED, "Comment": comment} for comment in (text, "bwa", "(null)")])
+    slurm = Answers([{**FINISHED, "Comment": comment} for comment in (text, "bwa", "(null)")])
     assert [job.tool_text for job in slurm.read(tool_attribute="comment").jobs] == [text, "bwa", ""]
 
 
 def test_the_queue_is_still_read_without_tools():
-    slurm = StandIn([FINISHED], tamper=lambda call, text: "" if "WCKey" in call[-1] else text)
+    slurm = Answers([FINISHED], tamper=lambda call, text: "" if "WCKey" in call[-1] else text)
     snapshot = slurm.read(tool_attribute="wckey")
     assert len(snapshot.jobs) == 1
     assert "tools" in snapshot.notes[0]
@@ -306,4 +232,4 @@ def test_the_queue_is_still_read_without_tools():
 
 def test_an_unknown_tool_attribute_is_refused():
     with pytest.raises(ConfigError, match="did you mean `comment`"):
-        StandIn().read(tool_attribute="coment")
+        Answers().read(tool_attribute="coment")

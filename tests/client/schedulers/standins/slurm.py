@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pwd
 import re
 from collections import defaultdict
 
@@ -26,12 +27,14 @@ STATES = {  # the state, its short form and the reason
 }
 UNSET = {
     **dict.fromkeys(["tres-per-job", "tres-per-task", "tres-per-socket"], "N/A"),
-    **dict.fromkeys(["Comment", "WCKey", "Account"], "(null)"),
+    **dict.fromkeys(["Comment", "WCKey", "Account", "Reservation"], "(null)"),
     "NumNodes": 1,
     "NumTasks": 1,
     "Sockets": "*",
 }
 LISTING = ("all", "local", "noconvert", "Format")
+SHOW = ["--all", "--local", "--details", "--oneliner", "show"]
+PARTITION = {"PartitionName": "main", "Default": "YES", "MaxTime": "UNLIMITED", "State": "UP"}
 
 
 def options(words, *known):
@@ -46,6 +49,12 @@ def table(layout, rows):
     columns = [part.split(":") for part in layout.split(",")]
     rows = itertools.chain([{name: name.upper() for name, _ in columns}], rows)
     return "".join("".join([f"{row[name]}{end}" for name, end in columns]) + "\n" for row in rows)
+
+
+def records(entity, rows):
+    """What `scontrol --oneliner show` prints."""
+    lines = (" ".join(f"{key}={value}" for key, value in row.items()) + "\n" for row in rows)
+    return "".join(lines) or f"No {entity}s in the system\n"
 
 
 def is_pending(task):
@@ -91,13 +100,17 @@ class Commands(StandIn):
         )
         return table(given["Format"], map(self._job_row, records))
 
-    def sinfo(self, words):
-        given, _ = options(words, *LISTING, "Node")
-        return table(given["Format"], map(self._node_row, self.cluster.machines))
-
     def scontrol(self, words):
         if words == ["show", "config"]:
             return CONFIG.format(now=self.cluster.now)
+        if words[:-1] == SHOW:
+            queues = dict.fromkeys(
+                task.queue for task in self.cluster.tasks if task.queue != "main"
+            )
+            others = [PARTITION | {"PartitionName": name, "Default": "NO"} for name in queues]
+            nodes = map(self._node_row, self.cluster.machines)
+            shown = {"node": nodes, "partition": [PARTITION, *others], "reservation": []}
+            return records(words[-1], shown[words[-1]])
         action, addresses = words
         change = {"uhold": self.held.add, "release": self.held.discard}[action]
         for task in self._addressed(addresses.split(",")):
@@ -175,6 +188,7 @@ class Commands(StandIn):
             "ArrayJobID": task.number,
             "ArrayTaskID": indexes,
             "UserID": uid(task),
+            "UserName": pwd.getpwuid(os.getuid()).pw_name if task.own else "somebody",
             "Name": task.name,
             "State": STATES[task.state][0],
             "Reason": ",".join(dict.fromkeys(STATES[each.state][2] for each in tasks)),
@@ -195,15 +209,17 @@ class Commands(StandIn):
         here = self.cluster.tasks if machine is self.cluster.machines[0] else []
         running = [task for task in here if task.state == "running"]
         busy = sum(task.cpus for task in running)
-        idle, other = (0, machine.cpus - busy) if machine.closed else (machine.cpus - busy, 0)
         return {
-            "NodeList": machine.name,
-            "AllocMem": sum(task.memory_mb for task in running),
-            "Memory": machine.memory_mb,
-            "CPUsState": f"{busy}/{idle}/{other}/{machine.cpus}",
-            "StateComplete": ("mixed" if busy else "idle") + "+drain" * machine.closed,
-            "Partition": "main*",
+            "NodeName": machine.name,
+            "CoresPerSocket": machine.cpus,
+            "CPUAlloc": busy,
+            "CPUEfctv": machine.cpus,
+            "CPUTot": machine.cpus,
             "Gres": f"gpu:a100:{machine.gpus}(S:0)" if machine.gpus else "(null)",
             "GresUsed": f"gpu:a100:{sum(task.gpus for task in running)}(IDX:N/A)",
-            "Available": "up",
+            "RealMemory": machine.memory_mb,
+            "AllocMem": sum(task.memory_mb for task in running),
+            "Sockets": 1,
+            "State": ("MIXED" if busy else "IDLE") + "+DRAIN" * machine.closed,
+            "Partitions": "main",
         }

@@ -1,0 +1,54 @@
+"""Reads the controller's settings from `scontrol show config`. Bad text raises ValueError."""
+
+import re
+from typing import NamedTuple
+
+
+class Controller(NamedTuple):
+    """What `scontrol show config` tells of the Slurm controller."""
+
+    time: int
+    release: tuple[int, ...]
+    privileged: bool  # our account is root or SlurmUser
+    settings: dict[str, str]
+
+    def has(self, setting: str, word: str) -> bool:
+        """Returns whether a setting that is a list has this word, in any case."""
+        return word.lower() in self.settings.get(setting, "").lower().split(",")
+
+    def hides(self, what: str) -> bool:
+        """Returns whether PrivateData hides, say, other users' "jobs" from our account."""
+        return self.has("PrivateData", what) and not self.privileged
+
+    @property
+    def keeps_ended_for(self) -> int:
+        """The seconds for which an ended job is still listed. 0 is for ever."""
+        return int(self.settings["MinJobAge"].split()[0])
+
+    @property
+    def has_database(self) -> bool:
+        return self.has("AccountingStorageType", "accounting_storage/slurmdbd")
+
+    @property
+    def rewrites_jobs(self) -> bool:
+        """Whether a plugin may give a job another partition, account or QOS than it asks for."""
+        return "JobSubmitPlugins" in self.settings
+
+
+def parse_controller(config: str, uid: int) -> Controller:
+    """Reads the output of `scontrol show config`, as it applies to the user `uid`."""
+
+    def find(pattern: str) -> str:
+        if not (match := re.search(f"^{pattern}", config, re.MULTILINE)):
+            raise ValueError("a setting is missing")
+        return match[1]
+
+    find(r"(MinJobAge) *= \d+")
+    find(r"(PrivateData) *= ")
+    settings = re.findall(r"^(\w+) *= (?!\(null\))(.+)", config, re.MULTILINE)
+    return Controller(
+        time=int(find(r"Configuration data as of (\d+)$")),  # the controller stamps its reply
+        release=tuple(map(int, find(r"SLURM_VERSION *= (\d+\.\d+)").split("."))),
+        privileged=uid in (0, int(find(r"SlurmUser *= .*\((\d+)\)"))),
+        settings=dict(reversed(settings)),  # plugins' own settings come last
+    )
