@@ -24,6 +24,7 @@ from glideway.common.text import format_time
 # By a kind's setting: the field of a shape or a node, and its unit.
 _SIZES = {"cpus": ("cpus", "CPUs"), "memory": ("memory_mb", "MB"), "gpus": ("gpus", "GPUs")}
 _PARTITION_OPTION = re.compile(r"(?<!\S)(?:-[pq]|--partition)[\s=]*(\S+)")
+_RESERVATION_OPTION = re.compile(r"(?<!\S)(--reservation[\s=]|-U|-ar\s)")  # Slurm, LSF, Grid Engine
 
 
 class _NeverStartsError(Exception):
@@ -114,10 +115,16 @@ def fit(
         if not queue:
             text += ". If the cluster itself picks their partition, set `check_limits = false`"
         return Fit(kind, False, problem(Code.NEVER_STARTS, text, name), limits, sizes)
+    if _RESERVATION_OPTION.search(_options(kind)):  # which is an outage only for other jobs
+        return found
     if sizes:
         large_enough = found.sizes_for(smallest)
         nodes = [node for node in nodes if node.total in large_enough]
     return _before_maintenance(name, found, nodes, snapshot.time, interval)
+
+
+def _options(kind: Kind) -> str:
+    return " ".join([*kind.directives, *kind.submit_arguments, *(kind.size_directives or ())])
 
 
 def _partitions(kind: Kind, queue: str, snapshot: Snapshot) -> set[str]:
@@ -127,8 +134,9 @@ def _partitions(kind: Kind, queue: str, snapshot: Snapshot) -> set[str]:
     another partition, which then counts too.
     """
     known = set(snapshot.partitions).union(*{node.partitions for node in snapshot.nodes or ()})
-    options = " ".join([*kind.directives, *kind.submit_arguments, *(kind.size_directives or ())])
-    wanted = " ".join([queue or snapshot.default_partition, *_PARTITION_OPTION.findall(options)])
+    wanted = " ".join(
+        [queue or snapshot.default_partition, *_PARTITION_OPTION.findall(_options(kind))]
+    )
     patterns = [each.partition("@")[0] or "*" for each in re.findall(r"[^\s,\"']+", wanted)]
     return {name for name in known if any(name == p or fnmatchcase(name, p) for p in patterns)}
 

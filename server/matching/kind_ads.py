@@ -11,6 +11,7 @@ from glideway.server.sources.pool.messages import GPU_ATTRIBUTES
 # What any worker is taken to have until one has been seen, so that plain jobs need no probe.
 _ASSUMED = {"opsys": '"LINUX"', "hasfiletransfer": "true"}
 _STATE = {"glidewayhealthy": "true", "glidewayretiring": "false", "dynamicslot": "undefined"}
+_WALLTIME = "glidein_max_walltime"  # it falls before maintenance, though the profile's id stays
 
 
 def settings_ad(site: str, offer: Offer) -> Ad:
@@ -30,7 +31,10 @@ def assumed_ad(site: str, offer: Offer) -> Ad:
 
 def learnt_ad(site: str, offer: Offer, sample: Ad) -> Ad:
     """A real worker's ad, as it would be if it were new, empty, and sized for the job."""
+    own = settings_ad(site, offer)
     renewed = {name: new for name, new in (_STATE | _times(offer)).items() if name in sample}
+    if _WALLTIME in sample and _WALLTIME in own:
+        renewed[_WALLTIME] = own[_WALLTIME]
     ad = sample | renewed | _size(offer.sizing)
     if gpus := [sample[name] for name in GPU_ATTRIBUTES if name in sample]:
         most = min(offer.sizing.largest.gpus, len(GPU_ATTRIBUTES))
@@ -40,7 +44,6 @@ def learnt_ad(site: str, offer: Offer, sample: Ad) -> Ad:
     if not offer.worker:
         starts.append(_site_lists(sample.get("glidein_site", to_literal(site))))
     elif offer.worker.start_script:
-        own = settings_ad(site, offer)
         starts.append(own["start"])
         ad = own | ad
     return ad | {"start": beyond_shape(all_of(starts))}

@@ -16,6 +16,7 @@ from glideway.client.snapshot import Limit, Limits, Outage, State
 from glideway.common.allocation.sizing import size_for
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Allocation, Grant, Shape
+from glideway.server.matching.kind_ads import learnt_ad
 from tests.builders import NOW, node, snapshot
 from tests.client.glideins.world import SMALL, World
 
@@ -201,6 +202,8 @@ def test_the_worker_and_the_server_know_the_shortened_walltime(tmp_path):
     assert f"gw_walltime={walltime}\n" in launch.body
     assert f"gw_profile={usual.id}\n" in launch.body
     assert offer.worker.id == usual.id
+    learnt = learnt_ad("cedar", offer, {"glidein_max_walltime": "71700"})
+    assert learnt["glidein_max_walltime"] == str(walltime - 300)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +211,8 @@ def test_the_worker_and_the_server_know_the_shortened_walltime(tmp_path):
     [
         (Kind(), node(), True),
         (Kind(), down(NOW - 2 * HOUR, NOW), True),
+        (Kind(directives=["#SBATCH --reservation=ours"]), down(NOW), True),
+        (Kind(submit_arguments=["-U", "ours"]), down(NOW), True),
         (Kind(), node(usable=False), False),
         (Kind(), node(partitions=["gpu"]), False),
         (FIXED, node((2, 4000, 0)), False),

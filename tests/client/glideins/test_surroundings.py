@@ -10,14 +10,17 @@ from glideway.client import schedulers
 from glideway.client.glidein_settings import Kind
 from glideway.client.glideins import stop
 from glideway.client.glideins.cycle import GlideinCycle
+from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import State
 from glideway.common.allocation.allocator import allocate
 from glideway.common.allocation.tags import new_tag
+from glideway.common.config.loader import load
 from glideway.common.errors import ConfigError, StateError
 from glideway.common.messages.glideins import Demand, Need, Shape
 from glideway.common.messages.report import Report
 from tests.builders import job
 from tests.client.glideins.world import SMALL, World
+from tests.support import glideway, shared_data
 
 
 @pytest.fixture
@@ -177,6 +180,17 @@ def test_old_pilots_count_against_the_kinds_that_they_belong_to(tmp_path, pilot,
     world.cluster.jobs = [job(own=True, label="glidein", count=400, **pilot)]
     world.cycle()
     assert {each.kind for each in world.factory.supply().offers if not each.room} == full
+
+
+def test_cedars_one_core_pilots_leave_room_for_gpu_glideins(tmp_path):
+    migrated = glideway("migrate", shared_data("pyglidein-configs/cedar.config")).stdout
+    (tmp_path / "site.toml").write_text(migrated)
+    cedar = load(ClientSettings, tmp_path / "site.toml").glideins
+    world = World(tmp_path, cedar.partitions, other_pilots=cedar.other_pilots)
+    world.cluster.jobs = [job(own=True, label="glidein", count=400, memory_mb=3800)]
+    world.needs = {Shape(1, 3000, gpus=1): 500}
+    assert {each.kind: each.start for each in world.cycle() if each.start} == {"singleGPU": 100}
+    assert world.factory.supply().offers[0].room == 100
 
 
 def test_auto_never_moves_glideins_to_another_scheduler(tmp_path, monkeypatch):
