@@ -11,6 +11,7 @@ from glideway.client.monitoring.job_events import OVERLAP, fresh_events, to_fini
 from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import MAX_PARTITIONS, summarize
 from glideway.client.monitoring.tally import Tally, advance
+from glideway.client.monitoring.terms import terms_of
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot
 from glideway.common import VERSION
@@ -135,7 +136,7 @@ class Reader:
             snapshot.all_users &= not self.settings.own_jobs_only
             if self._found_nothing:
                 snapshot.notes.append(_ONLY_LOCAL)
-            report.notes = _notes(snapshot)
+            report.notes, report.terms = _notes(snapshot), terms_of(snapshot)
         return report, snapshot
 
 

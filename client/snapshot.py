@@ -9,6 +9,8 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import astuple
 
+from glideway.common.messages.limits import Limit as Limit
+from glideway.common.messages.limits import Limits as Limits
 from glideway.common.messages.machine_report import Amounts
 from glideway.common.messages.report import Resources
 
@@ -99,28 +101,6 @@ class Node(Struct, kw_only=True, gc=False):
         ]
         columns = zip(astuple(self.unused), *rooms, strict=True)
         return Resources(*(max(0, min(unused, sum(parts))) for unused, *parts in columns))
-
-
-class Limit(Struct, frozen=True):
-    """A bound on one job, with the name by which the site's admin knows it."""
-
-    amount: int
-    name: str  # such as "the partition's MaxTime"; it leaves the site, so it names no user
-
-
-class Limits(Struct, frozen=True, kw_only=True):
-    """What a partition allows a job of our account, and what it gives one. None is no limit."""
-
-    denied: str = ""  # why our account can start no job there; it names no user
-    max_walltime: Limit | None = None  # seconds
-    max_cpus: Limit | None = None
-    max_memory_mb: Limit | None = None
-    max_gpus: Limit | None = None
-    min_cpus: Limit | None = None
-    min_gpus: Limit | None = None
-    cpu_step: int = 1  # a job's CPUs are rounded up to a multiple of this, such as a core's threads
-    memory_per_cpu_mb: int = 0  # a job with more memory is given more CPUs
-    whole_nodes: bool = False  # a job holds all of its node
 
 
 class Snapshot(Struct, kw_only=True):

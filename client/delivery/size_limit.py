@@ -14,6 +14,7 @@ _LEAST_NEEDED_FIRST = (
     "failures",
     "finished",
     "usage",
+    "terms",
     "supply",
     "partitions",
 )

@@ -60,10 +60,7 @@ class Fit:
 
     def cpus_for(self, shape: Shape) -> int:
         """The CPUs that the scheduler gives a glidein, on a node that it shares."""
-        cpus, step = shape.cpus, max(1, self.limits.cpu_step)
-        if per_cpu := self.limits.memory_per_cpu_mb:
-            cpus = max(cpus, math.ceil(self.kind.memory_for(shape) / per_cpu))
-        return math.ceil(cpus / step) * step
+        return self.limits.cpus_given(shape.cpus, self.kind.memory_for(shape))
 
 
 def smallest_glidein(kind: Kind) -> Shape:

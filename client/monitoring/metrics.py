@@ -42,6 +42,7 @@ def summarize(
     `also` holds the reported names of partitions to list even if the snapshot lacks them.
     """
     prefix = tag_prefix(site)
+    denied = {name for name, limits in snapshot.limits.items() if limits.denied}
 
     def section(jobs: Sequence[Job], nodes: Sequence[Node], open_in: Set[str]) -> Section:
         glideins = [job for job in jobs if job.own and job.label.startswith(prefix)]
@@ -49,8 +50,8 @@ def summarize(
         return Section(
             jobs=_queue_metrics(jobs, snapshot.time, arrived) if visible else None,
             glideins=_queue_metrics(glideins, snapshot.time, arrived),
-            capacity=None if snapshot.nodes is None else _capacity(nodes, open_in),
-            largest_nodes=_largest(nodes) or None,
+            capacity=None if snapshot.nodes is None else _capacity(nodes, open_in - denied),
+            largest_nodes=largest_sizes(nodes) or None,
             closed=True if names and not open_in else None,
             waiting=_size_classes(jobs, snapshot.time) if visible else None,
             ending=_ending(jobs, snapshot.time) if visible else None,
@@ -144,7 +145,7 @@ def _capacity(nodes: Sequence[Node], open_in: Set[str]) -> Capacity:
     )
 
 
-def _largest(nodes: Sequence[Node]) -> list[Resources]:
+def largest_sizes(nodes: Sequence[Node]) -> list[Resources]:
     """Returns the node sizes that no other node matches or exceeds in every resource.
 
     If there are more than a few, the last entry is a size that covers all the rest.

@@ -15,6 +15,7 @@ from glideway.common.messages.glideins import (
 )
 from glideway.common.messages.job_events import MAX_FINISHED, MAX_STARTS, Finished, Start
 from glideway.common.messages.jobwatch import MAX_TRACES, Trace
+from glideway.common.messages.limits import PartitionTerms
 from glideway.common.messages.machine_report import MachineReport
 from glideway.common.messages.problems import MAX_PROBLEMS, Problem
 
@@ -121,6 +122,7 @@ class Report(Struct, kw_only=True):
     usage: MachineReport | UnsetType = UNSET  # once a period, from a site with [machine_reports]
     problems: Annotated[list[Problem], Meta(max_length=MAX_PROBLEMS)] = []
     can_retire: bool = False  # the client obeys `Allocation.retire`
+    terms: dict[Name, PartitionTerms] = {}  # of all partitions, or none; not kept in the history
     account: Account | UnsetType = UNSET  # with `router_account`; not kept in the history
 
     def add_note(self, text: str) -> None:

@@ -6,7 +6,7 @@ These are pure functions. router.py chooses which of them applies.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from glideway.common.messages.report import Resources, Section
+from glideway.common.messages.report import Section
 from glideway.common.messages.statistics import ImportedQueue, Summary
 from glideway.server.ranking.ordering import (
     ASSUMED_CPUS,
@@ -29,23 +29,10 @@ class JobRequest:
     run: Percentiles  # the usual run time, over all destinations
     tool_times: Mapping[str, Summary]  # the past times of the job's tool, by destination
 
-
-def why_impossible(section: Section, request: JobRequest) -> str | None:
-    """Returns why the job can never run in this site or partition, or None if it may.
-
-    If no node is known, the job is not refused, since nodes may yet be added.
-    """
-    if section.closed:
-        return "it starts no jobs"
-    cpus, memory, gpus = request.size
-    nodes = section.largest_nodes
-    if not nodes and (capacity := section.capacity) and capacity.cpus.total:
-        nodes = [Resources(capacity.cpus.total, capacity.memory_mb.total, capacity.gpus.total)]
-    for node in nodes or ():
-        if cpus <= node.cpus and gpus <= node.gpus and memory <= (node.memory_mb or memory):
-            return None
-    needs = f"{cpus} CPUs, {memory} MB and {gpus} GPUs"
-    return f"the job can never fit: no node has {needs}" if nodes else None
+    @property
+    def longest_run(self) -> float:
+        """The time for which the job needs its node: its walltime, or else its tool's p95."""
+        return self.walltime or self.run[1]
 
 
 def from_section(name: str, section: Section) -> Option:

@@ -10,12 +10,13 @@ from glideway.common.config.units import format_duration
 from glideway.common.messages.glideins import Downtime
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.ranking import Excluded, JobQuery, RankCall, Ranking
+from glideway.common.messages.report import Report
 from glideway.common.messages.statistics import Summary
 from glideway.server.prediction.account_features import Sent
 from glideway.server.prediction.by_site import Place, Predictors
-from glideway.server.ranking import candidates, transfer
+from glideway.server.ranking import candidates, fit, transfer
 from glideway.server.ranking.candidates import JobRequest
-from glideway.server.ranking.ordering import UNKNOWN_RUN, Load, Option, order
+from glideway.server.ranking.ordering import UNKNOWN_RUN, UNKNOWN_WAIT, Load, Option, order
 from glideway.server.settings import Destination, Location, ServerSettings
 from glideway.server.sites.registry import Sites
 from glideway.server.sites.state import state_of
@@ -131,7 +132,7 @@ class Router:
             return found
         for plan in self._downtimes.get(site, ()):
             start = request.now + (found.wait[0] if found.wait else 0)
-            finish = start + (request.walltime or request.run[1])
+            finish = start + request.longest_run
             if plan.start < finish and (plan.end is None or plan.end > request.now):
                 return Excluded(name, describe_downtime(plan))
         found.tool_times = request.tool_times.get(name)
@@ -145,19 +146,21 @@ class Router:
         state, silence = state_of(report, request.now)
         if state == "offline":
             return Excluded(name, f"offline: {silence}")
-        section = report.partitions.get(partition) if partition else report.total
-        if not section:
+        if cause := fit.why_impossible(report, partition, request):
+            return Excluded(name, cause)
+        if (last := record.last_sizes) and (cause := fit.why_impossible(last, partition, request)):
+            return Excluded(name, f"as last seen, {cause}")
+        if not (section := fit.section_of(report, partition)):
             if report.total:
                 return Excluded(name, f"the site reports no partition {partition}")
             return Option(name, "its queue is unreadable", unreliable=True)
-        if cause := candidates.why_impossible(section, request):
-            return Excluded(name, cause)
         option = candidates.from_section(name, section)
         if section.jobs:
             self._predict(option, (record.name, partition), request)
         if not option.wait:
             past = self._past(name, request)
             option.wait = candidates.wait_without_queue(option, section, past, request)
+        _delay_for_outages(option, report, partition, request)
         if state == "stale":
             option.unreliable, option.reason = True, f"{silence}; last seen with {option.reason}"
         return option
@@ -197,3 +200,15 @@ class Router:
         if section and report.total and section.capacity == report.total.capacity:
             partition = ""  # the partition has all of the site's nodes, so count for the site
         return (site, partition), report.time
+
+
+def _delay_for_outages(option: Option, report: Report, partition: str, request: JobRequest) -> None:
+    """Moves the option's wait past the maintenance that the job would run into, if any."""
+    if not any(group.outages for terms in report.terms.values() for group in terms.nodes):
+        return
+    usual = option.wait or UNKNOWN_WAIT
+    p50, p95 = (fit.wait_past_outages(report, partition, request, wait) for wait in usual)
+    if (p50, p95) != usual:
+        option.wait = p50, p95
+    if p50 > usual[0]:
+        option.reason += "; it must wait for a maintenance or a reservation to end"

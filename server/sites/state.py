@@ -76,9 +76,32 @@ def admit(
     record = SiteRecord(
         call.site, replace(latest, watched=[]), round(offset, 1), seen, notes, failures
     )
+    if before and not _has_sizes(latest):
+        record.last_sizes = (
+            _sizes(before.latest) if _has_sizes(before.latest) else before.last_sizes
+        )
     if isinstance(call, AddressedCall):
         record.addresses = call.addresses
-    return record, replace(stored, supply=None, account=UNSET)
+    return record, replace(stored, supply=None, terms={}, account=UNSET)
+
+
+def _has_sizes(report: Report) -> bool:
+    return bool(report.total and report.total.capacity)
+
+
+def _sizes(report: Report) -> Report:
+    """Returns only what a report says of the jobs that can ever run at the site."""
+
+    def of(section: Section) -> Section:
+        return Section(capacity=section.capacity, largest_nodes=section.largest_nodes)
+
+    return Report(
+        id=report.id,
+        time=report.time,
+        total=report.total and of(report.total),
+        partitions={name: of(section) for name, section in report.partitions.items()},
+        terms={name: replace(terms, closed=False) for name, terms in report.terms.items()},
+    )
 
 
 def state_of(latest: Report, now: float) -> tuple[SiteState, str | None]:

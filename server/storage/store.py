@@ -37,6 +37,7 @@ class SiteRecord(msgspec.Struct):
     notes: list[str] = []
     failures: list[Failure] = []  # the latest few
     addresses: dict[str, float] = {}  # of a pyglidein client, each with the time of its last use
+    last_sizes: Report | None = None  # while `latest` lacks the nodes: the last that had them
 
 
 class LoggedReport(msgspec.Struct):
