@@ -1,29 +1,36 @@
 """The wait predictor's scores on changed copies of workload logs, and its cost.
 
-Usage: bench_prediction.py [TRACE...]; by default, the logs beside the checkout.
+Usage: bench_prediction.py [TRACE...]; by default, the two small logs beside the checkout.
+       bench_prediction.py --growth TRACE; times its replay against that of its first 40,000 jobs.
 """
 
 import heapq
 import random
 import sys
+import time
 import timeit
 from collections.abc import Iterator
 from itertools import accumulate
 from pathlib import Path
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from glideway.cli.backtest.replay import replay
 from glideway.cli.backtest.scores import baseline, compare
 from glideway.cli.backtest.swf import LoggedJob, WorkloadLog, read_trace
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
+from glideway.common.messages.account import AccountJobs, AccountStart
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import Resources
+from glideway.server.prediction.account_features import Sent
+from glideway.server.prediction.account_predictor import AccountPredictor
 from glideway.server.prediction.predictor import Predictor
 
 TRACES = Path(__file__).resolve().parents[2] / "shared" / "data" / "traces"
+SMALL_LOGS = "KTH-SP2.swf.gz", "HPC2N-head.swf.gz"
 SLICE = 3000
+HEAD = 40_000
 
 
 def schedule(jobs: list[LoggedJob], cpus: int, *, backfill: bool) -> WorkloadLog:
@@ -61,6 +68,7 @@ def schedule(jobs: list[LoggedJob], cpus: int, *, backfill: bool) -> WorkloadLog
 
 def copies(trace: WorkloadLog) -> Iterator[tuple[str, WorkloadLog]]:
     jobs, cpus = trace.jobs, trace.cpus or max(job.cpus for job in trace.jobs)
+    yield "as it is", trace
     size = min(SLICE, len(jobs) // 2)
     for first in range(0, len(jobs) - size + 1, size):
         yield f"jobs {first + 1} to {first + size}", WorkloadLog(jobs[first : first + size], cpus)
@@ -75,7 +83,7 @@ def copies(trace: WorkloadLog) -> Iterator[tuple[str, WorkloadLog]]:
 def rescaled(job: LoggedJob) -> LoggedJob:
     wait = job.wait and job.wait / 4
     return LoggedJob(
-        job.number, job.submit / 4, wait, job.run / 4, job.cpus * 64, job.walltime // 4
+        job.number, job.submit / 4, wait, job.run / 4, job.cpus * 64, job.walltime // 4, job.user
     )
 
 
@@ -88,14 +96,27 @@ def busy_site() -> WorkloadLog:
         cpus, walltime = chance.choice([1, 1, 1, 2, 8]), chance.choice([600, 1800, 7200])
         for _ in range(int(chance.expovariate(1 / 40))):
             run = chance.uniform(0, 0.7) * walltime
-            jobs.append(LoggedJob(len(jobs), now, 0, run, cpus, walltime))
+            jobs.append(LoggedJob(len(jobs), now, 0, run, cpus, walltime, "router"))
     return schedule(jobs, 1000, backfill=True)
 
 
 def print_score(name: str, trace: WorkloadLog) -> None:
-    scores = compare(trace.jobs, list(replay(trace)), baseline(trace.jobs))
-    if (ours := scores.glideway) and scores.ratio:
-        print(f"{name:56} {ours.score:5.2f} {scores.ratio:5.2f} {ours.p95_coverage:8.1%}")
+    """With each user as the router's account, and then with no account."""
+    cells, base = [], baseline(trace.jobs)
+    for jobs in trace.jobs, [replace(job, user="") for job in trace.jobs]:
+        scores = compare(jobs, list(replay(replace(trace, jobs=jobs))), base)
+        if (ours := scores.glideway) and scores.ratio:
+            cells.append(f"{ours.score:5.2f} {scores.ratio:5.2f} {ours.p95_coverage:8.1%}")
+    print(f"{name:56}", "   ".join(cells), flush=True)
+
+
+def print_growth(trace: WorkloadLog) -> None:
+    seconds = []
+    for jobs in trace.jobs[:HEAD], trace.jobs:
+        began = time.process_time()
+        list(replay(replace(trace, jobs=jobs)))
+        seconds.append(time.process_time() - began)
+        print(f"{len(jobs):9} jobs {seconds[-1]:7.0f} s {seconds[-1] / seconds[0]:5.1f} times")
 
 
 def print_costs() -> None:
@@ -112,7 +133,11 @@ def print_costs() -> None:
     for _ in range(99):
         predictor.observe(next(clock), section, starts[:12])
         predictor.observe(next(clock), section, starts[12:])
+    account = AccountPredictor(predictor)
+    own_starts = [AccountStart(*astuple(start)) for start in starts]
+    account.observe(0, AccountJobs(idle=9, starts=own_starts))
     tasks = {
+        "predict for the account": lambda: account.predict(4, 0, 3600, 2e6, Sent(3, 12)),
         "predict, asked before": lambda: predictor.predict(4, 0, 3600, 2e6),
         "predict, a new job": lambda: predictor.predict(4, 0, next(clock), 2e6),
         "observe, no starts": lambda: predictor.observe(next(clock), section, []),
@@ -126,8 +151,12 @@ def print_costs() -> None:
 
 
 def main() -> None:
-    print(f"{'':56} score ratio coverage")
-    for path in [*map(Path, sys.argv[1:])] or sorted(TRACES.glob("*.swf.gz")):
+    if sys.argv[1:2] == ["--growth"]:
+        print_growth(read_trace(Path(sys.argv[2])))
+        return
+    print(f"{'':56} {'with the account':20}   without")
+    print(f"{'':56} score ratio coverage   score ratio coverage")
+    for path in [*map(Path, sys.argv[1:])] or [TRACES / name for name in SMALL_LOGS]:
         for name, trace in copies(read_trace(path)):
             print_score(f"{path.name}: {name}", trace)
     print_score("simulated site with bursts of small jobs", busy_site())
