@@ -26,6 +26,7 @@ from glideway.common.allocation.wording import (
 from glideway.common.errors import BusyError, ConfigError, GlidewayError, SinkError
 from glideway.common.eventloop import in_daemon_thread
 from glideway.common.messages.glideins import (
+    DEMAND_FILE,
     MAX_EVENTS,
     Allocation,
     AllocationCall,
@@ -147,7 +148,7 @@ class AllocationSource:
     def to_report(self, supply: Supply) -> Supply:
         """The supply for a report. With `demand_file` it has no room, as grants are ignored."""
         if self._settings.demand_file:
-            offers = [replace(offer, room=0, cap="demand_file") for offer in supply.offers]
+            offers = [replace(offer, room=0, cap=DEMAND_FILE) for offer in supply.offers]
             supply = replace(supply, offers=offers, room=Headroom(0, 0, 0))
         self._reported = supply
         return supply

@@ -19,6 +19,7 @@ MAX_ATTRIBUTES = 100
 MAX_START = 6000  # characters
 
 DEMAND = "demand"  # a decision's `limit` when the site did just what the server asked
+DEMAND_FILE = "demand_file"  # an offer's `cap` when the site ignores the server's grants
 
 # Whether a worker would run a class of jobs. A string of verdicts has a letter for each `Need`.
 YES, NO = "y", "n"

@@ -16,7 +16,7 @@ from glideway.server.matching.process import TOO_COSTLY, MatcherProcess
 from glideway.server.matching.verdicts import Classes, KindAds
 from glideway.server.sources.pool.messages import FoundJob
 from glideway.server.why.reasons import KindMatch, Situation, reason_for, summary
-from glideway.server.why.sites import Survey
+from glideway.server.why.sites import Survey, withheld
 
 
 async def explain(
@@ -52,6 +52,8 @@ async def explain(
         situation = Situation(job.shape, ad, alone, time.time(), joined, free, pause)
         rows = [SiteReason(name, None, False, cause) for name, cause in sites.out.items()]
         for site in sites.open:
+            for kind, cause in withheld(site.supply, site.problems).items():
+                rows.append(SiteReason(site.name, kind, False, cause))
             for offer in site.supply.offers:
                 key, seen = (site.name, offer.kind), matched.seen.of(site.name, offer)
                 match = KindMatch(kinds[key], found[key], seen) if key in kinds else None

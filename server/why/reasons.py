@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from glideway.common.allocation.sizing import jobs_that_fit, size_for, usable
 from glideway.common.config.units import format_duration
 from glideway.common.htcondor.expressions import Ad
-from glideway.common.messages.glideins import Cohort, Counted, Offer, Shape
-from glideway.common.messages.problems import Code
+from glideway.common.messages.glideins import DEMAND_FILE, Cohort, Counted, Offer, Shape
+from glideway.common.messages.problems import Code, Problem
 from glideway.common.messages.why import SiteReason
 from glideway.common.text import counted
 from glideway.server.matching.messages import Mismatches
@@ -43,7 +43,10 @@ def reason_for(job: Situation, site: OpenSite, offer: Offer, match: KindMatch | 
     """A kind's row. What will last is named before what will pass."""
     size = size_for(offer.sizing, job.shape)
     if not size:
-        return SiteReason(site.name, offer.kind, False, describe_size(offer, job.shape))
+        causes = [describe_size(offer, job.shape)]
+        if job.shape.walltime > usable(offer.sizing.largest).walltime:
+            causes += [p.message for p in _own(site, offer) if p.code == Code.MAINTENANCE]
+        return SiteReason(site.name, offer.kind, False, "; ".join(causes))
     fault = _fault(job, site, offer, size)
     if not match:
         cause = fault or "not known yet: the server has yet to match this kind with the pool's jobs"
@@ -90,7 +93,9 @@ def _fault(job: Situation, site: OpenSite, offer: Offer, size: Shape) -> str:
     """What keeps the kind from starting a glidein of this size, caps apart, or ""."""
     if offer.kind in site.closed:
         return f"its glideins would run into the {site.closed[offer.kind]}"
-    own = [each for each in site.problems if each.kind == offer.kind]
+    # Maintenance only shortens the glideins of an offered kind. The other two may also pause it.
+    harmless = [Code.MAINTENANCE, *([Code.ON_HOLD, Code.NOT_IN_QUEUE] if offer.room else [])]
+    own = [each for each in _own(site, offer) if each.code not in harmless]
     of_sizes = [
         each
         for each in own
@@ -105,9 +110,15 @@ def _fault(job: Situation, site: OpenSite, offer: Offer, size: Shape) -> str:
     return f"the server grants no glideins: {job.pause}" if job.pause else ""
 
 
+def _own(site: OpenSite, offer: Offer) -> list[Problem]:
+    return [each for each in site.problems if each.kind == offer.kind]
+
+
 def _cap(site: OpenSite, offer: Offer, size: Shape) -> str:
     """The cap that allows no further glidein of this size, or ""."""
     room = site.supply.room
+    if offer.cap == DEMAND_FILE:
+        return "the site starts glideins by its own `demand_file`, not by this server's grants"
     if not offer.room or not room.glideins:
         return f"{offer.cap or 'a cap of the site'} allows no more glideins for now"
     if room.cpus < size.cpus or room.gpus < size.gpus:

@@ -15,6 +15,7 @@ from glideway.server.sites.registry import Sites
 
 _OF_GLIDEINS = {Code.STOPPED, Code.RETIRING, Code.POOL_TOKEN, Code.MISSING_FILE, Code.GLIDEIN_ERROR}
 _OF_ANY_SITE = {Code.OFFLINE, Code.STALE, Code.UNREADABLE, Code.CLOSED}
+_OF_WITHHELD_KINDS = {Code.NEVER_STARTS, Code.MAINTENANCE, Code.GLIDEIN_ERROR}
 _PYGLIDEIN = "it runs pyglidein's client, which does not tell the server what it can run"
 
 
@@ -31,6 +32,16 @@ class OpenSite:
     @property
     def open_offers(self) -> Iterator[Offer]:
         return (offer for offer in self.supply.offers if offer.kind not in self.closed)
+
+
+def withheld(supply: Supply, problems: Sequence[Problem]) -> dict[str, str]:
+    """The kinds that a site has but does not offer, each with the cause."""
+    offered = {offer.kind for offer in supply.offers}
+    return {
+        each.kind: each.message
+        for each in reversed(problems)  # so that the first of a kind wins
+        if each.kind and each.kind not in offered and each.code in _OF_WITHHELD_KINDS
+    }
 
 
 @dataclass(frozen=True)
@@ -60,7 +71,7 @@ def surveyor(
                     found.out[name] = causes[0]
             elif cause := _why_out(own, plans.get(name, ()), now):
                 found.out[name] = cause
-            elif name not in live or not supply.offers:
+            elif name not in live or not (supply.offers or withheld(supply, own)):
                 found.out[name] = "it has offered no glideins lately; see `glideway status`"
             else:
                 allowed, downtime = downtimes.apply(supply, plans.get(name, ()), now)

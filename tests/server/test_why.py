@@ -4,6 +4,7 @@ import io
 import json
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from msgspec.structs import replace
@@ -32,13 +33,15 @@ from glideway.common.messages.problems import Problem
 from glideway.common.messages.why import SiteReason, Why
 from glideway.server.matching.kind_ads import with_sizes
 from glideway.server.matching.matcher import Matcher
-from glideway.server.matching.seen_workers import SeenKind, Variant
+from glideway.server.matching.matchmaker import Matchmaker
+from glideway.server.matching.seen_workers import SeenKind, SeenWorkers, Variant
 from glideway.server.matching.verdicts import Classes, KindAds
 from glideway.server.sources.pool.job_search import JobId, _the_only
-from glideway.server.sources.pool.messages import FoundJob
+from glideway.server.sources.pool.messages import FoundJob, PoolState, Reading
 from glideway.server.why.classes import served_classes
+from glideway.server.why.explain import explain
 from glideway.server.why.reasons import KindMatch, Situation, reason_for, summary
-from glideway.server.why.sites import OpenSite
+from glideway.server.why.sites import OpenSite, surveyor
 from tests.builders import report, request
 
 NOW = 1_000_000
@@ -46,6 +49,8 @@ SMALL = Shape(1, 256, 1024)
 GLIDEIN = replace(SMALL, walltime=3600)
 TYPO = {"requirements": "TARGET.HAS_CVMFS_typo"}
 SEEN = SeenKind("p", [Variant("w", NOW, False, {"opsysandver": '"Alma9"'})], NOW, NOW)
+ON_HOLD = Problem("on_hold", "they are on hold", "main")
+SHORTENED = Problem("maintenance", "they are shortened", "main")
 
 
 def offer(start="true", room=5, **settings):
@@ -93,7 +98,8 @@ def reason(kind=None, shape=SMALL, ad=(), seen=None, cohorts=(), free_slots=0, *
         ({"ad": {"requirements": 'OpSysAndVer == "x"'}, "seen": SEEN}, 'OpSysAndVer is "Alma9"'),
         ({"cohorts": [Cohort("main", GLIDEIN, allowed=0)]}, "back-off"),
         ({"closed": {"main": "downtime"}}, "run into the downtime"),
-        ({"problems": [Problem("on_hold", "they are on hold", "main")]}, "they are on hold"),
+        ({"problems": [ON_HOLD], "kind": offer(room=0)}, "they are on hold"),
+        ({"problems": [SHORTENED], "shape": Shape(walltime=3500)}, "for jobs; they are shortened"),
     ],
 )
 def test_what_keeps_a_job_away(case, words):
@@ -111,6 +117,8 @@ def test_what_keeps_a_job_away(case, words):
         ({"counted": {"main": Counted(1, 1, elsewhere=1)}}, "other sites' glideins cover"),
         ({"counted": {"main": Counted(1, 1, 1)}, "free_slots": 1}, "free slots cover"),
         ({"problems": [Problem("back_off", "main (4 CPUs) is paused", "main")]}, "no glidein"),
+        ({"problems": [SHORTENED, ON_HOLD, Problem("not_in_queue", "", "main")]}, "no glidein"),
+        ({"kind": replace(offer(room=0), cap="demand_file")}, "by its own `demand_file`"),
         (
             {"kind": replace(offer(), worker=None), "ad": TYPO, "seen": SeenKind("", [], 1)},
             "no glidein",
@@ -171,6 +179,26 @@ async def test_without_a_pool_sites_go_by_size_and_only_readers_see_them(peer, s
     why = request("why", {"job": "1.0"})
     assert "needs a pool" in (await reader.ask(why))["error"]["data"]
     assert "reader's token" in (await site.ask(why))["error"]["data"]
+
+
+@pytest.mark.gen_test(timeout=60)
+async def test_a_kind_that_its_site_withholds_has_a_row_with_the_cause(peer, service):
+    problems = [Problem("never_starts", "there is no partition `gpu`", "gpu")]
+    for name, offers in ("cedar", [offer()]), ("oak", []):
+        sent = report(
+            supply=replace(supply(offer()), offers=offers), problems=problems, time=time.time()
+        )
+        assert "result" in await peer(name).ask(request("report", {"site": name, "report": sent}))
+    matchmaker = Matchmaker(mock.Mock(), mock.Mock(), SeenWorkers({}))
+    job = FoundJob("a#1.0", "ann", shape=Shape(gpus=1), ad={"requirements": "true"})
+    survey = surveyor(service.sites, service.coordinator, service.problems, time.time())
+    try:
+        matched = await matchmaker.match(Reading(time.time(), PoolState(), [], set(), []))
+        answer = await explain(job, matched, matchmaker.process, survey, None)
+    finally:
+        await matchmaker.process.close()
+    rows = [(row.site, row.kind, row.reason == problems[0].message) for row in answer.sites]
+    assert rows == [("cedar", "gpu", True), ("cedar", "main", False), ("oak", "gpu", True)]
 
 
 @pytest.mark.gen_test(timeout=60)
