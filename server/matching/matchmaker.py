@@ -15,7 +15,6 @@ from glideway.common.htcondor.expressions import Ad, all_of, asked_of_target
 from glideway.common.messages.glideins import Demand, Match, Offer, Sizing, Supply
 from glideway.common.messages.problems import Code, Problem
 from glideway.common.messages.report import Report
-from glideway.common.retry import ErrorLatch
 from glideway.server.matching import kind_ads
 from glideway.server.matching.process import TOO_COSTLY, MatcherProcess
 from glideway.server.matching.seen_workers import SeenWorkers, profile_id
@@ -162,7 +161,6 @@ class Matchmaker:
         return all(key_of(site, offer) in kinds for offer in supply.offers)
 
     async def _keep_up(self, on_matched: Callable[[Matched], None]) -> None:
-        errors = ErrorLatch(log, "matching works again")
         while True:
             await self._changed.wait()
             self._changed.clear()
@@ -178,7 +176,6 @@ class Matchmaker:
             except Exception:  # a bug in matching must not stop the monitoring
                 log.exception("matching failed")
                 self.problem = "matching failed; see the server's log"
-            errors.update(self.problem)
             async with self._progress:
                 self._progress.notify_all()
 

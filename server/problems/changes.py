@@ -4,6 +4,7 @@ A change that finds no room in the log waits. It is logged later, if it is still
 """
 
 import logging
+import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -22,6 +23,7 @@ ALL_BURST, ALL_SECONDS = 200, 10  # the same for all sites together
 MAX_NAMED = 5  # the same change at more sites than this is one line
 
 _Key = tuple[str, str | None]  # a problem's code and kind; its message may change as it lasts
+_NUMBER = re.compile(r"\d\S* ?")  # with its unit, such as "5m "
 
 
 class _Change(NamedTuple):
@@ -44,7 +46,8 @@ class _Told:
         if (Code.OFFLINE, None) in current:  # stale has not ended, but got worse
             self.problems.pop((Code.STALE, None), None)
         gone = [key for key in self.problems if key not in current]
-        for key in gone + [key for key in current if key not in self.problems]:
+        news = [key for key, each in current.items() if _is_news(each, self.problems.get(key))]
+        for key in gone + news:
             if not self.limit.allows():
                 return
             if key in current:
@@ -52,6 +55,13 @@ class _Told:
                 yield _Change(self.who, current[key], came=True)
             else:
                 yield _Change(self.who, self.problems.pop(key), came=False)
+
+
+def _is_news(found: Problem, told: Problem | None) -> bool:
+    """Whether a problem has come, or the demand is missing for another cause than before."""
+    if not told or found.code != Code.NO_DEMAND:
+        return not told
+    return _NUMBER.sub("", found.message) != _NUMBER.sub("", told.message)
 
 
 class ProblemLog:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +17,6 @@ from glideway.common.htcondor import child
 from glideway.common.htcondor.expressions import asked_of_target
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.report import MAX_NOTES
-from glideway.common.retry import ErrorLatch
 from glideway.common.runner import Runner
 from glideway.common.text import printable
 from glideway.server.settings import ServerSettings
@@ -32,7 +30,6 @@ from glideway.server.sources.pool.messages import (
     ScheddDemand,
 )
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 QUERY_COMMAND = child.module_command("glideway.server.sources.pool.query")
@@ -121,7 +118,6 @@ class Pool:
         self, on_reading: Callable[[Reading], None], interest: Callable[[], Interest] = Interest
     ) -> None:
         """Passes each reading to `on_reading` until it is cancelled, and then calls `close`."""
-        errors = ErrorLatch(log, "the pool can be read again")
         patience = min(PATIENCE_SECONDS, self._settings.demand_max_age / 3)
         with contextlib.closing(self):
             while True:
@@ -135,7 +131,6 @@ class Pool:
                 else:
                     self.problem = None
                     on_reading(reading)
-                errors.update(self.problem)
                 # However often it is hurried, the pool rests for as long as it was read.
                 await asyncio.sleep(min(time.monotonic() - began, due - time.monotonic()))
                 with contextlib.suppress(TimeoutError):

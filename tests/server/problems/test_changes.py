@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from glideway.common.messages.problems import Problem
+from glideway.common.messages.status import DemandStatus
 from glideway.server.problems.changes import (
     ALL_BURST,
     ALL_SECONDS,
@@ -12,6 +13,7 @@ from glideway.server.problems.changes import (
     SITE_SECONDS,
     ProblemLog,
 )
+from glideway.server.problems.rules import of_demand
 
 HOUR = 3600
 STALE, OFFLINE = Problem("stale", "no report for 3m"), Problem("offline", "no report for 10m")
@@ -40,6 +42,22 @@ def test_a_problem_is_logged_when_it_comes_and_when_it_goes(look):
     assert look({"cedar": [OFFLINE]}) == ["site cedar: problem `offline`: no report for 10m"]
     assert look({"cedar": []}) == ["site cedar: the problem `offline` is over"]
     assert look({"cedar": []}) == []
+
+
+def test_missing_demand_is_logged_once_for_each_cause(caplog):
+    changes = ProblemLog()
+    for age, error, unread in [
+        (None, None, []),
+        (5, None, ["elm"]),
+        (6, None, ["elm"]),
+        (3590, "no collector", []),
+        (3700, "no collector", []),
+        (3700, "no token", []),
+    ]:
+        demand = DemandStatus(age, age is None or age > 300, [])
+        changes.update_server(of_demand(demand, error, unread, has_pool=True))
+    causes = ["not been read", "elm", "no collector", "no token"]
+    assert all(cause in line for cause, line in zip(causes, caplog.messages, strict=True))
 
 
 def test_a_sites_text_cannot_forge_a_line(look):
