@@ -9,9 +9,9 @@ from glideway.cli.remote import ask
 from glideway.common.errors import ConfigError
 from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.names import check_name
+from glideway.common.messages.problems import problem
 from glideway.common.messages.status import Status
 from glideway.server.problems import rules
-from glideway.server.problems.codes import problem
 from glideway.server.sinks.influxdb.site_lines import status_lines
 
 

@@ -48,6 +48,6 @@ class Problem(Struct, frozen=True, omit_defaults=True, gc=False):
     kind: Name | None = None  # if it concerns only one kind of glidein
 
 
-def problem(code: Code, message: str, kind: str | None = None) -> Problem:
+def problem(code: str, message: str, kind: str | None = None) -> Problem:
     """A problem whose message is cut to the length that the protocol allows."""
-    return Problem(code.value, message[:MAX_TEXT], kind)
+    return Problem(str(code), message[:MAX_TEXT], kind)

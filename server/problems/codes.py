@@ -2,7 +2,6 @@
 
 from typing import Literal
 
-from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.problems import Code, Problem
 
 Severity = Literal["fault", "warning", "planned"]
@@ -26,11 +25,6 @@ _LESSER: dict[str, Severity] = {
     Code.RETIRING: "planned",
     Code.DRAINED: "planned",
 }
-
-
-def problem(code: str, message: str, kind: str | None = None) -> Problem:
-    """Returns a problem whose message is cut to the length that clients accept."""
-    return Problem(str(code), message[:MAX_TEXT], kind)
 
 
 def known_code(found: Problem) -> str:

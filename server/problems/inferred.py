@@ -8,9 +8,8 @@ from collections.abc import Iterator
 
 from glideway.common.messages.fields import MAX_NAME
 from glideway.common.messages.glideins import Decision
-from glideway.common.messages.problems import MAX_PROBLEMS, Code, Problem
+from glideway.common.messages.problems import MAX_PROBLEMS, Code, Problem, problem
 from glideway.common.messages.report import Report
-from glideway.server.problems.codes import problem
 
 # How a decision's `limit` begins. The server's own pauses come back there too, with an operator's
 # reason in them, so a pattern must not match in the middle of one.

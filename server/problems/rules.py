@@ -7,12 +7,12 @@ from msgspec.structs import replace
 from glideway.common.allocation.wording import describe_downtime
 from glideway.common.config.units import format_duration
 from glideway.common.messages.glideins import Downtime
-from glideway.common.messages.problems import Code, Problem
+from glideway.common.messages.problems import Code, Problem, problem
 from glideway.common.messages.report import Report
 from glideway.common.messages.status import DemandStatus, SinkStatus
 from glideway.common.text import counted
 from glideway.server.allocation import downtimes
-from glideway.server.problems.codes import OTHER, SEEN_BY_SERVER, problem, rank
+from glideway.server.problems.codes import OTHER, SEEN_BY_SERVER, rank
 from glideway.server.problems.inferred import inferred_problems
 from glideway.server.sites.state import NEVER_REPORTED, state_of
 
