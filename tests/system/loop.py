@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 
+from glideway.common.allocation.tags import tag_prefix
 from tests.support import eventually, glideway, glideway_json
 from tests.system.htcondor import USER, as_user, condor, condor_q
 
@@ -23,34 +24,47 @@ class Loop:
         shutil.chown(file, USER)
         return file
 
-    def start_site(self, scheduler, kind=""):
-        token = glideway("token", "add", scheduler, "--state-dir", self.server.state_dir).stdout
-        self.write(f"{scheduler}.token", token)
-        self.configs[scheduler] = self.write(
-            f"{scheduler}.toml",
+    def add_site(self, site, scheduler, kinds, *settings, idle_exit=12):
+        """Writes a site's settings. `kinds` has each kind's own lines, by its name."""
+        token = glideway("token", "add", site, "--state-dir", self.server.state_dir).stdout
+        self.write(f"{site}.token", token)
+        self.write(f"{site}.started", "")
+        usual = 'queue = "main"\nmax_total = 4\nmax_idle = 3\nwalltime = "30m"'
+        tables = [f"[glideins.partitions.{name}]\n{usual}\n{own}" for name, own in kinds.items()]
+        glideins = "\n".join([*settings, *tables])
+        self.configs[site] = self.write(
+            f"{site}.toml",
             f"""
             server = "{self.server.url}"
-            site = "{scheduler}"
+            site = "{site}"
             scheduler = "{scheduler}"
-            token_file = "{scheduler}.token"
-            state_dir = "{scheduler}"
+            token_file = "{site}.token"
+            state_dir = "{site}"
             interval = 2
-            local = {{ cpus = 8, memory = "16 GB" }}
+            local = {{ cpus = 8, memory = "16 GB", gpus = 1 }}
             [glideins]
             collector = "127.0.0.1:9618"
             pool_token_file = "pool.token"
-            idle_exit = 12
+            idle_exit = {idle_exit}
             join_timeout = 90
             condor_config = {{ NETWORK_INTERFACE = "127.0.0.1" }}
-            [glideins.partitions.main]
-            max_total = 4
-            max_idle = 3
-            walltime = "30m"
-            {kind}
+            setup = ["echo $$ $GLIDEWAY_TAG >> {self.pool.folder}/{site}.started"]
+            {glideins}
             """,
         )
-        flags = ["--config", self.configs[scheduler]]
-        self.clients[scheduler] = self.start_daemon("client", *flags, **self.as_site())
+
+    def start_client(self, site):
+        flags = ["--config", self.configs[site]]
+        self.clients[site] = self.start_daemon("client", *flags, **self.as_site())
+
+    def start_site(self, scheduler, kind=""):
+        self.add_site(scheduler, scheduler, {"main": kind})
+        self.start_client(scheduler)
+
+    def started(self, site, kind="main"):
+        """The process id of each glidein of a kind that has begun to run."""
+        lines = map(str.split, (self.pool.folder / f"{site}.started").read_text().splitlines())
+        return [int(pid) for pid, tag in lines if tag.startswith(tag_prefix(site, kind))]
 
     def as_site(self):
         return {"cwd": self.pool.folder, **as_user()}
@@ -83,7 +97,8 @@ def loop(pool, slurm_queue, start_server, start_daemon, tmp_path):
     server = start_server("--collector", "127.0.0.1", "--config", tmp_path / "server.toml")
     loop = Loop(pool, server, start_daemon)
     yield loop
-    for site, client in loop.clients.items():
+    for client in loop.clients.values():
         client.stop()
-        glideway("stop", "--config", loop.configs[site], **loop.as_site())
+    for config in loop.configs.values():
+        glideway("stop", "--config", config, **loop.as_site())
     eventually(lambda: loop.glideins_left() == 0, timeout=120, pause=1)

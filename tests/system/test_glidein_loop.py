@@ -2,7 +2,7 @@
 
 from tests.support import eventually
 from tests.system import slurm
-from tests.system.htcondor import pool, slots  # noqa: F401
+from tests.system.htcondor import NEVER_STARTS, pool, slots  # noqa: F401
 from tests.system.loop import loop as loop
 from tests.system.slurm import slurm_queue  # noqa: F401
 
@@ -37,9 +37,10 @@ def test_a_glidein_started_through_htcondor(loop):
     assert eventually(lambda: loop.status("htcondor")["total"]["glideins"].get("useful_share")) > 0
 
 
-def test_jobs_that_never_match_make_the_site_back_off(loop):
-    loop.start_site("slurm")
-    loop.submit("requirements = false", "request_memory = 500", count=50)
+def test_jobs_that_match_and_never_start_make_the_site_back_off(loop):
+    loop.add_site("slurm", "slurm", {"main": ""}, idle_exit=2)
+    loop.start_client("slurm")
+    loop.submit(NEVER_STARTS, "request_memory = 500", count=50)
     eventually(lambda: "back-off" in str(loop.status("slurm")["decisions"]), timeout=180, pause=1)
     assert "never claimed" in loop.status("slurm")["failures"][-1]["cause"]
     probe = "starting 1 glidein, because earlier ones failed (back-off, probing"
