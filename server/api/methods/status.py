@@ -105,7 +105,8 @@ class StatusMethods:
     def _read_error(self) -> str | None:
         """Why the pool could not be read, or its jobs matched, the last time."""
         matchmaker = self.coordinator.matchmaker
-        return (self.pool.problem or matchmaker.problem) if self.pool and matchmaker else None
+        of_matching = matchmaker.problem if matchmaker else None
+        return (self.pool.problem or of_matching) if self.pool else None
 
     def _site(self, name: str, connected: bool, now: float) -> SiteStatus:
         if record := self.sites.get(name):
