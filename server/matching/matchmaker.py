@@ -108,7 +108,7 @@ class Matchmaker:
             self._changed.set()
 
     def on_report(self, record: SiteRecord, report: Report) -> None:
-        self._seen.note_failures(record.name, report.failures)
+        self._seen.note_failures(record.name, report.failures, time.time())
 
     def forget(self, site: str) -> None:
         self._supplies.pop(site, None)

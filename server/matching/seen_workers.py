@@ -112,14 +112,17 @@ class SeenWorkers:
                     cohort.shape.gpus > 0, now
                 )
 
-    def note_failures(self, site: str, failures: Iterable[Failure]) -> None:
+    def note_failures(self, site: str, failures: Iterable[Failure], now: float) -> None:
         """Lets a kind be probed again if its glidein failed before it showed anything.
 
         The site's back-off then paces the probes, and ends when its admin has fixed the cause.
+        A kind that is already taken on trust stays so, since a busy site has failures all the time.
         """
         for failure in failures:
             if (seen := self._sites.get(site, {}).get(failure.kind)) and not seen.variants:
-                seen.first_ran_at, seen.ran_at, seen.gpus_ran_at = None, 0, 0
+                seen.ran_at = seen.gpus_ran_at = 0
+                if not seen.stays_unseen(now):
+                    seen.first_ran_at = None
 
     def learn(
         self,

@@ -180,7 +180,7 @@ def test_jobs_that_nothing_matches_cost_a_probe_an_hour_at_most(
 def test_a_probe_that_failed_is_repeated_as_the_sites_back_off_allows(site):
     site.offer()
     site.report(starting=SMALL)
-    site.seen.note_failures("cedar", [Failure(0, "main", SMALL, "never joined")])
+    site.seen.note_failures("cedar", [Failure(0, "main", SMALL, "never joined")], time.time())
     assert site.match(CVMFS).probe_due
 
 
@@ -238,6 +238,8 @@ def test_a_kind_whose_workers_never_show_is_taken_on_trust(site, how):
     elsewhere = job(desired_sites='"oak"')
     assert site.match(CVMFS, elsewhere).verdicts == "nn"
     assert site.match(CVMFS, elsewhere, later=UNSEEN_AFTER + 1).verdicts == "yn"
+    site.seen.note_failures("cedar", [Failure(0, "main", SMALL, "died")], time.time() + 2000)
+    assert site.match(CVMFS, elsewhere, later=2001).verdicts == "yn"
     worker = site.worker(start="true")
     assert site.match(CVMFS, elsewhere, samples=[worker], later=3000).verdicts == "nn"
 
