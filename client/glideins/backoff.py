@@ -1,7 +1,7 @@
 """Back-off: stops submitting a kind and shape whose glideins keep failing.
 
 After three failures the kind and shape is paused. After the pause, one glidein at a time is
-submitted as a probe. Each failed probe doubles the pause, and a good one ends the back-off.
+submitted as a retry. Each failed retry doubles the pause, and a good one ends the back-off.
 """
 
 from collections import defaultdict
@@ -99,7 +99,7 @@ class BackoffRules:
         return Failure(self._ledger.time, kind, shape, cause)
 
     def release(self, claimed: Collection[str] = (), unwanted: Collection[object] = ()) -> None:
-        """Ends the back-offs whose probe succeeded, whose demand has gone, or that are a day old.
+        """Ends the back-offs whose retry succeeded, whose demand has gone, or that are a day old.
 
         `claimed` holds the tags of glideins that are running pool jobs. `unwanted` holds the (kind,
         shape) pairs for which no pool job is idle.
@@ -107,7 +107,7 @@ class BackoffRules:
         self._ledger.health = [
             state
             for state in self._ledger.health
-            if not self._probe_succeeded(state, claimed)
+            if not self._retry_succeeded(state, claimed)
             and not (state.only_unclaimed and (state.kind, state.shape) in unwanted)
             and self._ledger.time < max(state.since, state.resume_at) + _FORGET_AFTER
         ]
@@ -116,7 +116,7 @@ class BackoffRules:
         """Cuts short the pause of glideins that only got no job, once more jobs have come.
 
         The jobs that never took them may be one user's, and held back by a limit in the pool.
-        Others' jobs must not wait for that. Only a probe follows, so little can be wasted.
+        Others' jobs must not wait for that. Only a retry follows, so little can be wasted.
         """
         for state in self._ledger.health:
             if state.only_unclaimed and state.kind in counted:
@@ -125,23 +125,23 @@ class BackoffRules:
                     state.resume_at = min(state.resume_at, self._ledger.time)
 
     def allowed(self, kind: str, shape: Shape) -> int | None:
-        """How many glideins may wait: 0 in a pause or while a probe runs, else 1.
+        """How many glideins may wait: 0 in a pause or while a retry runs, else 1.
 
         None means that the kind and shape is not backing off.
         """
         state = self._find(kind, shape)
         if not state or not state.pauses:
             return None
-        probe_runs = any(
+        retry_runs = any(
             e.started and e.submitted_at >= state.since for _, e in self._entries_of(state)
         )
-        return 0 if probe_runs or self._ledger.time < state.resume_at else 1
+        return 0 if retry_runs or self._ledger.time < state.resume_at else 1
 
     def explain(self, kind: str, shape: Shape) -> str:
         """The `limit` text for a decision. Older servers rely on its prefix "back-off"."""
         state = self._find(kind, shape)
         assert state
-        step = "paused" if self._ledger.time < state.resume_at else "probing with one"
+        step = "paused" if self._ledger.time < state.resume_at else "retrying with one"
         return with_remedy(f"back-off, {step}: {state.cause}")
 
     def _note_group(
@@ -206,7 +206,7 @@ class BackoffRules:
             state.pauses += 1
         return state
 
-    def _probe_succeeded(self, state: BackoffState, claimed: Collection[str]) -> bool:
+    def _retry_succeeded(self, state: BackoffState, claimed: Collection[str]) -> bool:
         """Whether a glidein from after the pause began has run a job, or lived long enough."""
         settings, long_enough = self._settings, self._shortest_life(state.shape)
         if state.needs_claim:  # a glidein that got no job would have exited by then

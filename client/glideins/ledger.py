@@ -56,7 +56,7 @@ class BackoffState(Struct):
     shape: Shape
     since: float  # when the latest pause began; only later glideins can end the back-off
     cause: str = ""
-    needs_claim: bool = False  # they failed to join or to get a job, so a probe must do that
+    needs_claim: bool = False  # they failed to join or to get a job, so a retry must do that
     only_unclaimed: bool = False  # they only got no job, so the back-off ends if no job waits
     failures: int = 0
     pauses: int = 0  # how many pauses so far; with 0, submission is not yet limited

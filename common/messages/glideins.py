@@ -133,7 +133,7 @@ class Cohort(Struct, gc=False):
     shape: Shape
     waiting: Annotated[tuple[tuple[Time, Count], ...], Meta(max_length=32)] = ()  # (age, count)
     starting: Annotated[tuple[Starting, ...], Meta(max_length=MAX_COHORTS)] = ()
-    allowed: Count | None = None  # while backing off, how many may wait: 0, or 1 as a probe
+    allowed: Count | None = None  # while backing off, how many may wait: 0, or 1 as a retry
 
     @property
     def waiting_count(self) -> int:

@@ -67,7 +67,7 @@ def test_a_refusal_pauses_that_shape_and_is_reported(world):
     assert "invalid account" in world.failures[0].cause
 
 
-def test_a_refused_probe_names_the_refusal_and_not_the_back_off(world):
+def test_a_refused_retry_names_the_refusal_and_not_the_back_off(world):
     world.cluster.faults = ["rejected", "rejected"]
     decisions = [world.cycle()[0] for _ in range(8)]
     refused = [each.limit.startswith("the scheduler refused") for each in decisions]
@@ -87,7 +87,7 @@ def test_surplus_is_cancelled_only_while_pending_and_is_no_failure(world):
 
 
 @pytest.mark.parametrize("outcome", [None, "unknown", "unhealthy", "unjoined", "unclaimed"])
-def test_failing_glideins_back_off_and_a_good_probe_resumes(world, outcome):
+def test_failing_glideins_back_off_and_a_good_retry_resumes(world, outcome):
     for _ in range(20):
         decisions = world.cycle()
         world.cluster.start()
@@ -108,7 +108,7 @@ def test_failing_glideins_back_off_and_a_good_probe_resumes(world, outcome):
     assert len(world.cluster.having("idle")) == 5
 
 
-def test_a_claimed_probe_resumes_at_once(world):
+def test_a_claimed_retry_resumes_at_once(world):
     world.cluster.faults = ["rejected"]
     world.cycles(7)
     world.cluster.start()

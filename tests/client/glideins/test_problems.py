@@ -180,7 +180,7 @@ def test_new_jobs_do_not_wait_for_a_pause_that_others_jobs_caused(world, outcome
     assert world.cycle()[0].start == probes
 
 
-def test_a_probe_that_is_claimed_late_still_ends_the_back_off(world):
+def test_a_retry_that_is_claimed_late_still_ends_the_back_off(world):
     fail(world, "unclaimed")
     world.cycles(6)
     world.cluster.start()
