@@ -71,7 +71,7 @@ def lines(settings: GlideinSettings, profile: WorkerProfile, shape: Shape, tag: 
     shortest_timeout = int(min(settings.idle_exit, settings.join_timeout))
     values: dict[str, object] = {
         "COLLECTOR_HOST": settings.collector,
-        # The server takes a glidein for dead when its ad is 300 s old.
+        # The server takes a glidein for dead when its ad is 360 s old.
         "UPDATE_INTERVAL": max(2, min(120, shortest_timeout // 4)),
         "NUM_CPUS": shape.cpus,
         "MAXJOBRETIREMENTTIME": shape.walltime,
