@@ -27,6 +27,7 @@ from glideway.common.errors import (
     GlidewayError,
     LinkError,
     SchedulerError,
+    SettingError,
     StateError,
 )
 from glideway.common.eventloop import until_one_ends, until_signalled
@@ -34,6 +35,7 @@ from glideway.common.messages.problems import MAX_PROBLEMS, Code, Problem, probl
 from glideway.common.messages.report import Report
 from glideway.common.retry import ErrorLatch
 from glideway.common.storage.lock import FolderLock
+from glideway.common.text import printable
 
 log = logging.getLogger(__name__)
 _FIXED = "site", "state_dir", "spool_limit"  # what the lock and the spool were opened with
@@ -113,7 +115,11 @@ class _Client:
             parts = await asyncio.to_thread(self._parts_for, reader)
             _warn_of_exposed_token(reader.settings)
         except GlidewayError as error:
-            text = f"the client keeps its old settings until a SIGHUP finds good ones: {error}"
+            cause = str(error)
+            if isinstance(error, SettingError):  # it may quote a secret, which must stay here
+                log.warning(printable(cause))
+                cause = f"`{error.key}` is wrong, and the client's log says why"
+            text = f"the client keeps its old settings until a SIGHUP finds good ones: {cause}"
             self._bad_settings = [problem(Code.BAD_SETTINGS, text)]
         else:
             self._bad_settings = []

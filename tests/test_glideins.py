@@ -206,7 +206,8 @@ def test_sighup_takes_up_good_settings_and_keeps_the_old_for_bad_ones(site, serv
     site.set_demand(100)
     eventually(lambda: site.glideins() == (2, 3))
     for old, new, cause in [
-        ("max_idle = 3", "max_idel = 9", "did you mean `max_idle`"),
+        ("max_idle = 3", "max_idel = 9", "`glideins.partitions.main.max_idel` is wrong"),
+        ("[glideins]", "[glideins]\nsetup = [['export PIN=4711081500']]", "glideins.setup"),
         ('state_dir = "cedar"', 'state_dir = "oak"', "`state_dir` cannot change"),
         ('"start.sh"', '"strat.sh"', "strat.sh"),
         ("interval", 'token_file = "none.token"\ninterval', "none.token"),
@@ -214,6 +215,8 @@ def test_sighup_takes_up_good_settings_and_keeps_the_old_for_bad_ones(site, serv
         reload(old, new)
         eventually(lambda cause=cause: cause in site.problems(server).get("bad_settings", ""))
         assert list(site.problems(server)) == ["bad_settings"]
+    assert "did you mean `max_idle`" in client.log and "4711081500" in client.log
+    assert "4711081500" not in str(server.history("cedar"))
     assert site.glideins() == (2, 3)
     for count in range(1, 6):
         reload("max_idle = 3", "max_idle = 5")
