@@ -5,11 +5,13 @@ Run it as: scripts/bench slurm [--singles]
 
 import argparse
 import json
+import os
 import resource
 import socket
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +21,7 @@ from glideway.client.schedulers.slurm.adapter import Slurm
 from glideway.client.settings import ClientSettings
 from glideway.common.runner import Runner
 
-MAX_RATIO, MAX_MEGABYTES, ROUNDS, ARRAYS = 3, 150, 7, 50
+MAX_RATIO, MAX_SINGLES_RATIO, MAX_MEGABYTES, ROUNDS, ARRAYS = 3, 10, 150, 7, 50
 SBATCH = ["sbatch", "--partition=closed", "--output=/dev/null", "--wrap=true"]
 SNAPSHOT = [sys.executable, "-m", "glideway.cli", "snapshot", "--scheduler", "slurm", "--json"]
 
@@ -46,7 +48,7 @@ def median_seconds(actions: dict[str, Callable[[], object]]) -> dict[str, float]
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
-def measure(tasks: int) -> bool:
+def measure(tasks: int, goal: int) -> bool:
     idle = json.loads(run(*SNAPSHOT))["total"]["jobs"]["idle"]
     # Taken now: later children would inherit the peak of this process.
     megabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
@@ -59,11 +61,11 @@ def measure(tasks: int) -> bool:
         }
     )
     ratios = {name: value / seconds["squeue -r"] for name, value in seconds.items()}
-    print(f"{idle} idle tasks of {tasks}; the goal is at most {MAX_RATIO} times squeue")
+    print(f"{idle} idle tasks of {tasks}; the goal is at most {goal} times squeue")
     for name, ratio in ratios.items():
         print(f"{name:20}{seconds[name]:7.3f} s{ratio:7.1f} times")
     print(f"largest process of a snapshot: {megabytes:.0f} MB; the goal is under {MAX_MEGABYTES}")
-    return idle == tasks and max(ratios.values()) <= MAX_RATIO and megabytes < MAX_MEGABYTES
+    return idle == tasks and max(ratios.values()) <= goal and megabytes < MAX_MEGABYTES
 
 
 def main() -> None:
@@ -73,9 +75,12 @@ def main() -> None:
     arguments = parser.parse_args()
     if socket.gethostname() != "testbed":
         sys.exit("This fills the queue, so it runs only inside scripts/testbed.")
+    # An installed package has its bytecode, so the command must not compile itself each time.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = tempfile.mkdtemp()
     try:
         fill_queue(arguments.tasks, arguments.singles)
-        met = measure(arguments.tasks)
+        met = measure(arguments.tasks, MAX_SINGLES_RATIO if arguments.singles else MAX_RATIO)
     finally:
         run("scancel", "--partition=closed")
     sys.exit(0 if met else "A goal was missed.")

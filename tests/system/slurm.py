@@ -67,6 +67,12 @@ def restored():
         before = int(time.time())
         run("scontrol", "reconfigure")
         eventually(lambda: _node_is_ready(before), timeout=60)
+        # Slurm may tie new shards to their GPUs only when it reads them for the second time.
+        if "Count=" in gres and "(0/" not in run("scontrol", "--details", "show", "node"):
+            time.sleep(1)
+            before = int(time.time())
+            run("scontrol", "reconfigure")
+            eventually(lambda: _node_is_ready(before), timeout=60)
 
     try:
         yield configure

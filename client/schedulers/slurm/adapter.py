@@ -29,8 +29,8 @@ from glideway.client.schedulers.slurm.parse import (
     ColumnFormat,
     SqueueRow,
     mixed_arrays,
+    occupancy,
     parse_rows,
-    reserved_use,
     to_jobs,
     unfold,
 )
@@ -68,7 +68,7 @@ class Slurm(CommandScheduler):
     gone_pattern = re.compile(r"invalid job id|already (finished|complet)", re.IGNORECASE)
 
     _listed: set[str] | None = None  # the ids of our jobs in the latest reading
-    _rules: Rules | None = None  # those of the latest reading
+    _rules: Rules | None = None  # those of the latest reading that had them
     _pin = ""  # in a federation, the name of the local cluster
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
@@ -96,7 +96,9 @@ class Slurm(CommandScheduler):
             all_users=not (controller.hides("jobs") or self.settings.own_jobs_only),
             notes=[*notes, *_notes(controller, ended_since)],
         )
-        self._rules = ClusterReader(self, controller, snapshot).read(reserved_use(rows))
+        rules = ClusterReader(self, controller, snapshot).read(occupancy(rows))
+        # Only the nodes tell how much a glidein holds, so without them the older rules are better.
+        self._rules = rules if snapshot.nodes else self._rules or rules
         if controller.has_database:  # which a federation needs
             self._pin_to_local_cluster(controller, snapshot.notes)
         with noting(snapshot.notes, "the tools of finished jobs are unknown"):

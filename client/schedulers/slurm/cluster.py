@@ -11,8 +11,9 @@ from glideway.client.schedulers.command import CommandScheduler
 from glideway.client.schedulers.parsing import noting, parsing, withhold_denied_nodes
 from glideway.client.schedulers.slurm import accounting
 from glideway.client.schedulers.slurm.controller import Controller
-from glideway.client.schedulers.slurm.nodes import ReservedUse, SlurmNode, parse_node, to_nodes
+from glideway.client.schedulers.slurm.nodes import SlurmNode, parse_node, to_nodes
 from glideway.client.schedulers.slurm.options import kind_options
+from glideway.client.schedulers.slurm.parse import Occupancy
 from glideway.client.schedulers.slurm.partitions import (
     Partition,
     Submitter,
@@ -38,7 +39,7 @@ class ClusterReader:
     controller: Controller
     snapshot: Snapshot
 
-    def read(self, use: ReservedUse) -> Rules | None:
+    def read(self, running: Occupancy) -> Rules | None:
         """Sets the snapshot's nodes, partitions and limits. Returns the rules behind the limits."""
         snapshot = self.snapshot
         listed: list[SlurmNode] = []
@@ -56,10 +57,13 @@ class ClusterReader:
         if listed := [node for node in listed if node.partitions]:
             reservations = (rules.reservations or {}).values()
             uid, now = self.slurm.account.uid, self.controller.time
-            snapshot.nodes = to_nodes(listed, reservations, self._ours(rules), use, uid, now)
+            ours = self._ours(rules)
+            snapshot.nodes = to_nodes(listed, reservations, ours, running.reserved, uid, now)
             for node, record in zip(snapshot.nodes, listed, strict=True):
+                present = running.partitions.get(node.name, set()) & partitions.keys()
+                beside = [partitions[name] for name in present]
                 node.offers = {
-                    name: offer(partitions[name], record, node.unused)
+                    name: offer(partitions[name], record, node.unused, beside)
                     for name in node.partitions
                     if name in partitions and not snapshot.limits[name].denied
                 }

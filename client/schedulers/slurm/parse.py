@@ -5,6 +5,7 @@ import re
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from msgspec import Struct
 
@@ -239,14 +240,22 @@ def to_jobs(rows: list[SqueueRow], now: float, uid: int) -> list[Job]:
     return jobs + blocked
 
 
-def reserved_use(rows: Iterable[SqueueRow]) -> dict[tuple[str, str], Resources]:
-    """Returns the CPUs and GPUs that jobs of one node hold, by their reservation and node."""
-    use: dict[tuple[str, str], Resources] = {}
-    for row in rows:
-        if row.reservation and row.state == "RUNNING" and row.on_one_node and row.request:
-            held = use.get(key := (row.reservation, row.host), Resources())
-            use[key] = Resources(held.cpus + row.request.cpus, 0, held.gpus + row.request.gpus)
-    return use
+class Occupancy(NamedTuple):
+    """What the running jobs tell about the nodes. Each is seen only on its first node."""
+
+    partitions: dict[str, set[str]]  # by node, those through which its jobs came
+    reserved: dict[tuple[str, str], Resources]  # what jobs hold, by their reservation and node
+
+
+def occupancy(rows: Iterable[SqueueRow]) -> Occupancy:
+    """Returns where the running jobs are."""
+    found = Occupancy({}, {})
+    for row in (row for row in rows if row.state == "RUNNING"):
+        found.partitions.setdefault(row.host, set()).update(row.partitions)
+        if row.reservation and row.on_one_node and (size := row.request):
+            held = found.reserved.get(key := (row.reservation, row.host), Resources())
+            found.reserved[key] = Resources(held.cpus + size.cpus, 0, held.gpus + size.gpus)
+    return found
 
 
 def _to_job(row: SqueueRow, now: float, uid: int) -> Job:

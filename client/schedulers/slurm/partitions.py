@@ -103,8 +103,13 @@ def _cpu_step(record: Record, controller: Controller, nodes: Sequence[SlurmNode]
     return max((n.cpus_per_socket if by_socket else n.cpus_per_core for n in nodes), default=1)
 
 
-def offer(partition: Partition, node: SlurmNode, unused: Resources) -> Resources:
-    """Returns the part of what is unused on a node that a job could get through a partition."""
+def offer(
+    partition: Partition, node: SlurmNode, unused: Resources, beside: list[Partition]
+) -> Resources:
+    """Returns the part of what is unused on a node that a job could get through a partition.
+
+    `beside` holds the partitions that have jobs on the node.
+    """
     limits, record = partition.limits, partition.record
     cpus = unused.cpus
     if limits.max_cpus:
@@ -114,6 +119,19 @@ def offer(partition: Partition, node: SlurmNode, unused: Resources) -> Resources
     for_one_user = record.get("ExclusiveUser") == "YES" or record.get("Exclusive") == "USER"
     if for_one_user and node.allocated.cpus and node.owner is None:
         cpus = 0  # its jobs came through other partitions, and may be anyone's
+    if any(_keeps_apart(partition, other) for other in beside if other is not partition):
+        cpus = 0
     if limits.whole_nodes and cpus < node.total.cpus:
         cpus = 0
     return replace(unused, cpus=cpus) if cpus > 0 else Resources()
+
+
+def _keeps_apart(partition: Partition, other: Partition) -> bool:
+    """Returns whether a job stays off the nodes on which another partition has jobs.
+
+    Slurm does not put jobs that must share CPUs on one node with those that do not.
+    """
+    ours, theirs = (each.record.get("OverSubscribe", "") for each in (partition, other))
+    if ours.startswith("FORCE"):
+        return not theirs.startswith("FORCE")
+    return theirs.startswith("FORCE") and theirs != "FORCE:1"

@@ -144,6 +144,14 @@ def test_the_queue_is_still_read_without(entity):
         assert "scontrol" in snapshot.notes[0]
 
 
+@pytest.mark.parametrize("entity", ["node", "partition"])
+def test_a_failed_reading_does_not_make_glideins_seem_smaller(entity):
+    answers = Answers(nodes=[{"CoresPerSocket": 16}])
+    slurm, _ = adapter(answers)
+    answers.tamper = failing(entity)
+    assert slurm.limits_for(Kind(), "main", slurm.read(None)).cpu_step == 2
+
+
 def test_a_record_that_cannot_be_read_spoils_only_itself():
     snapshot = Answers(
         nodes=[{}, {"NodeName": "n2", "CPUTot": "secret"}],
