@@ -178,6 +178,7 @@ def record_gridengine() -> None:
     run("qconf -mattr queue pe_list smp main")
     qconf("-Aq", re.sub(r"(?m)^slots.*", "slots 4", run("qconf -sq main").replace("main", "side")))
     run("qconf -rattr exechost complex_values slots=18,h_vmem=32G,gpu=4 testbed")
+    qconf("-Arqs", "{\nname caps\nenabled TRUE\nlimit users {*} to slots=100\n}\n")
     run("qmod -d side")
     site = Site("gridengine", 'tool_attribute = "name"\n')
 

@@ -1,28 +1,42 @@
 """The adapter for Grid Engine and its forks: its settings, which commands it runs, and when."""
 
 import contextlib
+import dataclasses
+import grp
 import os
+import pwd
 import re
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 from typing import Annotated, ClassVar
 
+from msgspec.structs import replace
+
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.command import (
     CommandScheduler,
     QueuedTask,
+    rejected_if,
     try_each,
 )
-from glideway.client.schedulers.gridengine import submit
+from glideway.client.schedulers.gridengine import limits, submit
 from glideway.client.schedulers.gridengine.cancel import TaskKey, by_task, choose, task_keys
-from glideway.client.schedulers.gridengine.jobs import date_eligibility, to_jobs, with_details
+from glideway.client.schedulers.gridengine.config import Config, User, read_config
+from glideway.client.schedulers.gridengine.jobs import (
+    date_eligibility,
+    describe_unread,
+    to_jobs,
+    with_details,
+)
 from glideway.client.schedulers.gridengine.nodes import (
     HOST_VALUES,
-    may_hide_slot_limits,
+    Surroundings,
+    count_whole_hosts,
+    may_hide_host_values,
     open_queues,
     to_nodes,
 )
@@ -34,13 +48,14 @@ from glideway.client.schedulers.gridengine.parse import (
     parse_complexes,
     parse_details,
     parse_finished,
+    parse_host_values,
     parse_listing,
-    parse_slot_limits,
 )
+from glideway.client.schedulers.gridengine.reservations import read_reservations
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting, parsing
 from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Job, Snapshot, State
+from glideway.client.snapshot import Job, Limits, Node, Snapshot, State
 from glideway.common.checks import Advice
 from glideway.common.errors import ConfigError, SchedulerError
 from glideway.common.runner import CommandError, Runner
@@ -60,7 +75,7 @@ def _gridengine_name(value: object) -> str:
     return name
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class GridEngineSettings:
     """The table [gridengine] of a site's settings."""
 
@@ -75,11 +90,11 @@ class GridEngineSettings:
 
 
 class GridEngine(CommandScheduler):
-    """Reads with qstat, qconf, qhost and qacct. Runs glideins with qsub, qhold, qrls and qdel."""
+    """Reads with qstat, qconf, qhost, qrstat and qacct. Runs glideins with qsub and its kin."""
 
     settings_class = GridEngineSettings
     options: GridEngineSettings
-    commands = ("qstat", "qconf", "qhost", "qacct", "qsub", "qhold", "qrls", "qdel")
+    commands = ("qstat", "qconf", "qhost", "qrstat", "qacct", "qsub", "qhold", "qrls", "qdel")
     vocabulary = """
         sc spl u s prs ha f r j b E m q
         job_info queue_info job_list Queue-List name qtype state slots slots_used slots_resv
@@ -93,6 +108,10 @@ class GridEngine(CommandScheduler):
         NO FORCED JOB
         qname owner project jobname jobnumber taskid pe_taskid undefined NONE qsub_time start_time
         end_time failed exit_status category l pe
+        sql sq se srqs sp sprj shgrp su ar global hostname complex_values user_lists xuser_lists
+        projects xprojects pe_list pe_name acl xacl entries group_name hostlist enabled limit users
+        pes queues hosts to EXCL HOST B BI BP BIP IP BIPC JB_ar qrstat ar_summary id granted_slots
+        queue_instance
     """
     environment: ClassVar = {"TZ": "UTC0"}
     unset_variables = ("SGE_DEBUG", "SGE_QSTAT_")
@@ -108,6 +127,7 @@ class GridEngine(CommandScheduler):
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         super().__init__(settings, runner)
         self._complexes = self.options.complexes()  # until `read` has run qconf
+        self._terms: list[limits.Terms] = []  # of the latest reading
         self._eligible: dict[str, float] = {}
         self._qacct_selects_by_end = True
         self._qacct_rests_until = 0.0
@@ -119,31 +139,116 @@ class GridEngine(CommandScheduler):
     def read(self, ended_since: float | None) -> Snapshot:
         notes: list[str] = []
         with noting(notes, "memory and GPUs of parallel jobs may be miscounted"), _parsing("qconf"):
-            table = self.run("qconf", "-sc")
-            self._complexes = self.options.complexes().as_defined(table)
-        resources = ",".join([*HOST_VALUES, *(each.name for each in self._complexes)])
+            self._complexes = self.rarely("complexes", self._read_complexes)
+        complexes = self._complexes
+        resources = ",".join([*HOST_VALUES, *(each.name for each in complexes.sizes)])
         listing = self._list("*", "prs", "-f", "-F", resources, "-r")
-        with _parsing("qstat"):
-            jobs = to_jobs(listing, self._complexes, self.account.name)
+        notes += describe_unread(listing, complexes)
+        jobs = to_jobs(listing, complexes, self.account.name)
         self._hold_until_begin_time(jobs)
-        jobs = list(with_details(jobs, self._read_details(jobs, ended_since, notes)))
+        details = self._read_details(jobs, listing, ended_since, notes)
+        config = self._read_config(listing, notes)
+        self._terms = [limits.terms_of(each, config, complexes) for each in listing.instances]
+        nodes = self._read_nodes(listing, config, details, notes)
+        count_whole_hosts(jobs, listing.rows, nodes, complexes, config)
+        if listing.unread_instances:  # one of them may allow more
+            self._terms = []
+        limits.mark_hopeless(jobs, listing.rows, self._terms, complexes)
+        jobs = list(with_details(jobs, details))
         if ended_since is not None and self.options.accounting:
             jobs += self._read_finished(ended_since, {job.id for job in jobs}, notes)
         now = time.time()
         self._eligible = date_eligibility(jobs, self._eligible, now)
-        if not listing.instances:
-            notes.append("capacity is unknown: qstat shows no queues to this account")
-        slot_limits = {}
-        if may_hide_slot_limits(listing.instances):
-            with noting(notes, "CPUs of shared hosts may be miscounted"), _parsing("qhost"):
-                slot_limits = parse_slot_limits(self.run("qhost", "-xml", "-q", "-F", "slots"))
+        queues = open_queues(listing.instances)
         return Snapshot(
             time=now,
             jobs=jobs,
-            nodes=to_nodes(listing, self._complexes, slot_limits) or None,
-            partitions=open_queues(listing.instances),
+            nodes=nodes or None,
+            partitions=queues,
             notes=notes,
+            limits=limits.by_queue(self._terms),
+            # A queue without hosts is not listed, and a cloud may give it some when jobs wait.
+            lists_all_partitions=config.queue_names == queues.keys(),
         )
+
+    def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
+        """Returns the limits of all the queue instances to which a kind's glideins may go."""
+        patterns = [*filter(None, queue.split(",")), *submit.site_options(kind, "-q")]
+        terms = limits.wanted(self._terms, patterns)
+        if kind.size_directives is not None:  # they may name any resource, or none
+            found = replace(limits.limits_over(terms), max_cpus=None, max_memory_mb=None)
+        else:
+            environment = (
+                "" if submit.site_options(kind, "-pe") else self.options.parallel_environment
+            )
+            found = limits.limits_over(terms, environment, kind.sizing.largest.cpus)
+        items = (item.partition("=") for item in submit.site_options(kind, "-l"))
+        requests = {name: value or "true" for name, _, value in items}
+        return replace(found, whole_nodes=bool(self._complexes.exclusive_in(requests)))
+
+    def test_submit(self, launch: Launch) -> str | None:
+        """Runs `qsub -w v`. The script does nothing, as a site's verifier may undo that option."""
+        launch = dataclasses.replace(launch, body="exit 0")
+        command, script = [*self.submit_command(launch), "-w", "v"], self.job_script(launch)
+        with rejected_if(self.is_refusal):
+            try:
+                answer = self.run_submit(command, script)
+            except CommandError as error:
+                if words := submit.verdict(f"{error.stdout}\n{error.stderr}"):
+                    return words
+                raise
+        if ids := self.parse_job_ids(answer):
+            try_each(self.run, self.with_ids(self.delete_command, ids[-1:]))
+            return "qsub accepted it"
+        return submit.verdict(answer) or "qsub -w v accepted it"
+
+    def _read_complexes(self) -> Complexes:
+        return self.options.complexes().as_defined(self.run("qconf", "-sc"))
+
+    def _read_config(self, listing: QstatListing, notes: list[str]) -> Config:
+        name, environment = self.account.name, self.options.parallel_environment
+        if hosts := list(dict.fromkeys(each.host for each in listing.instances)):
+            with noting(notes, "access lists and quotas are unknown"), _parsing("qconf"):
+                return self.rarely(
+                    "config", lambda: read_config(self.run, self._user(), hosts, environment)
+                )
+        return Config(User(name))
+
+    def _user(self) -> User:
+        name = self.account.name
+        if not self.runner.overrides.ssh:
+            with contextlib.suppress(KeyError):  # a group without a name
+                ids = [os.getgid(), *os.getgrouplist(name, pwd.getpwnam(name).pw_gid)]
+                return User(name, tuple(grp.getgrgid(each).gr_name for each in ids))
+        return User(name)
+
+    def _read_nodes(
+        self,
+        listing: QstatListing,
+        config: Config,
+        details: dict[str, JobDetails],
+        notes: list[str],
+    ) -> list[Node]:
+        if not listing.instances:
+            notes.append("capacity is unknown: qstat shows no queues to this account")
+            return []
+        host_values, reservations = {}, []
+        if may_hide_host_values(listing.instances, self._complexes):
+            names = ",".join(["slots", *(each.name for each in self._complexes.sizes)])
+            with noting(notes, "the sizes of hosts may be miscounted"), _parsing("qhost"):
+                host_values = parse_host_values(self.run("qhost", "-xml", "-F", names))
+        with noting(notes, "coming reservations are unknown"), _parsing("qrstat"):
+            reservations = self.rarely("reservations", partial(read_reservations, self.run))
+        now = time.time()
+        around = Surroundings(
+            now=now,
+            config=config,
+            denied={(each.queue, each.host) for each in self._terms if each.denied},
+            host_values=host_values,
+            reservations=[each for each in reservations if each.end > now],
+            in_reservations={number for number, each in details.items() if each.in_reservation},
+        )
+        return to_nodes(listing, self._complexes, around)
 
     def doctor_check(self) -> str:
         """Checks that the cluster has what [gridengine] names, as far as the site needs it."""
@@ -232,13 +337,15 @@ class GridEngine(CommandScheduler):
                 job.state = State.HELD if job.origin in early else State.IDLE
 
     def _read_details(
-        self, jobs: list[Job], since: float | None, notes: list[str]
+        self, jobs: list[Job], listing: QstatListing, since: float | None, notes: list[str]
     ) -> dict[str, JobDetails]:
-        """Reads what the listing lacks: arrays' throttles, and running jobs' submission times."""
+        """Reads what the listing lacks: throttles, and running jobs' times and reservations."""
         arrays = [job for job in jobs if job.array_id and job.state is State.IDLE]
         arrays.sort(key=lambda job: -job.count)
         started = [job for job in jobs if since is not None and job.started_at > max(since, 0)]
-        numbers = list(dict.fromkeys(job.origin for job in arrays + started))
+        reserved = {each.name for each in listing.instances if each.reserved}
+        beside = [row.number for row in listing.rows if row.instance in reserved]
+        numbers = list(dict.fromkeys([*(job.origin for job in arrays + started), *beside]))
         if len(numbers) > MAX_DETAILED_JOBS:
             notes.append(
                 f"array throttles and waiting times are known for only {MAX_DETAILED_JOBS} jobs"
@@ -259,7 +366,7 @@ class GridEngine(CommandScheduler):
         try:
             with _parsing("qacct"):
                 output, tool = self._qacct(since), self.settings.tool_attribute
-                jobs = parse_finished(output, self._complexes, self.account.name, tool)
+                jobs = parse_finished(output, self._complexes, self.account.name, tool, notes)
         except SchedulerError as error:
             if isinstance(error, CommandError) and error.code is None:
                 self._qacct_rests_until = time.monotonic() + _QACCT_REST

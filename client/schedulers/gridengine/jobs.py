@@ -1,20 +1,24 @@
 """Turns the rows of `qstat` into jobs. Bad text raises ValueError."""
 
 import functools
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
 
 from glideway.client.schedulers.gridengine.parse import (
+    UNREAD,
     Complexes,
     JobDetails,
     QstatListing,
     QstatRow,
+    is_wanted,
+    parse_bound,
     parse_seconds,
     parse_tasks,
 )
 from glideway.client.schedulers.parsing import apply_throttle
 from glideway.client.snapshot import Job, State
+from glideway.common.text import counted
 
 
 def to_jobs(listing: QstatListing, complexes: Complexes, user: str) -> list[Job]:
@@ -26,11 +30,23 @@ def to_jobs(listing: QstatListing, complexes: Complexes, user: str) -> list[Job]
     return [_to_job(rows, queues, complexes, user) for rows in by_id.values()]
 
 
+def describe_unread(listing: QstatListing, complexes: Complexes) -> Iterator[str]:
+    """Yields a note for each kind of element that could not be read."""
+    if unread := {row.id for row in listing.rows if row.state == UNREAD}:
+        yield f"{counted(len(unread), 'job')} of qstat could not be read; the state is unknown"
+    names = [each.name for each in complexes.sizes]
+    amounts = ((row.number, row.requests.get(name, "0")) for row in listing.rows for name in names)
+    if odd := {number for number, text in amounts if _is_unreadable(text)}:
+        yield f"memory or GPUs of {counted(len(odd), 'job')} could not be read, and count as 0"
+    if count := listing.unread_instances:
+        yield f"capacity lacks {counted(count, 'queue instance')} that could not be read"
+
+
 def with_details(jobs: list[Job], details: Mapping[str, JobDetails]) -> Iterator[Job]:
     """Adds submission times, and holds the tasks that exceed their array's `-tc`."""
     active = Counter(job.origin for job in jobs if job.started_at)
     for job in jobs:
-        submitted_at, throttle = details.get(job.origin, JobDetails())
+        submitted_at, throttle, _ = details.get(job.origin, JobDetails())
         job.submitted_at = job.submitted_at or submitted_at
         if throttle and job.state is State.IDLE:
             room = throttle - active[job.origin]
@@ -73,8 +89,14 @@ def _to_job(rows: list[QstatRow], queues: tuple[str, ...], complexes: Complexes,
         started_at=0 if row.waits else row.started_at,
         walltime=parse_seconds(row.requests.get("h_rt") or row.requests.get("s_rt", "")),
         own=row.owner == user,
+        user=row.owner,
         label=row.name if row.owner == user else "",
     )
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_unreadable(amount: str) -> bool:
+    return parse_bound(amount) == math.inf and amount.upper() != "INFINITY"
 
 
 def _state(row: QstatRow) -> State:
@@ -89,5 +111,4 @@ def _state(row: QstatRow) -> State:
 @functools.lru_cache(maxsize=1024)
 def _matching(wanted: tuple[str, ...], queues: tuple[str, ...]) -> tuple[str, ...]:
     """Returns the queues that match a job's `-q` patterns. Without any, all queues match."""
-    patterns = [part for each in wanted or ["*"] for part in each.partition("@")[0].split("|")]
-    return tuple(queue for queue in queues if any(fnmatchcase(queue, p or "*") for p in patterns))
+    return tuple(queue for queue in queues if is_wanted(wanted, queue))

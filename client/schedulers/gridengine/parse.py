@@ -1,11 +1,14 @@
 """Parses the output of qconf, qstat, qhost and qacct. Bad text raises ValueError."""
 
+import contextlib
 import functools
 import io
+import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 from xml.etree.ElementTree import Element, ParseError
 
@@ -14,15 +17,21 @@ from msgspec import Struct
 
 from glideway.client.snapshot import Job, State
 from glideway.common.messages.report import Resources
+from glideway.common.text import counted
 
 _FACTORS = {
     **{unit: 1000**power for power, unit in enumerate("kmgt", 1)},
     **{unit: 1024**power for power, unit in enumerate("KMGT", 1)},
     "": 1,
 }
-_AMOUNT = re.compile(r"(\d{1,20}(?:\.\d*)?|\.\d+)([kmgtKMGT]?)")
+_AMOUNT = re.compile(
+    r"\s*([-+]?)(?:(0[xX][\da-fA-F]+)|(0[0-7]+(?![\d.]))|((?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?))"
+    r"([kmgtKMGT]?)"
+)
+_LARGEST = 2.0**63  # Grid Engine takes more for infinity
 _TIME_FORMS = ("%a %b %d %H:%M:%S %Y", "%m/%d/%Y %H:%M:%S.%f", "%m/%d/%Y %H:%M:%S")
 MEGABYTE = 1024**2
+Values = dict[str, tuple[str, float]]  # by resource: its source, such as "hc", and amount
 
 
 def parse_tasks(text: str) -> list[range]:
@@ -49,16 +58,51 @@ def parse_time(text: str) -> float:
     raise ValueError("not a time")
 
 
+@functools.lru_cache(maxsize=1024)
+def parse_bound(text: str) -> float:
+    """Returns the value of "2G", "0x10" or "1:30:00". Other text, as "INFINITY", is infinite."""
+    if ":" in text:  # qstat puts days first
+        parts = zip(reversed(text.split(":")), (1, 60, 3600, 86400), strict=False)
+        return sum(_number(part.lstrip("0") or "0") * seconds for part, seconds in parts)
+    return _number(text)
+
+
+def _number(text: str) -> float:
+    if not (match := _AMOUNT.match(text[:100])):
+        return math.inf
+    sign, hexadecimal, octal, decimal, unit = match.groups()
+    amount = float(int(octal, 8)) if octal else float(decimal or int(hexadecimal, 16))
+    amount *= _FACTORS[unit]
+    return math.inf if amount >= _LARGEST else -amount if sign == "-" else amount
+
+
 def parse_amount(text: str) -> float:
-    """Returns the value of "2G" or "1.5". Users write these, so other text is 0, not an error."""
-    match = _AMOUNT.match(text)
-    return float(match[1]) * _FACTORS[match[2]] if match else 0
+    """Returns the value of a request. Users write these, so odd text is 0, not an error."""
+    amount = parse_bound(text)
+    return amount if 0 < amount < math.inf else 0
 
 
 def parse_seconds(text: str) -> int:
     """Returns the seconds in "[[hours:]minutes:]seconds"."""
-    parts = reversed(text.split(":")[-3:])
-    return int(sum(parse_amount(part) * 60**place for place, part in enumerate(parts)))
+    return int(parse_amount(text))
+
+
+def is_wanted(patterns: Sequence[str], queue: str, host: str = "") -> bool:
+    """Returns whether a job's `-q` patterns may match a queue, or its instance on a host."""
+    for pattern in patterns or ["*"]:
+        queues, _, hosts = pattern.partition("@")
+        on_host = not host or "@" in hosts or matches(hosts.lower(), host.lower())
+        if matches(queues, queue) and (on_host or matches(hosts, host.partition(".")[0])):
+            return True
+    return False
+
+
+def matches(expression: str, name: str) -> bool:
+    """Evaluates an expression such as "a*&!ab|c". One that has parentheses matches any name."""
+    return "(" in expression or any(
+        all(fnmatchcase(name, p.lstrip("!") or "*") != p.startswith("!") for p in part.split("&"))
+        for part in expression.split("|")
+    )
 
 
 def parse_complexes(table: str) -> dict[str, list[str]]:
@@ -75,6 +119,7 @@ class Complex(NamedTuple):
     name: str
     per: str  # what a request is multiplied by: "slot", "host" or "job"
     default: float = 0
+    consumable: bool = False  # known to be one
 
     def amount(self, requests: Mapping[str, str], slots: int, hosts: int) -> float:
         """Returns how much of the resource a job holds, over all its slots and hosts."""
@@ -83,10 +128,16 @@ class Complex(NamedTuple):
 
 
 class Complexes(NamedTuple):
-    """The two resources that stand for memory and GPUs at this site."""
+    """The resources that stand for memory and GPUs at this site, and those with special rules."""
 
     memory: Complex
     gpus: Complex
+    exclusive: tuple[tuple[str, str], ...] = (("exclusive", "exclusive"),)  # names and shortcuts
+    forced: frozenset[str] = frozenset()
+
+    @property
+    def sizes(self) -> tuple[Complex, Complex]:
+        return self.memory, self.gpus
 
     @classmethod
     def assumed(cls, memory: str, gpus: str) -> "Complexes":
@@ -100,18 +151,38 @@ class Complexes(NamedTuple):
         def defined(assumed: Complex) -> Complex:
             row = rows.get(assumed.name)
             per = row and {"YES": "slot", "HOST": "host", "JOB": "job"}.get(row[5])
-            return Complex(assumed.name, per, parse_amount(row[6])) if row and per else assumed
+            if not row or not per:
+                return assumed._replace(default=0, consumable=False)
+            return Complex(assumed.name, per, parse_amount(row[6]), consumable=True)
 
-        return Complexes(defined(self.memory), defined(self.gpus))
+        return Complexes(
+            defined(self.memory),
+            defined(self.gpus),
+            tuple((name, row[1]) for name, row in rows.items() if row[3] == "EXCL"),
+            frozenset(name for name, row in rows.items() if row[4] == "FORCED"),
+        )
+
+    def amounts(self, requests: Mapping[str, str], slots: int, hosts: int = 1) -> list[float]:
+        """Returns the slots, bytes and GPUs of a job with these `-l` requests."""
+        return [slots, *(each.amount(requests, slots, hosts) for each in self.sizes)]
 
     def size(self, requests: Mapping[str, str], slots: int, hosts: int = 1) -> Resources:
         """Returns the size of a job with these `-l` requests."""
-        memory, gpus = (each.amount(requests, slots, hosts) for each in self)
+        _, memory, gpus = self.amounts(requests, slots, hosts)
         return Resources(slots, round(memory / MEGABYTE), round(gpus))
+
+    def exclusive_in(self, requests: Mapping[str, str]) -> set[str]:
+        """Returns the exclusive resources that are among these requests."""
+        return {
+            name
+            for name, shortcut in self.exclusive
+            if requests.get(name, requests.get(shortcut, "")).lower() in ("true", "1")
+        }
 
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")  # users' text may hold these
-_DETAIL = re.compile(r"<JB_(job_number|submission_time|ja_task_concurrency)>(\d+)<")
+_DETAIL = re.compile(r"<JB_(job_number|submission_time|ja_task_concurrency|ar)>(\d+)<")
+UNREAD = "?"
 
 
 class QstatRow(Struct, gc=False):
@@ -129,6 +200,7 @@ class QstatRow(Struct, gc=False):
     started_at: float
     requests: dict[str, str]
     wanted_queues: tuple[str, ...]
+    environment: str = ""  # the parallel environment that it asked for
 
     @property
     def id(self) -> str:
@@ -148,7 +220,12 @@ class QueueInstance(NamedTuple):
     slots: int
     used: int
     reserved: int
-    values: dict[str, tuple[str, float]]  # by resource: its source, such as "hc", and amount
+    values: Values  # without those that are infinite
+    kinds: str = "BIP"  # the jobs that it runs: batch, interactive, parallel
+
+    @property
+    def name(self) -> str:
+        return f"{self.queue}@{self.host}"
 
 
 class QstatListing(NamedTuple):
@@ -156,6 +233,7 @@ class QstatListing(NamedTuple):
 
     rows: list[QstatRow]
     instances: list[QueueInstance]
+    unread_instances: int = 0
 
 
 class JobDetails(NamedTuple):
@@ -163,6 +241,7 @@ class JobDetails(NamedTuple):
 
     submitted_at: float = 0
     throttle: int = 0
+    in_reservation: bool = False
 
 
 def parse_listing(output: str) -> QstatListing:
@@ -176,7 +255,10 @@ def parse_listing(output: str) -> QstatListing:
             listing.rows.append(_row(element, instance))
             element.clear()
         elif element.tag == "Queue-List":
-            listing.instances.append(_instance(element))
+            try:
+                listing.instances.append(_instance(element))
+            except ValueError:
+                listing = listing._replace(unread_instances=listing.unread_instances + 1)
             instance = ""
             element.clear()
         elif element.tag in ("queue_info", "job_info"):
@@ -202,19 +284,25 @@ def parse_details(output: str) -> dict[str, JobDetails]:
             number = value
         elif field == "submission_time":  # later forks count milliseconds or microseconds
             details[number] = known._replace(submitted_at=int(value[:10]))
+        elif field == "ar":
+            details[number] = known._replace(in_reservation=int(value) > 0)
         else:
             details[number] = known._replace(throttle=int(value))
     return details
 
 
-def parse_slot_limits(output: str) -> dict[str, float]:
-    """Returns each host's limit on slots, from `qhost -xml -q -F slots`."""
-    limits = {}
-    for host in (element for element in _elements(output) if element.tag == "host"):
-        if left := host.findtext("resourcevalue[@name='slots'][@dominance='hc']"):
-            used = host.findall("queue/queuevalue[@name='slots_used']")
-            limits[host.get("name", "")] = float(left) + sum(int(each.text or "") for each in used)
-    return limits
+def parse_host_values(output: str) -> dict[str, Values]:
+    """Returns each host's own resources, from `qhost -xml -F`."""
+    return {
+        host.get("name", ""): _values(host.findall("resourcevalue"), "dominance")
+        for host in _elements(output)
+        if host.tag == "host"
+    }
+
+
+def _values(resources: list[Element], source: str) -> Values:
+    found = {e.get("name", ""): (e.get(source, ""), parse_bound(e.text or "")) for e in resources}
+    return {name: value for name, value in found.items() if value[1] < math.inf}
 
 
 def _elements(output: str) -> Iterator[Element]:
@@ -226,24 +314,34 @@ def _elements(output: str) -> Iterator[Element]:
 
 
 def _row(job: Element, instance: str) -> QstatRow:
+    """Returns a job's row. One that cannot be read is a single job in the state UNREAD."""
     text = {child.tag: child.text or "" for child in job}
-    if not (text.get("JB_job_number", "").isdecimal() and text.get("state")):
+    if not text.get("JB_job_number", "").isdecimal():
         raise ValueError("not a job")
-    submitted, started = text.get("JB_submission_time"), text.get("JAT_start_time")
-    return QstatRow(
+    asked = job.find("requested_pe")
+    row = QstatRow(
         number=text["JB_job_number"],
-        tasks=text.get("tasks", ""),
+        tasks="",
         name=text.get("full_job_name") or text.get("JB_name", ""),
         owner=text.get("JB_owner", ""),
-        state=text["state"],
+        state=UNREAD,
         instance=instance or text.get("queue_name", ""),
-        slots=int(text.get("slots", "")),
+        slots=int(parse_amount(text.get("slots", ""))) or 1,
         parallel_slots=int(parse_amount(text.get("granted_pe") or text.get("requested_pe", ""))),
-        submitted_at=parse_time(submitted) if submitted else 0,
-        started_at=parse_time(started) if started else 0,
+        submitted_at=0,
+        started_at=0,
         requests={each.get("name", ""): each.text or "" for each in job.findall("hard_request")},
         wanted_queues=tuple(each.text or "" for each in job.findall("hard_req_queue")),
+        environment="" if asked is None else asked.get("name", "*"),
     )
+    submitted, started = text.get("JB_submission_time"), text.get("JAT_start_time")
+    with contextlib.suppress(ValueError):
+        if (tasks := text.get("tasks", "")) and parse_tasks(tasks):
+            row.tasks = tasks
+        row.submitted_at = parse_time(submitted) if submitted else 0
+        row.started_at = parse_time(started) if started else 0
+        row.state = text.get("state") or UNREAD
+    return row
 
 
 def _instance(element: Element) -> QueueInstance:
@@ -255,10 +353,8 @@ def _instance(element: Element) -> QueueInstance:
         slots=int(element.findtext("slots_total", "")),
         used=int(element.findtext("slots_used", "")),
         reserved=int(element.findtext("slots_resv", "0")),
-        values={
-            each.get("name", ""): (each.get("type", ""), parse_amount(each.text or ""))
-            for each in element.findall("resource")
-        },
+        values=_values(element.findall("resource"), "type"),
+        kinds=element.findtext("qtype") or "BIP",
     )
 
 
@@ -267,13 +363,23 @@ _NEEDED = {"qname", "owner", "jobname", "jobnumber", "qsub_time", "start_time", 
 _NEEDED |= {"taskid", "slots", "failed", "exit_status"}
 
 
-def parse_finished(output: str, complexes: Complexes, user: str, tool: str | None) -> list[Job]:
+def parse_finished(
+    output: str, complexes: Complexes, user: str, tool: str | None, notes: list[str]
+) -> list[Job]:
     """Returns the jobs in the output of `qacct -j`. Of several runs, the last one counts."""
     if not output.endswith("\n"):
         raise ValueError("the output is cut off")
-    ran = (record for record in _records(output) if _is_a_run(record))
-    jobs = (_to_job(record, complexes, user, tool) for record in ran)
-    return list({job.id: job for job in jobs}.values())
+    jobs, unread = {}, 0
+    for record in _records(output):
+        try:
+            if _is_a_run(record):
+                job = _to_job(record, complexes, user, tool)
+                jobs[job.id] = job
+        except ValueError:
+            unread += 1
+    if unread:
+        notes.append(f"{counted(unread, 'record')} of qacct could not be read")
+    return list(jobs.values())
 
 
 def _records(output: str) -> Iterator[dict[str, str]]:
@@ -299,7 +405,7 @@ def _is_a_run(record: dict[str, str]) -> bool:
 def _to_job(record: dict[str, str], complexes: Complexes, user: str, tool: str | None) -> Job:
     number, task, own = record["jobnumber"], record["taskid"], record["owner"] == user
     requests = dict(re.findall(r"(\w+)=([^,\s]*)", record.get("category", "")))
-    size = complexes.size(requests, int(record["slots"]))
+    size = complexes.size(requests, max(0, int(record["slots"])))
     tool_text = record.get("jobname" if tool == "name" else tool or "", "")
     return Job(
         id=f"{number}.{task}" if task.isdecimal() else number,
@@ -316,5 +422,6 @@ def _to_job(record: dict[str, str], complexes: Complexes, user: str, tool: str |
         walltime=parse_seconds(requests.get("h_rt", "")),
         tool_text="" if tool_text == "NONE" else tool_text,
         own=own,
+        user=record["owner"],
         label=record["jobname"] if own else "",
     )

@@ -3,6 +3,7 @@
 import math
 import re
 
+from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.command import forbidden_option
 from glideway.client.schedulers.gridengine.parse import Complexes
 from glideway.client.schedulers.launch import Launch
@@ -27,6 +28,8 @@ _REFUSAL = re.compile(
     r"|unknown option|only \d+ jobs are allowed|unable to read script file",
     re.IGNORECASE,
 )
+# `qsub -w v` imagines an empty cluster, in which no host reports its load.
+_LOAD_VALUE = re.compile(r"unknown resource \W*((?:mem|swap|virtual)_(?:free|used)|\w*load_\w+)")
 
 
 def script(launch: Launch, parallel_environment: str, complexes: Complexes) -> str:
@@ -59,8 +62,31 @@ def is_refusal(error: CommandError) -> bool:
     return failed and bool(_REFUSAL.search(error.stderr))
 
 
+def verdict(answer: str) -> str | None:
+    """Returns a few words on the answer of `qsub -w v`, or None if it holds no verdict.
+
+    Raises RejectedError if no queue could run the job.
+    """
+    if found := re.search("verification: (found .*)", answer):
+        return f"qsub -w v {found[1]}"
+    if "no suitable queues" not in answer:
+        return None
+    if found := _LOAD_VALUE.search(answer):
+        return f"qsub -w v cannot judge a request for the load value {found[1]}"
+    lines = dict.fromkeys(re.sub(r"^.*?\b[Jj]ob \d+ ", "", line) for line in answer.splitlines())
+    reasons = [line for line in lines if line and not re.match("verification|Exiting", line)]
+    raise RejectedError("; ".join(["qsub -w v found no suitable queue", *reasons[:3]]))
+
+
+def site_options(kind: Kind, option: str) -> list[str]:
+    """Returns the items that a kind's own directives and arguments give to an option, as `-q`."""
+    text = " ".join([*(kind.size_directives or ()), *kind.directives, *kind.submit_arguments])
+    values = re.findall(rf"(?<!\S){option}\s+(\S+)", re.sub("[\"']", "", text))
+    return [item for value in values for item in value.split(",")]
+
+
 def _size_directives(launch: Launch, parallel_environment: str, complexes: Complexes) -> list[str]:
-    memory, gpus = complexes
+    memory, gpus = complexes.sizes
     megabytes = "{memory_per_cpu_mb}" if memory.per == "slot" else "{memory_mb}"
     share = launch.shape.gpus / (launch.shape.cpus if gpus.per == "slot" else 1)
     return [

@@ -125,7 +125,12 @@ def test_no_request_breaks_the_list(text):
 
 
 @pytest.mark.parametrize(
-    ("text", "amount"), [("2G", 2**31), ("2g", 2e9), ("1.5K", 1536), ("2(0 1)", 2), ("INFINITY", 0)]
+    ("text", "amount"),
+    [
+        *[("2G", 2**31), ("2g", 2e9), ("1.5K", 1536), ("2(0 1)", 2), ("1024T", 2**50)],
+        *[("0x10K", 16384), ("010M", 2**23), ("1e3", 1000), ("1::", 3600), ("2:01:00:09", 176409)],
+        *[("INFINITY", 0), ("1e999", 0), ("9" * 400, 0), ("-1", 0), ("nan", 0)],
+    ],
 )
 def test_amounts(text, amount):
     assert parse_amount(text) == amount
@@ -167,8 +172,8 @@ def test_qhost_tells_the_slot_limit_that_qstat_hides(system, adapter):
     )
     qhost = (
         f"<qhost><host name='global'/><host name='{machine.name}'>"
-        f"<resourcevalue name='slots' dominance='hc'>{machine.cpus}.000000</resourcevalue>"
-        "<queue name='main'><queuevalue name='slots_used'>2</queuevalue></queue></host></qhost>"
+        f"<resourcevalue name='slots' dominance='hc'>{machine.cpus + 2}.000000</resourcevalue>"
+        "</host></qhost>"
     )
     system.answer = lambda c, *rest: qhost if c[0] == "qhost" else answer(c, *rest)
     assert adapter.read(None).nodes[0].total.cpus == machine.cpus + 2
@@ -197,7 +202,7 @@ def test_the_forms_of_univa():
         "slots  2\nfailed  0\nexit_status  0\n"
     )
     part = record.replace("NONE", "1.node").replace("exit_status  0", "exit_status  1")
-    (job,) = parse_finished(record + part, USUAL, "b", "project")
+    (job,) = parse_finished(record + part, USUAL, "b", "project", [])
     assert job.ended_at == datetime(2020, 6, 11, 13, 27, 51, 500000, UTC).timestamp()
     assert (job.succeeded, job.tool_text, job.cpus) == (True, "bio", 2)
 

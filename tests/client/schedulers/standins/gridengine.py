@@ -63,6 +63,14 @@ class Commands(StandIn):
         match command:
             case ["qconf", "-sc"]:
                 return COMPLEXES
+            case ["qconf", "-sql", "-sq", "*@*", *hosts]:
+                return self.configuration(hosts[1::2])
+            case ["qconf", "-srqs"]:
+                return ""
+            case ["qconf", "-su" | "-sp" | "-sprj", *_]:
+                raise CommandError("qconf", "exited with code 1", 1, "it does not exist\n")
+            case ["qrstat", "-u", "*", "-xml"]:
+                return f"{HEAD}<qrstat>\n</qrstat>\n"
             case ["qstat", "-xml", "-u", "*", "-s", "prs", "-f", "-F", _, "-r"]:
                 return self.listing(self.live(), full=True)
             case ["qstat", "-xml", "-u", "*", "-s", "ha"]:
@@ -73,12 +81,21 @@ class Commands(StandIn):
                 return self.details(set(map(int, numbers.split(","))))
             case ["qacct", "-j", "-b", stamp, "-E", "-m"]:
                 return self.accounting(calendar.timegm(time.strptime(stamp, "%Y%m%d%H%M.%S")))
+            case ["qsub", *_, "-w", "v"]:
+                return "verification: found suitable queue(s)\n"
             case ["qsub", *options]:
                 self.before_submission(command)
                 return self.submit(options, stdin)
             case ["qhold" | "qrls" | "qdel" as program, *ids]:
                 return self.change(program, ids)
         raise AssertionError(f"unknown command {command}")
+
+    def configuration(self, hosts):
+        instances = (
+            f"qname main\nhostname {machine.name}\nuser_lists NONE\nh_vmem INFINITY\n"
+            for machine in self.cluster.machines
+        )
+        return "".join(["main\n", *instances, *(f"hostname {host}\n" for host in hosts)])
 
     def live(self):
         return [task for task in self.cluster.tasks if task.state in LETTERS]
