@@ -24,6 +24,8 @@ def test_each_job_gets_its_own_reason(pool, start_server, start_daemon, tmp_path
         "hold = true": "is held",
         "universe = local\nrequirements = false": "is in the local universe",
         "deferral_time = 4000000000": "is deferred until 2096",
+        "universe = parallel\nmachine_count = 2": "is a parallel job",
+        "+JobCoolDownExpiration = 4000000000": "is cooling down until 2096",
         "+ForGlideins = false": "outside the server's `job_constraint`",
         '+RequestGpus = "many"': "requests are not valid numbers",
     }

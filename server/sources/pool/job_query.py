@@ -8,7 +8,7 @@ from htcondor2 import Schedd
 from glideway.common.errors import SchedulerError
 from glideway.common.htcondor import child
 from glideway.common.htcondor.queries import FAILURES, job_id
-from glideway.common.htcondor.values import number, text, timestamp
+from glideway.common.htcondor.values import flag, number, text, timestamp
 from glideway.common.text import format_time
 from glideway.server.sources.pool import jobs
 from glideway.server.sources.pool.messages import FoundJob, JobRequest
@@ -20,6 +20,7 @@ _STATES = {
     6: "is transferring its output",
     7: "is suspended",
 }
+_PARALLEL_UNIVERSES = (8, 11)
 _UNIVERSES = {7: "scheduler", 9: "grid", 12: "local"}
 
 
@@ -60,6 +61,13 @@ def _why_not_demand(job: ClassAd, job_user: str | None) -> str:
         return _STATES.get(status, f"is running on {host:.200}" if host else "is running")
     if universe := _UNIVERSES.get(number(job, "JobUniverse")):
         return f"is in the {universe} universe, so it runs on no worker of the pool"
+    if number(job, "JobUniverse") in _PARALLEL_UNIVERSES or flag(job, "WantParallelScheduling"):
+        return "is a parallel job, which runs only on machines of the dedicated scheduler"
+    if text(job, "Managed") == "External":
+        copy = text(job, "RoutedToJobId") or "which is being made"
+        return f"has been taken by the job router; ask about its copy, {copy:.100}"
+    if (start := timestamp(job, "JobCoolDownExpiration")) > time.time():
+        return f"is cooling down until {format_time(start)}, and draws no glideins before then"
     if (start := timestamp(job, "DeferralTime")) > time.time():
         return f"is deferred until {format_time(start)}, and draws no glideins before then"
     if job_user and job_user not in (text(job, "Owner"), text(job, "User")):
