@@ -31,10 +31,28 @@ def refuses(slot: ClassAd, us: Identity) -> bool:
     if not isinstance(start := literal(slot, "Start"), ExprTree):
         return start is False
     lookup = partial(expression, slot)
+    if not _may_be_false(slot, us):  # a shortcut that spares most slots the work below
+        return False
     return any(
         _is_false(clause, tuple(project(lookup, names_in(clause)).items()), us)
         for clause in clauses(lookup("Start") or "true")
     )
+
+
+def _may_be_false(slot: ClassAd, us: Identity) -> bool:
+    """Whether the whole START is false for a job that has only these attributes."""
+    job = _job_of(us)
+    lent = [name for name, _ in us if expression(slot, name) is None]
+    slot.update({name: job[name] for name in lent})
+    found = value(slot, "Start", job)
+    for name in lent:
+        del slot[name]
+    return found is False
+
+
+@lru_cache
+def _job_of(us: Identity) -> ClassAd:
+    return _parse(dict(us))
 
 
 @lru_cache(maxsize=1 << 14)
@@ -44,7 +62,7 @@ def _is_false(clause: str, of_slot: tuple[tuple[str, str], ...], us: Identity) -
         return False
     try:
         # Matchmaking looks in the job for a name that the slot lacks. The bindings do not.
-        return value(_parse(job | slot), "start", _parse(job)) is False
+        return value(_parse(job | slot), "start", _job_of(us)) is False
     except UNREADABLE:
         return False
 
