@@ -250,7 +250,9 @@ def test_removing_the_folder_ends_jobs_and_dispatcher(queue):
 
 
 def test_long_output_keeps_its_end(queue):
-    shell(queue, f"head -c {2 * execution.MAX_OUTPUT_BYTES} /dev/zero; echo last words")
+    most = execution.MAX_OUTPUT_BYTES
+    trimmed = f"while [ $(wc -c <{queue.output_file(1)}) -gt {most} ]; do sleep 0.05; done"
+    shell(queue, f"head -c {2 * most} /dev/zero; {trimmed}; echo last words")
     all_ended(queue)
     output = queue.output_file(1).read_bytes()
     assert len(output) <= execution.MAX_OUTPUT_BYTES
