@@ -1,26 +1,33 @@
 """The job router, slots' policies and the schedd's refusals, with real HTCondor as the oracle."""
 
+import asyncio
 import contextlib
+import os
 import subprocess
 import time
 from pathlib import Path
 
 import pytest
 
+from glideway.client.glideins.worker.profile import lifetime
 from glideway.client.monitoring.metrics import summarize
+from glideway.client.schedulers.kubernetes import manifests
 from glideway.common.allocation.sizing import jobs_that_fit
 from glideway.common.errors import RejectedError
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.report import Amount
 from glideway.server.settings import ServerSettings
 from glideway.server.sources.pool.demand import read_once
+from glideway.server.sources.pool.job_search import JobId, find_job
 from tests.client.schedulers.launches import launch, queued
 from tests.support import eventually
-from tests.system.htcondor import USER, condor, condor_q
+from tests.system.htcondor import USER, as_user, condor, condor_q
 from tests.system.htcondor import pool as pool
 from tests.system.pilot import AsPilot
+from tests.system.worker import SHAPE, Glidein, advertised
 from tests.system.worker import site as site
 
+COLLECTOR = "127.0.0.1:9618"
 ROUTER = """
 JOB_ROUTER_POLLING_PERIOD = 1
 JOB_ROUTER_ROUTE_NAMES = wider
@@ -59,19 +66,23 @@ def router(pool):
 
 
 def demand():
-    classes = read_once(ServerSettings(collector="127.0.0.1:9618")).classes
+    classes = read_once(ServerSettings(collector=COLLECTOR)).classes
     return [(each.need.shape.cpus, each.need.count) for each in classes]
 
 
 @pytest.mark.usefixtures("router")
 def test_routed_jobs_count_once_and_cancelling_a_routed_glidein_removes_both(schedd, pool):
     since = time.time()
-    pool.submit("+WantRoute = true", count=3)
+    routed = pool.submit("+WantRoute = true", count=3)
     eventually(lambda: len(condor_q("ProcId", constraint="size(RoutedToJobId) > 0")) == 3, 60)
     assert condor_q("JobStatus") == ["1"] * 6
     jobs = summarize(schedd.read(None))[0].jobs
     assert (jobs.idle, jobs.held, jobs.requested.idle.cpus) == (3, 0, 6)
     assert demand() == [(2, 3)]
+    settings = ServerSettings(collector=COLLECTOR)
+    found, _ = asyncio.run(find_job(JobId.parse(f"{routed}.0"), read_once(settings), settings))
+    [copy] = condor_q("RoutedToJobId", constraint=f"ClusterId == {routed} && ProcId == 0")
+    assert found.not_demand.endswith(f"ask about its copy, {copy}")
 
     glidein = launch(pool.folder, directives=["+WantRoute = true"])
     cluster = schedd.submit(glidein)
@@ -152,3 +163,12 @@ def test_a_fixed_glidein_runs_as_many_jobs_as_we_count(site):
     site.start(shape=glidein, idle_exit=600)
     assert jobs_that_fit(glidein, job) == 8
     site.pool.wait_until_running(cluster, count=8)
+
+
+def test_a_pods_worker_counts_its_walltime_from_before_the_image_was_pulled(site):
+    script = site.script(idle_exit=600)
+    script.write_text(manifests.script(launch(site.folder, script.read_text())))
+    os.utime(script, (written := int(time.time()) - 300, written))
+    site.glideins.append(Glidein(["bash", script], site.folder / "pod.log", **as_user()))
+    [[retires]] = eventually(lambda: advertised("GlidewayRetireTime"), timeout=60)
+    assert int(retires) == written + lifetime(SHAPE.walltime)
