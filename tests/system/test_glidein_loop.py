@@ -43,5 +43,5 @@ def test_jobs_that_match_and_never_start_make_the_site_back_off(loop):
     loop.submit(NEVER_STARTS, "request_memory = 500", count=50)
     eventually(lambda: "back-off" in str(loop.status("slurm")["decisions"]), timeout=180, pause=1)
     assert "never claimed" in loop.status("slurm")["failures"][-1]["cause"]
-    probe = "starting 1 glidein, because earlier ones failed (back-off, probing"
+    probe = "starting 1 glidein, because earlier ones failed (back-off, retrying"
     eventually(lambda: probe in loop.clients["slurm"].log, 180)
