@@ -83,6 +83,7 @@ class Node(Struct, kw_only=True, gc=False):
     total: Resources  # what jobs can get; a size that nobody configured is 0
     unused: Resources  # what no job or reservation holds, even if the node is not usable
     usable: bool  # our account could start a job on it now, if it had room
+    checks_memory: bool = True  # if not, a job that asks for more than it has starts all the same
     usage: NodeUsage | None = None  # only from `read_in_detail`
     outages: tuple[Outage, ...] = ()  # those that have begun or are planned
     # Where partitions get only a part of `unused`: that part, by partition. The others get none.
@@ -113,7 +114,7 @@ class Snapshot(Struct, kw_only=True):
     all_users: bool = True  # False where the scheduler hides other users' jobs
     notes: list[str] = []  # what is missing from this reading, and why
     limits: dict[str, Limits] = {}  # by partition; one that is not listed has none that we know
-    default_partition: str = ""  # where a job goes that names none, if that is known
+    default_partition: str = ""  # where a job goes that names none, if known; "*" is anywhere
     lists_all_partitions: bool = False  # a partition that `partitions` lacks does not exist
 
     def partition_names(self) -> set[str]:

@@ -99,7 +99,7 @@ def fit(
         return Fit(kind, limits=limits)
     partitions = _partitions(kind, queue, snapshot)
     nodes = [node for node in snapshot.nodes or () if not partitions.isdisjoint(node.partitions)]
-    sizes = [] if gains_nodes else _distinct(node.total for node in nodes)
+    sizes = [] if gains_nodes else _distinct(_size(node, kind) for node in nodes)
     try:
         _check_access(queue, partitions, limits, snapshot)
         _check_walltime(kind, limits)
@@ -116,7 +116,7 @@ def fit(
         return found
     if sizes:
         large_enough = found.sizes_for(smallest)
-        nodes = [node for node in nodes if node.total in large_enough]
+        nodes = [node for node in nodes if _size(node, kind) in large_enough]
     return _before_maintenance(name, found, nodes, snapshot.time, interval)
 
 
@@ -127,14 +127,16 @@ def _options(kind: Kind) -> str:
 def _partitions(kind: Kind, queue: str, snapshot: Snapshot) -> set[str]:
     """The known partitions to which a kind's glideins may go.
 
-    `queue` may be a list or a pattern, or name a host after an @. The site's own options may choose
-    another partition, which then counts too.
+    `queue` may be a list or a pattern, or name a host after an @. An expression such as "a|b" may
+    mean any partition. The site's own options may choose another partition, which then counts too.
     """
     known = set(snapshot.partitions).union(*{node.partitions for node in snapshot.nodes or ()})
     wanted = " ".join(
         [queue or snapshot.default_partition, *_PARTITION_OPTION.findall(_options(kind))]
     )
     patterns = [each.partition("@")[0] or "*" for each in re.findall(r"[^\s,\"']+", wanted)]
+    if any(re.search("[|&!]", each) for each in patterns):
+        return known
     return {name for name in known if any(name == p or fnmatchcase(name, p) for p in patterns)}
 
 
@@ -149,8 +151,14 @@ def _check_access(queue: str, partitions: set[str], limits: Limits, snapshot: Sn
         raise _NeverStartsError(f"the partition `{min(partitions)}` is closed or disabled; {fix}")
 
 
+def _asks_for_walltime(kind: Kind) -> bool:
+    templates = kind.size_directives
+    return templates is None or any("{walltime_" in line for line in templates)
+
+
 def _check_walltime(kind: Kind, limits: Limits) -> None:
-    if (most := limits.max_walltime) and int(kind.walltime) > most.amount:
+    most = limits.max_walltime
+    if most and _asks_for_walltime(kind) and int(kind.walltime) > most.amount:
         raise _NeverStartsError(
             f"their walltime is {format_duration(kind.walltime)}, and {most.name} is "
             f"{format_duration(most.amount)}; lower `walltime`"
@@ -201,6 +209,17 @@ def _ceilings(limits: Limits, sizes: Sequence[Resources]) -> dict[str, Limit | N
     return {"cpus": cpus, "memory": memory, "gpus": tightest("gpus", limits.max_gpus)}
 
 
+def _size(node: Node, kind: Kind) -> Resources:
+    """The most that a kind may ask of a node. A memory of 0 is no bound.
+
+    Memory that the scheduler does not check cuts a kind down, but does not stop a fixed size.
+    """
+    total = node.total
+    if node.checks_memory or not kind.sizing.fixed:
+        return total
+    return Resources(total.cpus, 0, total.gpus)
+
+
 def _distinct(sizes: Iterable[Resources]) -> list[Resources]:
     """Each size once, or none if a node has not told its size."""
     found = {(size.cpus, size.memory_mb, size.gpus): size for size in sizes}
@@ -225,8 +244,7 @@ def _before_maintenance(
         return found
     when = f" from {format_time(begins)}" if begins > now else ""
     cause = f"the nodes of {name} are in maintenance or reserved{when}"
-    templates = kind.size_directives
-    if walltime and (templates is None or any("{walltime_" in line for line in templates)):
+    if walltime and _asks_for_walltime(kind):
         text = f"{cause}, so its glideins are shortened to {format_duration(walltime)}"
         kind = replace(kind, walltime=walltime)
         return replace(found, kind=kind, problem=problem(Code.MAINTENANCE, text, name))

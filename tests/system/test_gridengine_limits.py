@@ -11,6 +11,8 @@ import time
 
 import pytest
 
+from glideway.client.glidein_settings import Kind
+from glideway.client.glideins.fitting import fit
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Limit, Outage
 from glideway.common.errors import RejectedError
@@ -49,6 +51,7 @@ def policies(cluster, qconf):  # noqa: F811
     for setting in ("user_lists", "xuser_lists", "projects", "subordinate_list", "complex_values"):
         run("qconf", "-rattr", "queue", setting, "NONE", "main", "side")
     run("qconf", "-rattr", "exechost", "xuser_lists", "NONE", "testbed")
+    run("qconf", "-rattr", "exechost", "complex_values", "NONE", "global")
     attempt("qconf", "-dprj", "theirs")
     run("qconf", "-dul", "us,them")
 
@@ -208,6 +211,43 @@ def test_exclusive_jobs_reservations_and_subordinate_queues():
     )
     eventually(lambda: "side@" in run("qselect", "-qs", "S"))
     assert free(read()) == {"main": Resources(10, 26 * 1024, 4), "side": Resources()}
+
+
+def test_forced_resources_global_consumables_and_a_queue_of_ones_own(qconf):
+    qconf("-Mc", run("qconf", "-sc") + "ticket tk BOOL == FORCED NO 0 0\n")
+    set_queue("side", "complex_values", "ticket=true,alone=true")
+    run("qconf", "-rattr", "exechost", "complex_values", "gpu=3,slots=7", "global")
+    without = qsub("-q", "side")
+    wait_until_running(qsub("-q", "side", "-l", "tk,al,gpu=1,h_vmem=1G"))
+    second = qsub("-q", "side", "-l", "tk")
+    snapshot = read()
+    assert snapshot.nodes[0].total == Resources(18, 32768, 4)
+    assert free(snapshot) == {"main": Resources(6, 31 * 1024, 2), "side": Resources()}
+    reasons = {job.id: job.never_starts for job in snapshot.jobs if job.never_starts}
+    assert reasons == {without: "it does not request the forced resource ticket"}
+    too_many = [qsub("-q", "main", "-l", "gpu=3"), qsub("-q", "main", "-pe", "smp", "7")]
+    assert left_waiting([without, second, *too_many]) == [without, second, *too_many]
+    wait_until_running(qsub("-q", "main", "-pe", "smp", "6", "-l", "h_vmem=256M"))
+
+
+def test_unusual_kinds_that_start_are_not_withheld(engine, folder):
+    set_host("slots=18")  # so nothing counts memory
+    set_queue("main", "h_rt", "48:0:0")
+    set_queue("side", "h_rt", 600)
+    kinds = [
+        ("main|side", 500, []),
+        ("main", 10**6, []),
+        ("", 500, ["#$ -soft -q side -hard"]),
+        ("side", 500, ["#$ -l h_rt=500"]),
+    ]
+    snapshot, jobs = engine.read(None), []
+    for queue, memory, directives in kinds:
+        kind = Kind(cpus=1, memory=memory, directives=directives)
+        limits = engine.limits_for(kind, queue, snapshot)
+        assert fit("k", kind, queue, limits, snapshot, 60).problem is None
+        glidein = launch(folder, queue=queue, shape=kind.sizing.largest, directives=directives)
+        jobs.append(engine.submit(glidein))
+    wait_until_running(*jobs)
 
 
 def test_limits_and_the_glideins_that_break_them(engine, folder, qconf):

@@ -167,6 +167,7 @@ class GridEngine(CommandScheduler):
             partitions=queues,
             notes=notes,
             limits=limits.by_queue(self._terms),
+            default_partition="*",
             # A queue without hosts is not listed, and a cloud may give it some when jobs wait.
             lists_all_partitions=config.queue_names == queues.keys(),
         )
@@ -184,6 +185,11 @@ class GridEngine(CommandScheduler):
             found = limits.limits_over(terms, environment, kind.sizing.largest.cpus)
         items = (item.partition("=") for item in submit.site_options(kind, "-l"))
         requests = {name: value or "true" for name, _, value in items}
+        # A kind's own amount replaces ours, and `mark_hopeless` judges it once the glidein waits.
+        if "{" not in requests.get("h_rt", "{"):
+            found = replace(found, max_walltime=None)
+        if self._complexes.memory.name in requests:
+            found = replace(found, max_memory_mb=None)
         return replace(found, whole_nodes=bool(self._complexes.exclusive_in(requests)))
 
     def test_submit(self, launch: Launch) -> str | None:

@@ -12,6 +12,9 @@ from glideway.common.runner import CommandError
 MAX_HOSTS = 1000  # qconf asks the master once for each
 Record = Mapping[str, str]  # one object as qconf prints it
 _FIRST_KEYS = {"qname", "name", "pe_name", "group_name"}
+_MISSING = re.compile(
+    "does not exist|no resource quota set|can't resolve hostname|is not an execution host", re.I
+)
 _FILTER = re.compile(r"(users|projects|pes|queues|hosts)\s+(\{[^}]*\}|\S+)")
 
 
@@ -106,7 +109,7 @@ def read_config(
     """Reads the configuration in two to four calls. Bad text raises ValueError."""
     config = Config(user)
     asked = _each("-se", ["global", *hosts[:MAX_HOSTS]])
-    output = run("qconf", "-sql", "-sq", "*@*", *asked)
+    output = _show(run, ["-sql", "-sq", "*@*", *asked])
     config.queue_names = set(re.findall(r"^\S+$", output.partition("qname ")[0], re.MULTILINE))
     for record in parse_records(output):
         if "qname" in record:
@@ -143,11 +146,11 @@ def _read_named_objects(run: Callable[..., str], config: Config, environment: st
 
 
 def _show(run: Callable[..., str], options: Sequence[str]) -> str:
-    """Runs qconf for objects that need not exist, as those that a quota names."""
+    """Runs qconf for objects that need not exist, as those that a quota names, or a stale host."""
     try:
         return run("qconf", *options) if options else ""
     except CommandError as error:
-        if error.code and re.search("does not exist|no resource quota set", error.stderr, re.I):
+        if error.code and _MISSING.search(error.stderr):
             return error.stdout
         raise
 

@@ -138,6 +138,7 @@ class _Host:
             total=Resources(slots, round(memory / MEGABYTE), round(gpus)),
             unused=unused,
             usable=bool(usable),
+            checks_memory=self._left(complexes.memory.name, "hc", "qc", "hl", "hL") is not None,
             outages=tuple(sorted(outages(reservations, self.name, slots, complexes))),
             offers={each.queue: self._offer(each, unused) for each in offering},
         )

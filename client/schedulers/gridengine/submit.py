@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import pairwise
 
 from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.command import forbidden_option
@@ -79,10 +80,17 @@ def verdict(answer: str) -> str | None:
 
 
 def site_options(kind: Kind, option: str) -> list[str]:
-    """Returns the items that a kind's own directives and arguments give to an option, as `-q`."""
+    """Returns the items that a kind's own directives and arguments give to an option, as `-q`.
+
+    Those after `-soft` are only wishes, and are left out.
+    """
+    items, is_hard = [], True
     text = " ".join([*(kind.size_directives or ()), *kind.directives, *kind.submit_arguments])
-    values = re.findall(rf"(?<!\S){option}\s+(\S+)", re.sub("[\"']", "", text))
-    return [item for value in values for item in value.split(",")]
+    for word, value in pairwise(re.sub("[\"']", "", text).split()):
+        is_hard = {"-hard": True, "-soft": False}.get(word, is_hard)
+        if word == option and (is_hard or option == "-pe"):
+            items += value.split(",")
+    return items
 
 
 def _size_directives(launch: Launch, parallel_environment: str, complexes: Complexes) -> list[str]:

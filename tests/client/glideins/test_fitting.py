@@ -76,6 +76,8 @@ def test_a_kind_that_can_never_start_takes_no_share_and_says_why(tmp_path, kind,
         Kind(queue="closed,batch"),
         Kind(queue="batch@server"),
         Kind(queue="ba*"),
+        Kind(queue="closed|batch"),
+        Kind(queue="!closed"),
         Kind(queue=""),
         Kind(submit_arguments=["-p", "batch"]),
         Kind(queue="closed", directives=["#SBATCH --partition=batch"]),
@@ -95,6 +97,19 @@ def test_an_unknown_size_is_no_limit(tmp_path, total, gains_nodes):
     world = site(tmp_path, Kind(cpus=8, memory=9000, gpus=1), nodes=[node(total), node((2, 9, 0))])
     world.cluster.gains_nodes = gains_nodes
     assert world.cycle()[0].start == 10
+
+
+def test_a_walltime_that_the_script_does_not_ask_for_meets_no_limit():
+    kind, limits = Kind(size_directives=["-n {cpus}"]), Limits(max_walltime=Limit(HOUR, "its"))
+    assert fit("main", kind, "main", limits, snapshot(), 60).offered
+
+
+def test_memory_that_the_scheduler_does_not_check_stops_no_fixed_kind():
+    reading = snapshot(nodes=[node((8, 15600, 0))])
+    reading.nodes[0].checks_memory = False
+    assert fit("main", FIXED, "main", Limits(), reading, 60).offered
+    sized = fit("main", Kind(max_memory=64000), "main", Limits(), reading, 60)
+    assert sized.kind.sizing.largest.memory_mb <= 15600
 
 
 def test_a_sized_kind_serves_the_jobs_within_the_limits(tmp_path):

@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.glidein_settings import Kind
+from glideway.client.glideins.fitting import fit
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.gridengine import limits, submit
 from glideway.client.schedulers.gridengine.config import (
@@ -22,6 +23,7 @@ from glideway.client.schedulers.gridengine.parse import (
 )
 from glideway.client.snapshot import Limit, Snapshot, State
 from glideway.common.errors import RejectedError
+from glideway.common.runner import CommandError
 from tests.client.schedulers.launches import launch
 from tests.client.schedulers.standins import Cluster, Machine, stand_in
 from tests.client.schedulers.test_gridengine import USUAL, failing
@@ -121,6 +123,36 @@ def test_a_kinds_own_options_choose_its_limits(adapter):
     assert (most_cpus(""), most_cpus("main@n2")) == (16, 8)
     assert most_cpus("main@n2", directives=["#$ -q main@n1"]) == 16
     assert adapter.limits_for(Kind(size_directives=[]), "main", snapshot).max_cpus is None
+
+
+@pytest.mark.parametrize(
+    ("queue", "options"), [("", ""), ("", "-soft -q main@n2"), ("main|side", "")]
+)
+def test_a_kind_that_may_go_anywhere_is_fitted_to_all_hosts(adapter, queue, options):
+    snapshot = adapter.read(None)
+
+    def is_offered(**size):
+        kind = Kind(directives=[f"#$ {options}"], **size)
+        return fit(
+            "k", kind, queue, adapter.limits_for(kind, queue, snapshot), snapshot, 60
+        ).offered
+
+    assert is_offered(cpus=16, memory=1000)
+    assert not is_offered(cpus=1, memory=10**7)
+
+
+def test_a_host_that_qconf_cannot_resolve_costs_only_its_own_settings(system, adapter):
+    answer = system.answer
+
+    def with_a_stale_host(command, env, stdin):
+        if "-se" not in command:
+            return answer(command, env, stdin)
+        printed = answer(command[:-2], env, stdin)
+        raise CommandError("qconf", "failed", 1, 'can\'t resolve hostname "n2"', printed)
+
+    system.answer = with_a_stale_host
+    snapshot = adapter.read(None)
+    assert (snapshot.notes, snapshot.lists_all_partitions) == ([], True)
 
 
 @pytest.mark.parametrize(("pattern", "matches"), [("!a", True), ("m*&!main", False), ("(x)", True)])
