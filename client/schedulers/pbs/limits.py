@@ -150,7 +150,7 @@ def _admits(acl: str, name: str) -> bool:
     so an entry for one host admits us, and does not shut us out.
     """
     by_default = False
-    for entry in re.findall(r"[^,\s]+", acl):
+    for entry in filter(None, map(str.strip, acl.split(","))):  # a group's name may have spaces
         who, _, host = entry.lstrip("+-").partition("@")
         allows = not entry.startswith("-")
         if not who:

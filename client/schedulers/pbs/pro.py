@@ -29,6 +29,7 @@ from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError
 
 MAX_HISTORY = 5 * IDS_PER_CALL
+_TOO_LARGE = "Insufficient amount of resource"
 _SELECT = "#PBS -l select=1:ncpus={cpus}:mem={memory_mb}mb"
 
 
@@ -67,6 +68,9 @@ class Pbs(PbsFamily):
     def _read_jobs(self, ended_since: float | None) -> tuple[Snapshot, Attributes]:
         notes: list[str] = []
         jobs = self._to_jobs(self._list_jobs(), notes)
+        if self._may_gain_nodes():
+            for job in jobs:
+                job.never_starts = "" if _TOO_LARGE in job.never_starts else job.never_starts
         # After the queue, so that a job just submitted does not seem to begin in the future.
         status = self._qstat("-B")
         (server,) = status.servers.values()
@@ -75,6 +79,11 @@ class Pbs(PbsFamily):
             with noting(snapshot.notes, "finished jobs are missing, also from `submitted`"):
                 self._add_history(snapshot, server, ended_since)
         return snapshot, server
+
+    def _may_gain_nodes(self) -> bool:
+        """Cloud bursting adds nodes for jobs that the scheduler has just called too large."""
+        kinds = self.settings.glideins.partitions.values() if self.settings.glideins else ()
+        return not all(kind.check_limits for kind in kinds)
 
     def _add_history(self, snapshot: Snapshot, server: Attributes, since: float) -> None:
         """Adds the jobs that ended since then. qselect picks them, as there may be millions."""

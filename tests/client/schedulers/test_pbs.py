@@ -9,6 +9,7 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.pbs import pro
 from glideway.client.schedulers.pbs.jobs import select_request, to_jobs
@@ -281,6 +282,19 @@ def test_the_scheduler_says_which_of_our_jobs_never_start(owner, letter, comment
     job = JOB | {"Job_Owner": f"{owner}@h", "job_state": letter, "comment": comment}
     (found,) = parse(document(0, Jobs={"1.h": job}))
     assert (found.user, found.never_starts) == (owner, comment if never else "")
+
+
+@pytest.mark.parametrize("check_limits", [True, False])
+def test_a_glidein_may_wait_for_a_larger_node_from_a_cloud(system, tmp_path, check_limits):
+    comment = "Can Never Run: Insufficient amount of resource: ncpus (R: 9 A: 8 T: 8)"
+    job = JOB | {"Job_Owner": "pilot@h", "job_state": "Q", "comment": comment}
+    system.edit_output = lambda output: (
+        document(0, Jobs={"1.h": job}) if '"Jobs"' in output else output
+    )
+    system.cluster.add("idle")
+    kinds = {"main": Kind(check_limits=check_limits)}
+    adapter = system.adapter(tmp_path, glideins=GlideinSettings(kinds, collector="pool"))
+    assert [bool(job.never_starts) for job in adapter.read(None).jobs] == [check_limits]
 
 
 def submit_with_answer(system, folder, code, stderr, stdout=""):

@@ -97,6 +97,8 @@ def test_a_bound_on_all_our_jobs_bounds_each(system, adapter, rule, most):
         (acl("-alice"), "acl_users"),
         (acl(groups="chemistry"), "acl_groups"),
         (acl(groups="chemistry,physics"), ""),
+        (acl(groups="chemistry, domain users"), ""),
+        (acl(groups="other users"), "acl_groups"),
         (acl("alice", "physics"), "acl_users"),
         (acl("alice", "physics") | {"acl_logic_or": "True"}, ""),
         (ROUTE_ONLY, "no routing queue"),
@@ -104,7 +106,11 @@ def test_a_bound_on_all_our_jobs_bounds_each(system, adapter, rule, most):
 )
 def test_who_may_use_a_queue(queue, cause):
     queues = {"q": {"queue_type": "Execution"} | queue}
-    denied = Policy({}, queues, "pilot", {"users", "physics"}, "ncpus").limits()["q"].denied
+    denied = (
+        Policy({}, queues, "pilot", {"users", "physics", "domain users"}, "ncpus")
+        .limits()["q"]
+        .denied
+    )
     assert (cause in denied, bool(denied), "pilot" in denied) == (True, bool(cause), False)
 
 
