@@ -17,7 +17,7 @@ from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Limits, Snapshot
 from glideway.common.errors import RejectedError, SchedulerError
-from glideway.common.runner import Overrides, Runner
+from glideway.common.runner import CommandError, Overrides, Runner
 
 T = TypeVar("T")
 
@@ -104,12 +104,20 @@ class Scheduler(ABC):
     def rarely(self, name: str, read: Callable[[], T]) -> T:
         """Returns what `read` last gave under this name, and calls it anew every tenth interval.
 
-        It is for what seldom changes, such as limits. If `read` raises, nothing is kept.
+        It is for what seldom changes, such as limits. If `read` raises, nothing is kept, except that
+        a command that gave no answer fails at once until then, so as not to slow every reading.
         """
         now, longest = time.monotonic(), min(600, 10 * self.settings.interval)
         if name not in self._kept or now - self._kept[name][0] >= longest:
-            self._kept[name] = now, read()
-        return cast(T, self._kept[name][1])
+            try:
+                self._kept[name] = now, read()
+            except CommandError as error:
+                if error.exited:
+                    raise
+                self._kept[name] = time.monotonic(), error
+        if isinstance(kept := self._kept[name][1], CommandError):
+            raise kept.with_traceback(None)
+        return cast(T, kept)
 
     @cached_property
     def _kept(self) -> dict[str, tuple[float, object]]:

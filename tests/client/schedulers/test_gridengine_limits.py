@@ -173,6 +173,15 @@ def test_what_changes_rarely_is_read_rarely_and_may_be_refused(system, adapter, 
     assert [command[0] for command in system.calls] == ["qstat"]
 
 
+@pytest.mark.parametrize("program", ["qconf", "qrstat"])
+def test_a_rare_command_that_hangs_does_not_slow_every_reading(system, adapter, program):
+    failing(system, program, None, "no answer")
+    notes = adapter.read(None).notes
+    system.calls.clear()
+    assert adapter.read(None).notes == notes != []
+    assert program not in [command[0] for command in system.calls]
+
+
 def test_a_queue_without_hosts_may_exist(system, adapter):
     system.edit_output = lambda output: output.replace("main\nqname", "cloud\nmain\nqname", 1)
     assert not adapter.read(None).lists_all_partitions
