@@ -83,11 +83,11 @@ class Node(Struct, kw_only=True, gc=False):
     total: Resources  # what jobs can get; a size that nobody configured is 0
     unused: Resources  # what no job or reservation holds, even if the node is not usable
     usable: bool  # our account could start a job on it now, if it had room
-    checks_memory: bool = True  # if not, a job that asks for more than it has starts all the same
     usage: NodeUsage | None = None  # only from `read_in_detail`
     outages: tuple[Outage, ...] = ()  # those that have begun or are planned
     # Where partitions get only a part of `unused`: that part, by partition. The others get none.
     offers: dict[str, Resources] | None = None
+    checks_memory: bool = True  # if not, a job that asks for more than it has starts all the same
 
     def free_in(self, partitions: Set[str]) -> Resources:
         """Returns what new jobs of our account could take now, through any of these partitions."""

@@ -14,10 +14,13 @@ import pytest
 from glideway.client.glidein_settings import Kind
 from glideway.client.glideins.fitting import fit
 from glideway.client.monitoring.metrics import summarize
+from glideway.client.schedulers.gridengine.adapter import GridEngine
+from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Limit, Outage
 from glideway.common.errors import RejectedError
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.report import Resources
+from glideway.common.runner import Runner
 from tests.client.schedulers.launches import launch
 from tests.support import eventually
 from tests.system.gridengine import cluster, qstat, qsub  # noqa: F401
@@ -240,10 +243,11 @@ def test_unusual_kinds_that_start_are_not_withheld(engine, folder):
         ("", 500, ["#$ -soft -q side -hard"]),
         ("side", 500, ["#$ -l h_rt=500"]),
     ]
-    snapshot, jobs = engine.read(None), []
+    adapter = GridEngine(ClientSettings(state_dir=folder), Runner(60))
+    snapshot, jobs = adapter.read(None), []
     for queue, memory, directives in kinds:
         kind = Kind(cpus=1, memory=memory, directives=directives)
-        limits = engine.limits_for(kind, queue, snapshot)
+        limits = adapter.limits_for(kind, queue, snapshot)
         assert fit("k", kind, queue, limits, snapshot, 60).problem is None
         glidein = launch(folder, queue=queue, shape=kind.sizing.largest, directives=directives)
         jobs.append(engine.submit(glidein))

@@ -15,12 +15,14 @@ from glideway.client.schedulers.gridengine.parse import (
     QstatRow,
     QueueInstance,
     Values,
+    parse_bound,
 )
 from glideway.client.schedulers.gridengine.reservations import Reservation, outages
 from glideway.client.snapshot import Job, Node
 from glideway.common.messages.report import Resources
 
 HOST_VALUES = ("slots", "num_proc", "mem_total", "h_rt", "s_rt")
+_CHECKED = ("gc", "hc", "qc", "hl", "hL")  # the sources of consumables and load values
 _BUSY = set("aAS")  # load alarms and suspension for another queue, which end by themselves
 
 
@@ -138,7 +140,7 @@ class _Host:
             total=Resources(slots, round(memory / MEGABYTE), round(gpus)),
             unused=unused,
             usable=bool(usable),
-            checks_memory=self._left(complexes.memory.name, "hc", "qc", "hl", "hL") is not None,
+            checks_memory=self._left(complexes.memory.name, *_CHECKED) is not None,
             outages=tuple(sorted(outages(reservations, self.name, slots, complexes))),
             offers={each.queue: self._offer(each, unused) for each in offering},
         )
@@ -147,8 +149,9 @@ class _Host:
         """Returns the total and unused slots. A host's queues usually share its processors."""
         instances, sizes = self.instances, [each.slots for each in self.instances]
         taken = sum(map(self._taken_slots, instances))
-        if (left := self._left("slots", "hc")) is not None:
-            limit = left + sum(each.used for each in instances)
+        used = sum(each.used for each in instances)
+        if (left := self._left_on_host("slots", used)) is not None:
+            limit = left + used
         else:  # then nothing counts the slots of jobs that another queue has suspended
             limit = max(*sizes, self._left("num_proc", "hl", "hf") or 0)
             taken -= sum(each.used for each in instances if "S" in each.state)
@@ -169,7 +172,7 @@ class _Host:
     ) -> tuple[float, float]:
         """Returns the total of memory or GPUs and what is unused, or zeros if that is unknown."""
         held = self._held(resource, self.rows)
-        left = self._left(resource.name, "hc")
+        left = self._left_on_host(resource.name, held)
         if left is None:
             left = self._left(resource.name, "qc")
         if left is not None:
@@ -193,6 +196,14 @@ class _Host:
                 slots[row.id] += row.slots
                 requests[row.id] = row.requests
         return sum(resource.amount(requests[job], count, 1) for job, count in slots.items())
+
+    def _left_on_host(self, name: str, held: float) -> float | None:
+        """Returns what is left of the host's own consumable. A tighter global one hides it."""
+        if (left := self._left(name, "hc")) is not None or self._left(name, "gc") is None:
+            return left
+        defined = complex_values(self.around.config.hosts.get(self.name, {}))
+        capacity = parse_bound(defined.get(name, ""))
+        return capacity - held if capacity < math.inf else None
 
     def _left(self, name: str, *sources: str) -> float | None:
         """Returns the largest value of a resource that comes from one of these sources."""
