@@ -104,8 +104,8 @@ class Scheduler(ABC):
     def rarely(self, name: str, read: Callable[[], T]) -> T:
         """Returns what `read` last gave under this name, and calls it anew every tenth interval.
 
-        It is for what seldom changes, such as limits. If `read` raises, nothing is kept, except that
-        a command that gave no answer fails at once until then, so as not to slow every reading.
+        It is for what seldom changes, such as limits. If `read` raises, nothing is kept. But a
+        command that gave no answer fails at once until then, so as not to slow every reading.
         """
         now, longest = time.monotonic(), min(600, 10 * self.settings.interval)
         if name not in self._kept or now - self._kept[name][0] >= longest:
@@ -118,6 +118,21 @@ class Scheduler(ABC):
         if isinstance(kept := self._kept[name][1], CommandError):
             raise kept.with_traceback(None)
         return cast(T, kept)
+
+    def ask_host(self, *command: str) -> str:
+        """Runs an ordinary command, rarely, on the host where the batch system's commands run."""
+        runner = self.runner
+        if ssh := runner.overrides.ssh:
+            runner = Runner(runner.timeout, overrides=Overrides(prefix=ssh))
+        return self.rarely(shlex.join(command), lambda: runner.run(command))
+
+    def groups(self) -> set[str]:
+        """Returns the names of the account's Unix groups, for a partition's access rules."""
+        try:
+            printed = self.ask_host("id", self.account.name)  # -Gn fails if a group has no name
+        except CommandError:  # its words would name the account
+            raise SchedulerError("`id` could not list this account's groups") from None
+        return set(re.findall(r"\d\(([^)]+)\)", printed.partition("gid=")[2]))
 
     @cached_property
     def _kept(self) -> dict[str, tuple[float, object]]:

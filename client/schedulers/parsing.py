@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from glideway.client.snapshot import Job, Snapshot, State
+from glideway.client.snapshot import Job, State
 from glideway.common.errors import SchedulerError
 
 
@@ -36,14 +36,6 @@ def noting(notes: list[str], consequence: str) -> Iterator[None]:
         yield
     except SchedulerError as error:
         notes.append(f"{consequence}: {error}")
-
-
-def withhold_denied_nodes(snapshot: Snapshot) -> None:
-    """Marks as not usable each node whose partitions are all denied to our account."""
-    denied = {name for name, limits in snapshot.limits.items() if limits.denied}
-    for node in snapshot.nodes or ():
-        if node.partitions and denied.issuperset(node.partitions):
-            node.usable = False
 
 
 def apply_throttle(job: Job, room: int) -> list[Job]:

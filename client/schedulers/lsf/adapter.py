@@ -36,7 +36,7 @@ from glideway.client.schedulers.lsf.parse import (
     to_nodes,
 )
 from glideway.client.schedulers.lsf.queues import LsfQueue, parse_queues, reserves_per_task
-from glideway.client.schedulers.parsing import noting, parsing, withhold_denied_nodes
+from glideway.client.schedulers.parsing import noting, parsing
 from glideway.client.snapshot import Job, Limits, Node, Snapshot, State
 from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError
@@ -115,7 +115,6 @@ class Lsf(CommandScheduler):
             queues = self._add_queues(snapshot, parameters)
             with noting(notes, "capacity is unknown"):
                 snapshot.nodes = self._read_nodes(queues, reserved_memory(rows, jobs), notes)
-        withhold_denied_nodes(snapshot)
         return snapshot
 
     def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:

@@ -15,7 +15,7 @@ from glideway.client.schedulers.command import (
     QueuedTask,
 )
 from glideway.client.schedulers.launch import Launch
-from glideway.client.schedulers.parsing import noting, parsing, withhold_denied_nodes
+from glideway.client.schedulers.parsing import noting, parsing
 from glideway.client.schedulers.pbs.jobs import JOB_ID, Records, name_for, to_jobs
 from glideway.client.schedulers.pbs.limits import Policy, is_route_only
 from glideway.client.schedulers.pbs.parse import Attributes, QueueAttributes, is_true, text_at
@@ -23,7 +23,6 @@ from glideway.client.schedulers.pbs.submit import DOUBT, REFUSAL, Qsub
 from glideway.client.snapshot import Job, Limits, Snapshot
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.report import Resources
-from glideway.common.runner import Overrides, Runner
 
 _WAITING, _OVER = frozenset("QHWT"), frozenset("CFXM")
 _EXCLUSIVE = re.compile(r"place=[^,]*excl|naccesspolicy=single(job|task)", re.IGNORECASE)
@@ -165,7 +164,7 @@ class PbsFamily(CommandScheduler):
         groups, exclusive = None, frozenset[str]()
         if any(is_true(queue.get("acl_group_enable")) for queue in queues.values()):
             with noting(snapshot.notes, "queues' acl_groups are taken to admit us"):
-                groups = self.rarely("groups", self._read_groups)
+                groups = self.groups()
         with noting(snapshot.notes, "capacity is unknown"), self._parsing("pbsnodes"):
             exclusive = frozenset(self._add_nodes(snapshot, queues, server))
             if not snapshot.nodes:
@@ -173,15 +172,6 @@ class PbsFamily(CommandScheduler):
                 raise SchedulerError("pbsnodes shows no nodes")
         policy = Policy(server, queues, self.account.name, groups, self.cpus_resource, exclusive)
         snapshot.limits = policy.limits()
-        withhold_denied_nodes(snapshot)
-
-    def _read_groups(self) -> Set[str]:
-        probe = Runner(self.runner.timeout, overrides=Overrides(prefix=self.runner.overrides.ssh))
-        try:
-            printed = probe.run(["id", self.account.name])  # -Gn fails if a group has no name
-        except SchedulerError:  # its words would name the account
-            raise SchedulerError("`id` could not list this account's groups") from None
-        return set(re.findall(r"\d\(([^)]+)\)", printed.partition("gid=")[2]))
 
     def _to_jobs(self, records: Records, notes: list[str]) -> list[Job]:
         tool = self.settings.tool_attribute

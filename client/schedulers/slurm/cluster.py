@@ -1,6 +1,5 @@
 """Asks Slurm for all of a reading that is not the queue: nodes, partitions and their rules."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from functools import partial
 from typing import TypeVar
 
 from glideway.client.schedulers.command import CommandScheduler
-from glideway.client.schedulers.parsing import noting, parsing, withhold_denied_nodes
+from glideway.client.schedulers.parsing import noting, parsing
 from glideway.client.schedulers.slurm import accounting
 from glideway.client.schedulers.slurm.controller import Controller
 from glideway.client.schedulers.slurm.nodes import SlurmNode, parse_node, to_nodes
@@ -25,7 +24,6 @@ from glideway.client.schedulers.slurm.reservations import Reservation, parse_res
 from glideway.client.schedulers.slurm.rules import Rules
 from glideway.client.snapshot import Snapshot
 from glideway.common.errors import SchedulerError
-from glideway.common.runner import Overrides, Runner
 
 T = TypeVar("T")
 reading = partial(parsing, "Slurm 20.11 or later")
@@ -67,7 +65,6 @@ class ClusterReader:
                     for name in node.partitions
                     if name in partitions and not snapshot.limits[name].denied
                 }
-            withhold_denied_nodes(snapshot)
         return rules
 
     def _partitions(self, nodes: list[SlurmNode]) -> dict[str, Partition]:
@@ -75,7 +72,7 @@ class ClusterReader:
         for node in nodes:
             for name in node.partitions:
                 nodes_in[name].append(node)
-        us = Submitter(self.slurm.account.uid, self._groups, self._host)
+        us = Submitter(self.slurm.account.uid, self.slurm.groups, self._host)
         parse = partial(parse_partition, controller=self.controller, nodes_in=nodes_in, us=us)
         notes_before = len(self.snapshot.notes)
         partitions = self._show_some("partition", parse)
@@ -101,7 +98,7 @@ class ClusterReader:
         for each in (rules.reservations or {}).values():
             with noting(self.snapshot.notes, "a reservation counts as that of others"):
                 active = each.is_active(self.controller.time)
-                if active and each.attracts(self.slurm.account.name, self._groups, accounts):
+                if active and each.attracts(self.slurm.account.name, self.slurm.groups, accounts):
                     ours.add(each.name)
         return ours
 
@@ -127,20 +124,8 @@ class ClusterReader:
                 accounting.parse_associations(user, release), accounting.parse_qos(qos)
             )
 
-    def _groups(self) -> set[str]:
-        # Not `id -Gn`, which fails if one group has no name.
-        groups = self._ask_host("id", self.slurm.account.name).partition("gid=")[2]
-        return set(re.findall(r"\d\(([^)]+)\)", groups))
-
     def _host(self) -> str:
-        return self._ask_host("uname", "-n").strip().partition(".")[0]
-
-    def _ask_host(self, *command: str) -> str:
-        """Runs a command, rarely, on the host where Slurm's commands run."""
-        runner = self.slurm.runner
-        if ssh := runner.overrides.ssh:
-            runner = Runner(runner.timeout, overrides=Overrides(prefix=ssh))
-        return self.slurm.rarely(command[0], lambda: runner.run(command))
+        return self.slurm.ask_host("uname", "-n").strip().partition(".")[0]
 
     def _show_some(self, entity: str, parse: Callable[[str], T]) -> list[T]:
         if not (found := self._show(entity, parse)):

@@ -5,6 +5,7 @@ from hypothesis import given, seed
 from hypothesis import strategies as st
 
 from glideway.client.glidein_settings import Kind
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.lsf.queues import parse_queues
 from glideway.client.snapshot import Limit, Limits
 from glideway.common.runner import CommandError
@@ -101,7 +102,7 @@ def test_queues_that_start_nothing_of_ours(system, adapter, changes, starts, den
     system.queues = queue(**changes)
     snapshot = adapter.read(None)
     assert (snapshot.partitions["main"], snapshot.limits["main"].denied) == (starts, denied)
-    assert snapshot.nodes[0].usable == (not denied)
+    assert bool(summarize(snapshot)[0].capacity.cpus.free) == (starts and not denied)
 
 
 def test_lsf_is_asked_rarely_who_may_use_a_queue(system, adapter):

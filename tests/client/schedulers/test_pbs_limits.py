@@ -8,9 +8,11 @@ import pytest
 
 from glideway.client.glidein_settings import Kind
 from glideway.client.glideins.fitting import fit
+from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.base import Account
 from glideway.client.schedulers.pbs.limits import Policy
 from glideway.client.snapshot import Limit, Limits
+from glideway.common.runner import Runner
 from tests.client.schedulers.standins import Cluster, stand_in
 from tests.fixtures.schedulers.recording import replay
 from tests.support import shared_data
@@ -116,13 +118,19 @@ def test_who_may_use_a_queue(queue, cause):
 
 def test_a_node_is_free_only_while_one_of_its_queues_is_ours(system, adapter):
     system.queues = {"main": acl("alice"), "other": {}}
-    assert adapter.read(None).nodes[0].usable
+    assert summarize(adapter.read(None))[0].capacity.cpus.free
     system.queues["other"] = CLOSED
-    assert not adapter.read(None).nodes[0].usable
+    assert not summarize(adapter.read(None))[0].capacity.cpus.free
 
 
 def test_groups_come_from_id_and_are_not_guessed(system, tmp_path):
     system.queues["main"] = acl(groups="no-such-group")
+    answer = system.answer
+
+    def with_the_real_id(command, env, stdin):
+        return Runner(60).run(command) if command[0] == "id" else answer(command, env, stdin)
+
+    system.answer = with_the_real_id
     known, unknown = system.adapter(tmp_path), system.adapter(tmp_path)
     known.account = Account(os.getuid(), pwd.getpwuid(os.getuid()).pw_name)
     unknown.account = Account(1, "no-such-user")

@@ -64,6 +64,8 @@ class Commands(Family):
                 return document(now, Server={"head": nested(server | self.server)})
             case ["qstat", "-Q", "-f", "-F", "json"]:
                 return document(now, Queue={n: nested(q) for n, q in self.all_queues().items()})
+            case ["id", name]:
+                return f"uid=1000({name}) gid=100(users) groups=100(users)\n"
             case ["pbsnodes", "-a", "-v", "-F", "json"]:
                 return document(now, nodes={m.name: self.node(m) for m in self.cluster.machines})
         raise AssertionError(command)
