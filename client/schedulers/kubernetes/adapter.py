@@ -118,9 +118,10 @@ class Kubernetes(Scheduler):
         return pod.metadata.name
 
     def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
-        if queue not in ("", self.options.namespace):
+        namespace = self.options.namespace
+        if kind.queue not in (None, "", namespace):  # if unset, `queue` is only the kind's name
             return Limits(denied="kubernetes has no queues; remove the kind's `queue`")
-        return super().limits_for(kind, queue, snapshot)
+        return super().limits_for(kind, namespace, snapshot)
 
     def test_submit(self, launch: Launch) -> str | None:
         """Sends the pod and its Secret as a dry run, which meets every check of the API server."""

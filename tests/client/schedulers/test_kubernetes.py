@@ -10,7 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.glidein_settings import Kind
+from glideway.client.glidein_settings import GlideinSettings, Kind
+from glideway.client.glideins.fitting import fit_all
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.kubernetes import adapter as kubernetes
 from glideway.client.schedulers.kubernetes import manifests, parse, quotas
@@ -152,6 +153,15 @@ def test_no_more_is_free_than_the_quota_has_left(sizes, left):
     quotas.keep_within(nodes, [quota], "a/b")
     assert free()[0] == min(before[0], left[0])
     assert all(now <= min(most) for now, *most in zip(free(), before, left, strict=True))
+
+
+def test_a_kind_of_any_name_goes_to_the_namespace_and_meets_its_quota(system, tmp_path):
+    kinds = {"main": Kind(), "named": Kind(queue="glideway"), "astray": Kind(queue="other")}
+    adapter = system.adapter(tmp_path, glideins=GlideinSettings(kinds, collector="pool"))
+    system.quotas = [{"status": {"hard": {"cpu": "3"}}}]
+    fits = fit_all(adapter, adapter.read(None))
+    offered = {name: fit.kind.max_cpus for name, fit in fits.items() if fit.offered}
+    assert offered == {"main": 3, "named": 3}
 
 
 def test_limit_ranges_are_read_rarely_and_quotas_each_time(system, tmp_path):
