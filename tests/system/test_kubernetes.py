@@ -313,6 +313,7 @@ def test_each_shipped_right_is_needed(cluster, tmp_path, right):
         except SchedulerError as error:
             told = str(error)
     assert re.search(NEEDED[right], told)
+    assert "system:serviceaccount" not in told
     if right[1] == "secrets":
         assert names(cluster, "pods") == set()
 

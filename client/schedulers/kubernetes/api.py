@@ -17,6 +17,7 @@ T = TypeVar("T")
 PAGE_SIZE = 1000
 _NAMES_PER_CALL = 200
 _KEEPS_PATH_SINCE = (1, 34)
+_USER = re.compile(r'User ".*?"(?= cannot )')  # in a refusal, whose text may leave the site
 _REFUSAL = re.compile(
     r"^(Error from server \((Forbidden|BadRequest|Invalid|NotFound|RequestEntityTooLarge)\)"
     r"|The \w+ .*is invalid|error: You must be logged in|The connection to .* was refused)",
@@ -151,5 +152,12 @@ class Api:
         return self._run(verb, "--raw", url, "-f", "-", stdin=msgspec.json.encode(body).decode())
 
     def _run(self, *arguments: str, stdin: str = "") -> str:
-        # A user's kuberc could add flags, such as one that asks before deleting.
-        return self._runner.run([*self._kubectl, *arguments], env={"KUBERC": "off"}, stdin=stdin)
+        env = {"KUBERC": "off"}  # a user's kuberc could add flags, such as to ask before deleting
+        try:
+            return self._runner.run([*self._kubectl, *arguments], env=env, stdin=stdin)
+        except CommandError as error:
+            stderr = _USER.sub("this account", error.stderr)
+            if not error.code or stderr == error.stderr:
+                raise
+            problem = f"exited with code {error.code}"
+            raise CommandError("kubectl", problem, error.code, stderr, error.stdout) from None

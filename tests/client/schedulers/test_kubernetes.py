@@ -164,6 +164,19 @@ def test_a_kind_of_any_name_goes_to_the_namespace_and_meets_its_quota(system, tm
     assert offered == {"main": 3, "named": 3}
 
 
+def test_a_missing_right_is_told_without_the_users_name(system, tmp_path):
+    get, text = system.get, 'Error from server (Forbidden): User "alice@example.org" cannot list it'
+
+    def without_quotas(path, query):
+        if "quotas" in path:
+            raise CommandError("kubectl", "exited with code 1", 1, text)
+        return get(path, query)
+
+    system.get = without_quotas
+    (note,) = system.adapter(tmp_path).read(None).notes
+    assert note.endswith("(Forbidden): this account cannot list it")
+
+
 def test_limit_ranges_are_read_rarely_and_quotas_each_time(system, tmp_path):
     adapter = system.adapter(tmp_path)
     adapter.read(None)
