@@ -124,12 +124,16 @@ def _ages(idle: Sequence[Job], now: float) -> Counter[int]:
 
 
 def _requested(jobs: Sequence[Job]) -> Resources:
-    # One absurd request must not make the whole report invalid.
     return Resources(
-        cpus=min(MAX_COUNT, sum(job.cpus * job.count for job in jobs)),
-        memory_mb=min(MAX_COUNT, sum(job.memory_mb * job.count for job in jobs)),
-        gpus=min(MAX_COUNT, sum(job.gpus * job.count for job in jobs)),
+        cpus=_in_range(sum(job.cpus * job.count for job in jobs)),
+        memory_mb=_in_range(sum(job.memory_mb * job.count for job in jobs)),
+        gpus=_in_range(sum(job.gpus * job.count for job in jobs)),
     )
+
+
+def _in_range(amount: int) -> int:
+    """Returns an amount that a report can hold, so that one absurd job or node cannot spoil it."""
+    return max(0, min(MAX_COUNT, amount))
 
 
 def _capacity(nodes: Sequence[Node], open_in: Set[str]) -> Capacity:
@@ -137,8 +141,8 @@ def _capacity(nodes: Sequence[Node], open_in: Set[str]) -> Capacity:
     return Capacity(
         *(
             Amount(
-                total=sum(getattr(node.total, resource) for node in nodes),
-                free=sum(getattr(each, resource) for each in free),
+                total=_in_range(sum(getattr(node.total, resource) for node in nodes)),
+                free=_in_range(sum(getattr(each, resource) for each in free)),
             )
             for resource in Capacity.__struct_fields__
         )
@@ -156,7 +160,7 @@ def largest_sizes(nodes: Sequence[Node]) -> list[Resources]:
             sizes.append(size)
         if len(sizes) > _NODE_SIZES:
             sizes[-2:] = [tuple(map(max, *sizes[-2:]))]
-    return [Resources(*size) for size in sizes]
+    return [Resources(*map(_in_range, size)) for size in sizes]
 
 
 def _size_classes(jobs: Sequence[Job], now: float) -> list[SizeClass]:

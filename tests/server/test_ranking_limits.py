@@ -89,6 +89,11 @@ def test_only_nodes_that_could_run_the_job_are_a_way_around_a_maintenance():
     assert wait_past_outages(made, "", job(gpus=1, walltime=600), 10) == 10
 
 
+def test_an_absurd_node_leaves_the_report_valid():
+    made = report_of(node((10**30, -1, 0)), node())
+    assert why_impossible(made, "main", job(16, 32000)) is None
+
+
 periods = st.tuples(st.integers(0, 20), st.integers(1, 9)).map(lambda p: (p[0], p[0] + p[1]))
 
 
