@@ -115,6 +115,7 @@ class Snapshot(Struct, kw_only=True):
     notes: list[str] = []  # what is missing from this reading, and why
     limits: dict[str, Limits] = {}  # by partition; one that is not listed has none that we know
     default_partition: str = ""  # where a job goes that names none, if known; "*" is anywhere
+    alternates: dict[str, str] = {}  # by partition, another that gets the jobs submitted to it
     lists_all_partitions: bool = False  # a partition that `partitions` lacks does not exist
 
     def partition_names(self) -> set[str]:

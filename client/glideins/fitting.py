@@ -137,7 +137,8 @@ def _partitions(kind: Kind, queue: str, snapshot: Snapshot) -> set[str]:
     patterns = [each.partition("@")[0] or "*" for each in re.findall(r"[^\s,\"']+", wanted)]
     if any(re.search("[|&!]", each) for each in patterns):
         return known
-    return {name for name in known if any(name == p or fnmatchcase(name, p) for p in patterns)}
+    named = (name for name in known if any(name == p or fnmatchcase(name, p) for p in patterns))
+    return {snapshot.alternates.get(name, name) for name in named}
 
 
 def _check_access(queue: str, partitions: set[str], limits: Limits, snapshot: Snapshot) -> None:

@@ -12,6 +12,8 @@ PartitionName=DEFAULT Nodes=testbed DefMemPerCPU=100
 PartitionName=half-day MaxTime=12:00:00
 PartitionName=whole OverSubscribe=EXCLUSIVE
 PartitionName=lean MaxMemPerCPU=300
+PartitionName=old State=DRAIN Alternate=older
+PartitionName=older State=INACTIVE Alternate=main
 PartitionName=theirs AllowGroups=root"""
 
 
@@ -90,6 +92,12 @@ def test_the_cap_bounds_what_slurm_hands_out(site, queue, cap, held):
     site.cycle()
     assert len(squeue()) == len(held)
     assert list(map(int, column("C", "--states=RUNNING"))) == held[:running]
+
+
+def test_a_kind_follows_the_alternates_of_a_draining_partition(site):
+    site.configure({"old": "max_total = 1"})
+    site.cycle()
+    assert column("P") == ["main"]
 
 
 def test_a_shortened_glidein_starts_before_maintenance(site):

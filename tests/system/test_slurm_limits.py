@@ -120,8 +120,10 @@ def test_reservations(configure, slurm):
     assert not allocate("-t120")
 
     assert "does not exist" in limits_for("main", submit_arguments=["--reservation=gone"]).denied
-    left = limits_for("main", directives=["#SBATCH --reservation part"]).max_walltime
-    assert left == Limit(pytest.approx(36000, abs=120), "the reservation's EndTime")
+    run("scontrol", "delete", "reservation=repairs")
+    assert allocate("-t20:00:00", "--reservation=part", as_pilot=False)  # twice the reservation
+    most = limits_for("main", directives=["#SBATCH --reservation part"]).max_walltime
+    assert most == Limit(86400, "the partition's MaxTime")
 
 
 def test_a_reservation_that_includes_us_is_free_only_if_it_attracts_our_jobs(configure, slurm):

@@ -52,6 +52,7 @@ class ClusterReader:
         snapshot.partitions = {name: each.state == "UP" for name, each in partitions.items()}
         snapshot.limits = {name: rules.for_any_job(each) for name, each in partitions.items()}
         snapshot.default_partition = rules.default_partition
+        snapshot.alternates = rules.alternates
         if listed := [node for node in listed if node.partitions]:
             reservations = (rules.reservations or {}).values()
             uid, now = self.slurm.account.uid, self.controller.time

@@ -32,7 +32,7 @@ class Controller(NamedTuple):
     @property
     def rewrites_jobs(self) -> bool:
         """Whether a plugin may give a job another partition, account or QOS than it asks for."""
-        return "JobSubmitPlugins" in self.settings
+        return "JobSubmitPlugins" in self.settings or "CliFilterPlugins" in self.settings
 
 
 def parse_controller(config: str, uid: int) -> Controller:

@@ -32,6 +32,12 @@ class Rules:
         defaults = (p.name for p in self.partitions.values() if p.record.get("Default") == "YES")
         return "" if self.controller.rewrites_jobs else next(defaults, "")
 
+    @property
+    def alternates(self) -> dict[str, str]:
+        """By partition, the other one that takes the jobs which are submitted to it."""
+        takers = {name: self._redirected(each).name for name, each in self.partitions.items()}
+        return {name: taker for name, taker in takers.items() if taker != name}
+
     def for_any_job(self, partition: Partition) -> Limits:
         """Returns the limits on a job that names whichever of our accounts and QOS suits it."""
         return _loosest(list(self._choices(partition, Options(), glidein=False)))
@@ -49,8 +55,11 @@ class Rules:
 
     def _redirected(self, partition: Partition) -> Partition:
         """Returns the partition that takes a job which is submitted to this one."""
-        if partition.state in ("DRAIN", "INACTIVE"):
-            return self.partitions.get(partition.record.get("Alternate", ""), partition)
+        taker = partition
+        for _ in self.partitions:  # alternates may form a chain, or a circle
+            if taker.state not in ("DRAIN", "INACTIVE"):
+                return taker
+            taker = self.partitions.get(taker.record.get("Alternate", ""), taker)
         return partition
 
     def _choices(self, partition: Partition, options: Options, glidein: bool) -> Iterator[Limits]:
@@ -105,13 +114,9 @@ class Rules:
     def _in_reservation(self, limits: Limits, wanted: list[str]) -> Limits:
         if not wanted or self.reservations is None:
             return limits
-        found = [self.reservations[name] for name in wanted if name in self.reservations]
-        if not found:
+        if self.reservations.keys().isdisjoint(wanted):
             return _deny(limits, "the reservation that it names does not exist")
-        if any("FLEX" in each.flags for each in found):
-            return limits
-        left = max(each.end - max(each.start, self.controller.time) for each in found)
-        return _tighten(limits, "max_walltime", Limit(max(0, left), "the reservation's EndTime"))
+        return limits  # its end is no limit: Slurm starts a job that would outlast it
 
 
 def _associations(

@@ -36,5 +36,5 @@ VOCABULARY = """
     Configuration data as of MinJobAge sec PrivateData SlurmUser SLURM_VERSION ClusterName
     JobSubmitPlugins AccountingStorageType accounting_storage slurmdbd AccountingStorageEnforce
     associations limits SelectType select linear cons_tres CR_CORE CR_CORE_MEMORY CR_CPU
-    CR_CPU_MEMORY CR_SOCKET CR_SOCKET_MEMORY
+    CR_CPU_MEMORY CR_SOCKET CR_SOCKET_MEMORY CliFilterPlugins
 """

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.glidein_settings import GlideinSettings, Kind
+from glideway.client.glideins.fitting import fit_all
 from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.slurm.adapter import Slurm
@@ -259,8 +260,18 @@ def test_a_kind_meets_the_limits_of_where_its_glideins_may_go():
     assert limits_for(answers, "main", "--time-min=10").max_walltime is None
 
 
-def test_a_submit_plugin_may_send_a_job_anywhere():
-    snapshot = Answers(config=f"{CONFIG}JobSubmitPlugins = lua\n").read()
+@pytest.mark.parametrize(("last", "offered"), [("main", True), ("old", False), ("gone", False)])
+def test_a_kind_follows_a_chain_of_alternates(last, offered):
+    old = {"PartitionName": "old", "Default": "NO", "State": "DRAIN", "Alternate": "older"}
+    answers = Answers(partitions=[{}, old, old | {"PartitionName": "older", "Alternate": last}])
+    glideins = GlideinSettings({"old": Kind()}, collector="pool")
+    slurm = Slurm(ClientSettings(glideins=glideins), answers)
+    assert fit_all(slurm, slurm.read(None))["old"].offered is offered
+
+
+@pytest.mark.parametrize("plugins", ["JobSubmitPlugins", "CliFilterPlugins"])
+def test_a_submit_plugin_may_send_a_job_anywhere(plugins):
+    snapshot = Answers(config=f"{CONFIG}{plugins} = lua\n").read()
     assert (snapshot.default_partition, snapshot.lists_all_partitions) == ("", False)
 
 
