@@ -2,10 +2,12 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from typing import Any
+
+from msgspec import structs
 
 from glideway.client.glidein_settings import Kind
 from glideway.client.glideins import maintenance
@@ -39,7 +41,8 @@ class Fit:
     offered: bool = True  # if not, `problem` says why
     problem: Problem | None = None
     limits: Limits = field(default_factory=Limits)
-    sizes: Sequence[Resources] = ()  # of its nodes, each once; empty if a new node may be larger
+    sizes: Sequence[Resources] = ()  # of its nodes, each once; empty if they are unknown
+    checked: Collection[str] = ()  # the keys of _SIZES for which a glidein must fit those nodes
     time_left: float = math.inf  # until its nodes go into maintenance
 
     def obstacle(self, shape: Shape) -> str | None:
@@ -54,7 +57,11 @@ class Fit:
 
     def sizes_for(self, shape: Shape) -> list[Resources]:
         """The sizes of the nodes that could run a glidein."""
-        asked = Shape(self.cpus_for(shape), self.kind.memory_for(shape), gpus=shape.gpus)
+        amounts = {"cpus": shape.cpus, "memory": self.kind.memory_for(shape), "gpus": shape.gpus}
+        cpus, memory, gpus = (n if name in self.checked else 0 for name, n in amounts.items())
+        # The factor is that of the node with the most threads, so it rules out no other.
+        cpus = structs.replace(self.limits, cpu_factor=1).cpus_given(cpus, memory)
+        asked = Shape(cpus, memory, gpus=gpus)
         knows_gpus = any(size.gpus for size in self.sizes)
         return [size for size in self.sizes if _holds(size, asked, knows_gpus)]
 
@@ -95,15 +102,19 @@ def fit(
     gains_nodes: bool = False,
 ) -> Fit:
     """Cuts a kind down to the glideins that can start, or says why none can."""
-    if not kind.check_limits:
-        return Fit(kind, limits=limits)
     partitions = _partitions(kind, queue, snapshot)
     nodes = [node for node in snapshot.nodes or () if not partitions.isdisjoint(node.partitions)]
-    sizes = [] if gains_nodes else _distinct(_size(node, kind) for node in nodes)
+    # Where the partition is unknown, any node may be the one that a glidein holds.
+    sizes = _distinct(_size(node, kind) for node in nodes or snapshot.nodes or ())
+    if not kind.check_limits:
+        return Fit(kind, limits=limits, sizes=sizes)
+    asked = [setting for setting in _SIZES if _asks_for(kind, setting)]
+    checked = asked if nodes and not gains_nodes else []
     try:
         _check_access(queue, partitions, limits, snapshot)
         _check_walltime(kind, limits)
-        found = Fit(_resized(kind, limits, sizes), limits=limits, sizes=sizes)
+        resized = _resized(kind, asked, limits, sizes if checked else [])
+        found = Fit(resized, limits=limits, sizes=sizes, checked=checked)
         smallest = smallest_glidein(found.kind)
         if obstacle := found.obstacle(smallest):
             raise _NeverStartsError(f"{obstacle}; make the kind smaller, or change `queue`")
@@ -118,6 +129,12 @@ def fit(
         large_enough = found.sizes_for(smallest)
         nodes = [node for node in nodes if _size(node, kind) in large_enough]
     return _before_maintenance(name, found, nodes, snapshot.time, interval)
+
+
+def _asks_for(kind: Kind, setting: str) -> bool:
+    """Whether the scheduler is told of a size or the walltime, as `size_directives` may omit it."""
+    templates = kind.size_directives
+    return templates is None or any(f"{{{setting}" in line for line in templates)
 
 
 def _options(kind: Kind) -> str:
@@ -152,26 +169,22 @@ def _check_access(queue: str, partitions: set[str], limits: Limits, snapshot: Sn
         raise _NeverStartsError(f"the partition `{min(partitions)}` is closed or disabled; {fix}")
 
 
-def _asks_for_walltime(kind: Kind) -> bool:
-    templates = kind.size_directives
-    return templates is None or any("{walltime_" in line for line in templates)
-
-
 def _check_walltime(kind: Kind, limits: Limits) -> None:
     most = limits.max_walltime
-    if most and _asks_for_walltime(kind) and int(kind.walltime) > most.amount:
+    if most and _asks_for(kind, "walltime") and int(kind.walltime) > most.amount:
         raise _NeverStartsError(
             f"their walltime is {format_duration(kind.walltime)}, and {most.name} is "
             f"{format_duration(most.amount)}; lower `walltime`"
         )
 
 
-def _resized(kind: Kind, limits: Limits, sizes: Sequence[Resources]) -> Kind:
+def _resized(kind: Kind, asked: list[str], limits: Limits, sizes: Sequence[Resources]) -> Kind:
     """The kind with only the sizes that the limits allow. A fixed size cannot be changed."""
     sizing, ceilings = kind.sizing, _ceilings(limits, sizes)
     floors = {"cpus": limits.min_cpus, "gpus": limits.min_gpus}
     changes: dict[str, Any] = {}
-    for setting, (name, unit) in _SIZES.items():
+    for setting in asked:
+        name, unit = _SIZES[setting]
         most = getattr(sizing.largest, name)
         least = most if sizing.fixed else max(getattr(sizing.smallest, name), name != "gpus")
         low, high = (setting,) * 2 if sizing.fixed else (f"min_{setting}", f"max_{setting}")
@@ -245,7 +258,7 @@ def _before_maintenance(
         return found
     when = f" from {format_time(begins)}" if begins > now else ""
     cause = f"the nodes of {name} are in maintenance or reserved{when}"
-    if walltime and _asks_for_walltime(kind):
+    if walltime and _asks_for(kind, "walltime"):
         text = f"{cause}, so its glideins are shortened to {format_duration(walltime)}"
         kind = replace(kind, walltime=walltime)
         return replace(found, kind=kind, problem=problem(Code.MAINTENANCE, text, name))

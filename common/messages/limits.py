@@ -28,9 +28,8 @@ class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_gpus: Limit | None = None
     min_cpus: Limit | None = None
     min_gpus: Limit | None = None
-    cpu_step: Count = (
-        1  # a job's CPUs are rounded up to a multiple of this, such as a core's threads
-    )
+    cpu_step: Count = 1  # a job's CPUs are rounded up to a multiple of this, as to whole cores
+    cpu_factor: Count = 1  # a job holds this many CPUs for each, as if it uses one thread a core
     memory_per_cpu_mb: Count = 0  # a job with more memory is given more CPUs
     whole_nodes: bool = False  # a job holds all of its node
 
@@ -39,7 +38,7 @@ class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):
         if self.memory_per_cpu_mb:
             cpus = max(cpus, math.ceil(memory_mb / self.memory_per_cpu_mb))
         step = max(1, self.cpu_step)
-        return math.ceil(cpus / step) * step
+        return math.ceil(cpus * max(1, self.cpu_factor) / step) * step
 
 
 class NodeGroup(Struct, omit_defaults=True, gc=False):

@@ -82,10 +82,16 @@ def test_kinds_that_could_never_start_are_named_and_the_others_go_on(site):
 
 
 @pytest.mark.parametrize(
-    ("queue", "cap", "held"), [("main", 4, [2, 2]), ("lean", 9, [4, 4]), ("whole", 40, [16, 16])]
+    ("kind", "cap", "held"),
+    [
+        ({"main": ""}, 4, [2, 2]),
+        ({"lean": ""}, 9, [4, 4]),
+        ({"whole": ""}, 40, [16, 16]),
+        ({"lean": 'directives = ["#SBATCH --hint=nomultithread"]'}, 9, [8]),
+    ],
 )
-def test_the_cap_bounds_what_slurm_hands_out(site, queue, cap, held):
-    site.configure({queue: ""}, f"max_total_cpus = {cap}")
+def test_the_cap_bounds_what_slurm_hands_out(site, kind, cap, held):
+    site.configure(kind, f"max_total_cpus = {cap}")
     site.cycle()
     assert len(squeue()) == len(held)
     wait_until_running(running := min(len(held), 16 // held[0]))

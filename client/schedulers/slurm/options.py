@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from glideway.client.glidein_settings import Kind
 
-_SHORT = {"-p": "partition", "-A": "account", "-q": "qos"}
+_SHORT = {"-p": "partition", "-A": "account", "-q": "qos", "-B": "extra-node-info"}
 # sbatch takes any abbreviation that is not ambiguous. These are the shortest.
 _LONG = {
     "partition": "part",
@@ -14,7 +14,11 @@ _LONG = {
     "reservation": "rese",
     "exclusive": "exclus",
     "time-min": "time-",
+    "hint": "hi",
+    "threads-per-core": "threads",
+    "extra-node-info": "extra-",
 }
+_ONE_THREAD_HINTS = {"nomultithread", "compute_bound", "memory_bound"}
 
 
 class Options(NamedTuple):
@@ -26,6 +30,7 @@ class Options(NamedTuple):
     reservation: str = ""
     exclusive: bool = False  # for whole nodes; `--exclusive=user` and `=mcs` are not
     time_min: bool = False  # Slurm may shorten the job to fit a limit
+    one_thread: bool = False  # of each core, so that each CPU takes a whole core
 
 
 def kind_options(kind: Kind, queue: str) -> Options:
@@ -48,6 +53,11 @@ def kind_options(kind: Kind, queue: str) -> Options:
         reservation=given.get("reservation", ""),
         exclusive=given.get("exclusive") in ("", "exclusive", "topo"),
         time_min="time-min" in given,
+        one_thread=(
+            given.get("threads-per-core") == "1"
+            or given.get("extra-node-info", "").split(":")[2:] == ["1"]
+            or not _ONE_THREAD_HINTS.isdisjoint(given.get("hint", "").split(","))
+        ),
     )
 
 

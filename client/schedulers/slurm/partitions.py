@@ -28,6 +28,7 @@ class Partition(NamedTuple):
     state: str
     limits: Limits  # its own, whatever a job's account, QOS and reservation
     record: Record
+    cpus_per_core: int  # on the node where that is largest
 
     def lists(self, key: str) -> list[str]:
         """Returns the members of a list such as AllowQos, or none if it is unset or ALL."""
@@ -59,7 +60,8 @@ def parse_partition(
             or record.get("Exclusive") in ("NODE", "TOPO")  # as Slurm 26.05 says it
         ),
     )
-    return Partition(record["PartitionName"], record["State"], limits, record)
+    per_core = max((node.cpus_per_core for node in nodes), default=1)
+    return Partition(record["PartitionName"], record["State"], limits, record, per_core)
 
 
 def _amount(record: Record, key: str) -> int:

@@ -29,8 +29,11 @@ class Rules:
     @property
     def default_partition(self) -> str:
         """Where a job goes that names no partition, or "" if that is not sure."""
-        defaults = (p.name for p in self.partitions.values() if p.record.get("Default") == "YES")
-        return "" if self.controller.rewrites_jobs else next(defaults, "")
+        return "" if self.controller.rewrites_jobs or not self._default else self._default.name
+
+    @property
+    def _default(self) -> Partition | None:
+        return next((p for p in self.partitions.values() if p.record.get("Default") == "YES"), None)
 
     @property
     def alternates(self) -> dict[str, str]:
@@ -48,6 +51,11 @@ class Rules:
         known = [self._redirected(self.partitions[n]) for n in wanted if n in self.partitions]
         choices = [c for each in known for c in self._choices(each, options, glidein=True)]
         limits = _loosest(choices) if choices else Limits()
+        if not known and self._default:  # a plugin may pick any, so this only guesses what it holds
+            known = [self._default]
+            limits = replace(self._default.limits, denied="", **dict.fromkeys(_BOUNDS))
+        if options.one_thread and known:
+            limits = replace(limits, cpu_factor=max(each.cpus_per_core for each in known))
         if options.time_min:
             limits = replace(limits, max_walltime=None)
         limits = replace(limits, whole_nodes=limits.whole_nodes or options.exclusive)

@@ -112,6 +112,15 @@ def test_memory_that_the_scheduler_does_not_check_stops_no_fixed_kind():
     assert sized.kind.sizing.largest.memory_mb <= 15600
 
 
+def test_a_size_that_the_scheduler_is_not_asked_for_is_no_limit(tmp_path):
+    kind = Kind(cpus=8, memory=16000, size_directives=["#SBATCH -c {cpus} --mem=0"])
+    facts = limited(max_memory_mb=99)
+    world = site(tmp_path, kind, nodes=[node((8, 15000, 0))], **facts)
+    assert (world.cycle()[0].start, world.problems()) == (10, {})
+    world.cluster.facts = {"nodes": [node((4, 15000, 0))]}
+    assert "the largest node allows 4 CPUs" in world.cycle()[-1].limit
+
+
 def test_a_sized_kind_serves_the_jobs_within_the_limits(tmp_path):
     needs = {Shape(8, 1024): 1, Shape(1, 8192): 1, Shape(4, 4096): 1}
     world = site(tmp_path, needs=needs, **limited(max_cpus=4, max_memory_mb=4096))

@@ -35,6 +35,7 @@ def start(world, count=None, **given):
     [
         (Limits(cpu_step=2), {"max_total_cpus": 4}, 2),
         (Limits(memory_per_cpu_mb=512), {"max_total_cpus": 6}, 2),  # the margin takes a third CPU
+        (Limits(cpu_step=2, cpu_factor=2, memory_per_cpu_mb=512), {"max_total_cpus": 12}, 2),
         (Limits(whole_nodes=True), {"max_total_cpus": 40}, 2),
         (Limits(whole_nodes=True), {"max_total_cpus": 15}, 0),
         (Limits(whole_nodes=True), {"max_total_gpus": 5}, 1),
@@ -46,6 +47,15 @@ def test_the_limits_foretell_what_a_glidein_holds(tmp_path, limits, caps, count)
         assert (world.cycle()[0].limit, world.cluster.submitted) == (*caps, count)
         world.cluster.start(1)
     assert world.factory.supply().offers[0].room == 0  # so the site takes no share
+
+
+@pytest.mark.parametrize("kind", [Kind(check_limits=False), Kind(queue="")])
+def test_whole_nodes_count_also_where_the_partition_is_in_doubt(tmp_path, kind):
+    world = World(tmp_path, {"main": kind}, max_total_cpus=40)
+    limits = dict.fromkeys(["main", ""], Limits(whole_nodes=True))
+    world.cluster.facts = {"limits": limits, "nodes": [node((16, 32000, 0))]}
+    world.needs = {SMALL: 20}
+    assert world.cycle()[0].start == 2
 
 
 def test_a_glidein_on_a_small_node_leaves_room_for_more(tmp_path):

@@ -18,7 +18,7 @@ from glideway.client.schedulers.slurm.nodes import is_usable
 from glideway.client.schedulers.slurm.options import Options, kind_options
 from glideway.client.schedulers.slurm.records import hosts
 from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Limit
+from glideway.client.snapshot import Limit, Limits
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.report import Amount, Resources
 from glideway.common.runner import CommandError
@@ -237,6 +237,10 @@ def test_a_partition_has_the_clusters_limit_on_memory_unless_it_has_its_own():
         (["#SBATCH --qos long # --exclusive"], ["-pgpu"], Options("gpu", qos="long")),
         (["#SBATCH --exclusive", "module load -q x"], [], Options("main", exclusive=True)),
         (["#SBATCH --exclusive"], ["--exclusive=mcs", "--exclude=n1"], Options("main")),
+        (["#SBATCH --hint=multithread", "#SBATCH --threads-per-core=2"], [], Options("main")),
+        (["#SBATCH --hint=compute_bound"], [], Options("main", one_thread=True)),
+        ([], ["--threads-per-core", "1"], Options("main", one_thread=True)),
+        ([], ["-B", "1:1:1"], Options("main", one_thread=True)),
         (["#SBATCH --reserv='r'", '#SBATCH -J "open'], [], Options("main", reservation="r")),
     ],
 )
@@ -271,8 +275,11 @@ def test_a_kind_follows_a_chain_of_alternates(last, offered):
 
 @pytest.mark.parametrize("plugins", ["JobSubmitPlugins", "CliFilterPlugins"])
 def test_a_submit_plugin_may_send_a_job_anywhere(plugins):
-    snapshot = Answers(config=f"{CONFIG}{plugins} = lua\n").read()
+    config, short = f"{CONFIG}{plugins} = lua\n", {"MaxTime": "01:00:00"}
+    answers = Answers(nodes=[{"CoresPerSocket": 16}], partitions=[short], config=config)
+    snapshot = answers.read()
     assert (snapshot.default_partition, snapshot.lists_all_partitions) == ("", False)
+    assert limits_for(answers, "") == Limits(cpu_step=2)
 
 
 @pytest.mark.parametrize(
