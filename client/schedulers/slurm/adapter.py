@@ -1,7 +1,9 @@
 """The adapter for Slurm 20.11 and later: which commands it runs, and when."""
 
+import functools
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from typing import ClassVar
 
 from glideway.client.glidein_settings import Kind
@@ -38,6 +40,7 @@ from glideway.client.schedulers.slurm.rules import Rules
 from glideway.client.schedulers.slurm.vocabulary import VOCABULARY
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Limits, Snapshot, State
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.config.loader import suggest
 from glideway.common.config.units import format_duration
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError
@@ -87,7 +90,7 @@ class Slurm(CommandScheduler):
         with reading("scontrol"):
             controller = parse_controller(self.run("scontrol", "show", "config"), uid)
         jobs = to_jobs(rows, controller.time, uid)
-        self._label([job for job in jobs if job.own], uid)
+        self._label([job for job in jobs if job.own])
         self._listed = {job.id for job in jobs if job.own}
         snapshot = Snapshot(
             time=controller.time,
@@ -165,22 +168,36 @@ class Slurm(CommandScheduler):
                 self._pin = ""
 
     def _read_queue(self, notes: list[str]) -> list[SqueueRow]:
+        own_names = functools.cache(self._own_names)
+        others = self.settings.glideins.other_pilots if self.settings.glideins else []
+        patterns = [f"{tag_prefix(None)}*", *others]
+
+        def may_be_pilot(job_id: str, uid: int) -> bool:
+            if uid != self.account.uid:
+                return False
+            name = own_names().get(job_id)
+            return name is None or any(fnmatchcase(name, pattern) for pattern in patterns)
+
         with reading("squeue"):
             listed = self._table("squeue", JOB_COLUMNS, "--states=all", *self._scope)
-            rows = parse_rows(listed, self.account.uid, notes)
+            rows = parse_rows(listed, may_be_pilot, notes)
             if arrays := mixed_arrays(rows):
                 only = ["--states=PENDING", f"--jobs={','.join(arrays)}"]
                 tasks = self._table("squeue", JOB_COLUMNS, "--array", *only)
-                return unfold(rows, parse_rows(tasks, self.account.uid, []))
+                return unfold(rows, parse_rows(tasks, may_be_pilot, []))
             return rows
 
-    def _label(self, own_jobs: list[Job], uid: int) -> None:
+    def _own_names(self) -> dict[str, str]:
+        """The names of our account's jobs, by id."""
+        with reading("squeue"):
+            options = "--states=all", f"--user={self.account.uid}"
+            return {row[0]: row[1] for row in self._table("squeue", ("JobID", "Name"), *options)}
+
+    def _label(self, own_jobs: list[Job]) -> None:
         """Sets our jobs' labels. It runs after the queue was read, so it must find each of them."""
         if not own_jobs:
             return
-        with reading("squeue"):
-            listed = self._table("squeue", ("JobID", "Name"), "--states=all", f"--user={uid}")
-            names = {row[0]: row[1] for row in listed}
+        names = self._own_names()
         for job in own_jobs:
             name = names.get(job.id, names.get(job.array_id))
             if name is None and job.state is not State.ENDED:

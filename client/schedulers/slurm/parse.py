@@ -4,7 +4,7 @@ import functools
 import re
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -122,17 +122,20 @@ class SqueueRow(Struct, gc=False):
     request: Resources | None  # None if it could not be read
 
 
-def parse_rows(table: Iterable[list[str]], uid: int, notes: list[str]) -> list[SqueueRow]:
-    """Reads the queue. A row of another user that cannot be read is left out, with a note.
+def parse_rows(
+    table: Iterable[list[str]], may_be_pilot: Callable[[str, int], bool], notes: list[str]
+) -> list[SqueueRow]:
+    """Reads the queue. A row that cannot be read is left out, with a note.
 
-    One that may be a glidein raises ValueError, since a glidein that is missed is submitted again.
+    If `may_be_pilot` is true of its job id and user id, it raises ValueError instead, since a
+    glidein that is missed is submitted again.
     """
     rows, left_out = [], 0
     for fields in table:
         try:
             rows.append(parse_row(fields))
         except ValueError:
-            if int(fields[JOB_COLUMNS.index("UserID")]) == uid:
+            if may_be_pilot(fields[0], int(fields[JOB_COLUMNS.index("UserID")])):
                 raise
             left_out += 1
     if left_out:

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.slurm.amounts import count_gpus, parse_time_limit
 from glideway.client.schedulers.slurm.controller import parse_controller
@@ -151,15 +152,18 @@ BAD_ROWS = [{"JobID": "secret"}, {"SubmitTime": "secret"}, tasks("1,3,5..."), ta
 
 
 @pytest.mark.parametrize("fields", BAD_ROWS)
-def test_a_bad_row_that_may_be_a_glidein_is_an_error_that_does_not_quote_it(fields):
+@pytest.mark.parametrize("name", ["glideway.ab.cd.ef", "pilot-7"])
+def test_a_bad_row_that_may_be_a_glidein_is_an_error_that_does_not_quote_it(fields, name):
+    glideins = GlideinSettings({"main": Kind()}, collector="pool", other_pilots=["pilot-*"])
     with pytest.raises(SchedulerError) as error:
-        Answers([fields | {"UserID": os.getuid()}]).read()
+        Answers([fields | {"UserID": os.getuid(), "Name": name}]).read(glideins=glideins)
     assert "secret" not in str(error.value)
 
 
 @pytest.mark.parametrize("fields", BAD_ROWS)
-def test_a_bad_row_of_another_user_spoils_only_itself(fields):
-    snapshot = Answers([fields, {}]).read()
+@pytest.mark.parametrize("whose", [{}, {"UserID": os.getuid(), "Name": "analysis"}])
+def test_any_other_bad_row_spoils_only_itself(fields, whose):
+    snapshot = Answers([fields | whose, {}]).read()
     assert [job.id for job in snapshot.jobs] == ["2"]
     assert snapshot.notes == ["left out 1 job that squeue showed in an unknown form"]
 
