@@ -43,6 +43,7 @@ class Fit:
     limits: Limits = field(default_factory=Limits)
     sizes: Sequence[Resources] = ()  # of its nodes, each once; empty if they are unknown
     checked: Collection[str] = ()  # the keys of _SIZES for which a glidein must fit those nodes
+    cut_by: dict[str, str] = field(default_factory=dict)  # as in `Offer`
     time_left: float = math.inf  # until its nodes go into maintenance
 
     def obstacle(self, shape: Shape) -> str | None:
@@ -113,8 +114,8 @@ def fit(
     try:
         _check_access(queue, partitions, limits, snapshot)
         _check_walltime(kind, limits)
-        resized = _resized(kind, asked, limits, sizes if checked else [])
-        found = Fit(resized, limits=limits, sizes=sizes, checked=checked)
+        resized, cut_by = _resized(kind, asked, limits, sizes if checked else [])
+        found = Fit(resized, limits=limits, sizes=sizes, checked=checked, cut_by=cut_by)
         smallest = smallest_glidein(found.kind)
         if obstacle := found.obstacle(smallest):
             raise _NeverStartsError(f"{obstacle}; make the kind smaller, or change `queue`")
@@ -178,11 +179,16 @@ def _check_walltime(kind: Kind, limits: Limits) -> None:
         )
 
 
-def _resized(kind: Kind, asked: list[str], limits: Limits, sizes: Sequence[Resources]) -> Kind:
-    """The kind with only the sizes that the limits allow. A fixed size cannot be changed."""
+def _resized(
+    kind: Kind, asked: list[str], limits: Limits, sizes: Sequence[Resources]
+) -> tuple[Kind, dict[str, str]]:
+    """The kind with only the sizes that the limits allow, and the limit behind each change.
+
+    A fixed size cannot be changed.
+    """
     sizing, ceilings = kind.sizing, _ceilings(limits, sizes)
     floors = {"cpus": limits.min_cpus, "gpus": limits.min_gpus}
-    changes: dict[str, Any] = {}
+    changes: dict[str, Limit] = {}
     for setting in asked:
         name, unit = _SIZES[setting]
         most = getattr(sizing.largest, name)
@@ -194,15 +200,17 @@ def _resized(kind: Kind, asked: list[str], limits: Limits, sizes: Sequence[Resou
                     f"{ceiling.name} allows {ceiling.amount} {unit}, and they need {least:d}; "
                     f"lower `{low}`, or change `queue`"
                 )
-            most = changes[high] = ceiling.amount
+            most, changes[high] = ceiling.amount, ceiling
         if (floor := floors.get(setting)) and floor.amount > least:
             if floor.amount > most:
                 raise _NeverStartsError(
                     f"{floor.name} demands {floor.amount} {unit}, and they have at most {most}; "
                     f"raise `{high}`, or change `queue`"
                 )
-            changes[low] = floor.amount
-    return replace(kind, **changes) if changes else kind
+            changes[low] = floor
+    amounts: dict[str, Any] = {setting: limit.amount for setting, limit in changes.items()}
+    cut_by = {setting: limit.name.rstrip(",") for setting, limit in changes.items()}
+    return replace(kind, **amounts) if changes else kind, cut_by
 
 
 def _ceilings(limits: Limits, sizes: Sequence[Resources]) -> dict[str, Limit | None]:
@@ -261,6 +269,7 @@ def _before_maintenance(
     if walltime and _asks_for(kind, "walltime"):
         text = f"{cause}, so its glideins are shortened to {format_duration(walltime)}"
         kind = replace(kind, walltime=walltime)
-        return replace(found, kind=kind, problem=problem(Code.MAINTENANCE, text, name))
+        found = replace(found, kind=kind, cut_by=found.cut_by | {"walltime": "coming maintenance"})
+        return replace(found, problem=problem(Code.MAINTENANCE, text, name))
     text = f"{cause}, so it starts no glideins until that is over"
     return replace(found, offered=False, problem=problem(Code.MAINTENANCE, text, name))

@@ -80,6 +80,7 @@ def describe_supply(
                 priorities=tuple(own.priorities),
                 worker=workers[name] if workers else None,
                 cap=cap,
+                cut_by=fit.cut_by,
             )
         )
     now, lately = ledger.time, ledger.time - settings.join_timeout

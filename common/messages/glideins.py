@@ -116,6 +116,8 @@ class Offer(Struct):
     priorities: Annotated[tuple[Priority, ...], Meta(max_length=10)] = ()
     worker: WorkerProfile | None = None  # None from a client that does not describe its workers
     cap: Text = ""  # the name of the cap that sets `room`
+    # By a setting such as "max_cpus", what has made `sizing` narrower than the setting says.
+    cut_by: Annotated[dict[Name, Text], Meta(max_length=10)] = {}
 
 
 class Starting(Struct, array_like=True, gc=False):

@@ -25,7 +25,7 @@ class FailedClause(NamedTuple):
 
 
 def describe_size(offer: Offer, job: Shape) -> str:
-    """Each limit of the kind that the job is outside of, by the name of its setting."""
+    """Each limit of the kind that the job is outside of, by the name of what sets it."""
     sizing, found = offer.sizing, []
     most = largest_job(sizing)
     for name, setting in _AMOUNTS.items():
@@ -34,20 +34,28 @@ def describe_size(offer: Offer, job: Shape) -> str:
         if name == "gpus" and least and not need and _is_gpu_only(offer):
             found.append(_GPU_ONLY)
         elif need < least:
-            found.append(f"{needs}, and `min_{setting}` is {least}")
+            found.append(f"{needs}, and {_source(offer, f'min_{setting}')} is {least}")
         elif need > limit:
             if limit < getattr(sizing.largest, name):
-                source = "`max_cpus` times `memory_per_core`"
+                source = f"{_source(offer, 'max_cpus')} times `memory_per_core`"
             else:
-                source = f"`{setting}`" if sizing.fixed else f"`max_{setting}`"
+                source = f"`{setting}`" if sizing.fixed else _source(offer, f"max_{setting}")
             found.append(f"{needs}, and the kind has at most {_amount(name, limit)} ({source})")
     if most.walltime and job.walltime > most.walltime:
         whole, left = format_duration(sizing.largest.walltime), format_duration(most.walltime)
         needs = f"the job's MaxRuntime is {format_duration(job.walltime)}"
-        found.append(f"{needs}, and the kind's `walltime` of {whole} leaves {left} for jobs")
+        if cause := offer.cut_by.get("walltime"):
+            found.append(f"{needs}, and {cause} leaves {left} for jobs")
+        else:
+            found.append(f"{needs}, and the kind's `walltime` of {whole} leaves {left} for jobs")
     if job.os and most.os and job.os.lower() != most.os.lower():
         found.append(f"the job's RequestOS is {job.os}, and the kind's `os` is {most.os}")
     return "; ".join(found)
+
+
+def _source(offer: Offer, setting: str) -> str:
+    """The setting, or the limit of the partition that applies in its place."""
+    return offer.cut_by.get(setting, f"`{setting}`")
 
 
 def _amount(name: str, amount: int) -> str:

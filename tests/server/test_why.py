@@ -65,6 +65,10 @@ def offer(start="true", room=5, **settings):
     return Offer("main", sizing, room, 600, worker=worker, cap="max_idle")
 
 
+def cut(setting, cause):
+    return replace(offer(), cut_by={setting: cause})
+
+
 def supply(kind, cohorts=()):
     return Supply(ledger="l", serial=1, room=Headroom(9, 9, 9), offers=[kind], cohorts=cohorts)
 
@@ -83,6 +87,8 @@ def reason(kind=None, shape=SMALL, ad=(), seen=None, cohorts=(), free_slots=0, *
     [
         ({"shape": Shape(1, 20000)}, "at most 16384 MB of memory (`max_memory`)"),
         ({"shape": Shape(1, 9000), "kind": offer(memory_per_core=1000)}, "`memory_per_core`"),
+        ({"shape": Shape(9), "kind": cut("max_cpus", "its MaxTRES")}, "8 CPUs (its MaxTRES)"),
+        ({"shape": Shape(walltime=3500), "kind": cut("walltime", "repair")}, "repair leaves 50m"),
         ({"shape": Shape(4), "kind": offer(cpus=2, memory=99)}, "at most 2 CPUs (`cpus`)"),
         ({"shape": Shape(walltime=3500)}, "`walltime` of 1h 00m leaves 50m"),
         ({"kind": offer(min_cpus=4)}, "`min_cpus` is 4"),

@@ -126,6 +126,8 @@ def test_a_sized_kind_serves_the_jobs_within_the_limits(tmp_path):
     world = site(tmp_path, needs=needs, **limited(max_cpus=4, max_memory_mb=4096))
     world.cycles(3)
     assert [(each.cpus, each.memory_mb) for each in world.cluster.jobs] == [(4, 4096)]
+    (offer,) = world.factory.supply().offers
+    assert offer.cut_by == {"max_cpus": "its max_cpus", "max_memory": "its max_memory_mb"}
     assert world.problems() == {}
 
 
@@ -221,6 +223,7 @@ def test_the_worker_and_the_server_know_the_shortened_walltime(tmp_path):
     (launch,), (offer,) = world.cluster.launches, world.factory.supply().offers
     walltime = launch.shape.walltime
     assert (launch.count, offer.sizing.largest.walltime) == (1, walltime)
+    assert offer.cut_by["walltime"] == "coming maintenance"
     assert HOUR < offer.worker.lifetime < walltime < 2 * HOUR
     assert offer.worker.attributes["GLIDEIN_Max_Walltime"] == walltime - 300
     assert f"gw_walltime={walltime}\n" in launch.body
