@@ -14,6 +14,7 @@ from glideway.client.delivery.transports import Endpoint
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins import ledger, problems, stop
 from glideway.client.glideins.fitting import Fit, fit_all, smallest_glidein
+from glideway.client.glideins.holdings import Holdings
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.s3 import LogStore
 from glideway.client.glideins.submissions import new_launch
@@ -108,11 +109,26 @@ def _kind(scheduler: Scheduler, name: str, fit: Fit) -> str:
     except SchedulerError as error:
         raise Advice(f"the scheduler did not say whether it accepts {size}: {error}") from None
     summary = f"{size}: {answer or 'no known limit is in the way; the scheduler cannot be asked'}"
+    _check_caps(scheduler.settings.glideins, name, fit)
     if fit.problem:
         raise Advice(f"{fit.problem.message}; {summary}")
     if fit.kind != scheduler.settings.glideins.partitions[name]:
         summary += f"; the partition narrows the kind, whose largest is {describe_shape(largest)}"
     return summary
+
+
+def _check_caps(glideins: GlideinSettings, name: str, fit: Fit) -> None:
+    """Warns of a cap that leaves no room for even one glidein. A cap of 0 is meant that way."""
+    held = Holdings(ledger.Ledger(), {name: fit}).expected(name, smallest_glidein(fit.kind))
+    for setting, cap, amount, unit in (
+        ("max_total_cpus", glideins.max_total_cpus, held.cpus, "CPUs"),
+        ("max_total_gpus", glideins.max_total_gpus, held.gpus, "GPUs"),
+    ):
+        if cap and amount > cap:
+            raise Advice(
+                f"one glidein may hold {amount} {unit} here, and `{setting}` is {cap}, so none is "
+                "submitted; raise that cap, or change the kind's size or `queue`"
+            )
 
 
 def _save(text: str, file: Path) -> str:

@@ -304,6 +304,12 @@ def test_a_glidein_that_would_wait_for_ever_is_removed_and_seldom_tried_again(tm
         (limited(max_walltime=HOUR), "fine", "failed", "its max_walltime"),
         ({"nodes": [down(NOW + 2 * HOUR)]}, "fine", "warning", "shortened to 1h.*fine"),
         ({"nodes": [down(NOW)]}, "fine", "warning", "starts no glideins"),
+        (
+            {"nodes": [node((64, 9000, 0))], "limits": {"main": Limits(whole_nodes=True)}},
+            "fine",
+            "warning",
+            "may hold 64 CPUs here, and `max_total_cpus` is 32",
+        ),
     ],
 )
 def test_doctor_checks_each_kind(tmp_path, monkeypatch, facts, answer, result, words):
@@ -312,7 +318,8 @@ def test_doctor_checks_each_kind(tmp_path, monkeypatch, facts, answer, result, w
             raise answer
         return answer
 
-    world = site(tmp_path, **facts)
+    world = World(tmp_path, {"main": Kind()}, max_total_cpus=32)
+    world.cluster.facts = facts
     world.restart(scheduler="local", transport="none")
     world.cluster.test_submit = test_submit
     monkeypatch.setattr("glideway.client.schedulers.create", lambda *_: world.cluster)
