@@ -1,5 +1,6 @@
 """The testbed's HTCondor pool. Import the `pool` fixture; it leaves no job or worker behind."""
 
+import contextlib
 import os
 import pwd
 import shutil
@@ -65,6 +66,18 @@ def condor_q(*attributes, constraint="true"):
 
 def slots():
     return condor("condor_status", "-af", "Name").split()
+
+
+@contextlib.contextmanager
+def configured(text, daemon):
+    """The pool with more lines of configuration, which `daemon` reads, such as "-schedd"."""
+    (config := Path("/etc/condor/config.d/99-zz-test")).write_text(f"{text}\n")
+    try:
+        condor("condor_reconfig", daemon)
+        yield
+    finally:
+        config.unlink()
+        condor("condor_reconfig", daemon)
 
 
 class Pool:

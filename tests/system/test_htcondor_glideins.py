@@ -1,7 +1,6 @@
 """Submitting and cancelling on a real schedd, as an ordinary user."""
 
 import time
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -11,7 +10,7 @@ from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.glideins import Shape
 from tests.client.schedulers.launches import ODD_NAME, launch, logs, queued
 from tests.support import eventually
-from tests.system.htcondor import condor, condor_q
+from tests.system.htcondor import condor, condor_q, configured
 from tests.system.htcondor import pool as pool
 from tests.system.pilot import AsPilot, schedd_access
 
@@ -32,12 +31,8 @@ def test_a_site_can_insist_on_channel_binding_and_use_a_token(pool):
 
 @pytest.fixture
 def prompt_policy():
-    config = Path("/etc/condor/config.d/99-zz-prompt-policy")
-    config.write_text("PERIODIC_EXPR_INTERVAL = 1\n")
-    condor("condor_reconfig", "-schedd")
-    yield
-    config.unlink()
-    condor("condor_reconfig", "-schedd")
+    with configured("PERIODIC_EXPR_INTERVAL = 1", "-schedd"):
+        yield
 
 
 def live_ids():

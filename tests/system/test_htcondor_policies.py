@@ -1,11 +1,9 @@
 """The job router, slots' policies and the schedd's refusals, with real HTCondor as the oracle."""
 
 import asyncio
-import contextlib
 import os
 import subprocess
 import time
-from pathlib import Path
 
 import pytest
 
@@ -21,7 +19,7 @@ from glideway.server.sources.pool.demand import read_once
 from glideway.server.sources.pool.job_search import JobId, find_job
 from tests.client.schedulers.launches import launch, queued
 from tests.support import eventually
-from tests.system.htcondor import USER, as_user, condor, condor_q
+from tests.system.htcondor import USER, as_user, condor, condor_q, configured
 from tests.system.htcondor import pool as pool
 from tests.system.pilot import AsPilot
 from tests.system.worker import SHAPE, Glidein, advertised
@@ -44,17 +42,6 @@ DAEMON_LIST = $(DAEMON_LIST) JOB_ROUTER
 def schedd(pool):
     with AsPilot("htcondor") as adapter:
         yield adapter
-
-
-@contextlib.contextmanager
-def configured(text, daemon):
-    (config := Path("/etc/condor/config.d/99-zz-policies")).write_text(text)
-    try:
-        condor("condor_reconfig", daemon)
-        yield
-    finally:
-        config.unlink()
-        condor("condor_reconfig", daemon)
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from glideway.common.allocation.tags import tag_prefix
-from tests.support import eventually, glideway
-from tests.system.htcondor import USER, as_user, condor, condor_q, pool, slots  # noqa: F401
+from tests.support import ROOT, eventually, glideway
+from tests.system.htcondor import USER, as_user, condor, condor_q, configured, pool, slots  # noqa: F401
 from tests.system.loop import loop as loop
 from tests.system.slurm import slurm_queue  # noqa: F401
 
@@ -185,6 +185,14 @@ def test_jobs_that_fit_no_site_and_an_expired_pool_token_show(loop, reader):
     assert words in reader.page("/") and words in reader.page("/site?name=cedar")
 
 
+@pytest.fixture
+def negotiator_as_the_manual_says():
+    lines = re.findall("^NEGOTIATOR_.*", (ROOT / "docs/operator/pool.md").read_text(), re.MULTILINE)
+    with configured("\n".join(lines), "-negotiator"):
+        yield
+
+
+@pytest.mark.usefixtures("negotiator_as_the_manual_says")
 def test_the_ad_of_a_killed_glidein_covers_no_job(loop):
     loop.add_site("cedar", "slurm", {"main": ""}, idle_exit=600)
     loop.start_client("cedar")

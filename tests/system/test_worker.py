@@ -1,6 +1,5 @@
 """The rendered job script, against the testbed's real pool."""
 
-import contextlib
 import platform
 import shutil
 import subprocess
@@ -16,7 +15,7 @@ from glideway.client.glidein_settings import Kind, S3Settings
 from glideway.client.glideins.logs import parse_ending
 from glideway.common.allocation.sizing import usable_time
 from tests.support import eventually, is_gone
-from tests.system.htcondor import USER, as_user, condor, condor_q, pool  # noqa: F401
+from tests.system.htcondor import USER, as_user, condor, condor_q, configured, pool  # noqa: F401
 from tests.system.worker import SHAPE, TAG, advertised, new_token
 from tests.system.worker import site as site
 
@@ -255,7 +254,9 @@ def test_site_lists_and_start_choose_the_jobs_and_history_names_the_site(site):
     ]
     clusters = [site.pool.submit(line, "request_memory = 128") for line in refused]
     lists = ('+DESIRED_Sites = "oak, CEDAR"', '+UNDESIRED_Sites = "elm"')
-    with schedd_setting("SYSTEM_JOB_MACHINE_ATTRS = $(SYSTEM_JOB_MACHINE_ATTRS) GLIDEIN_Site"):
+    with configured(
+        "SYSTEM_JOB_MACHINE_ATTRS = $(SYSTEM_JOB_MACHINE_ATTRS) GLIDEIN_Site", "-schedd"
+    ):
         output = site.submit("echo ran", *lists)
         cluster = condor_q("ClusterId")[-1]
         kind = Kind(start="TARGET.B =!= 1")
@@ -265,18 +266,6 @@ def test_site_lists_and_start_choose_the_jobs_and_history_names_the_site(site):
     history = ("condor_history", cluster, "-af", "MachineAttrGLIDEIN_Site0", "LastRemoteHost")
     name, host = eventually(lambda: condor(*history).split())
     assert name == "cedar" and f"@{TAG}." in host
-
-
-@contextlib.contextmanager
-def schedd_setting(line):
-    file = Path("/etc/condor/config.d/99-worker-test")
-    file.write_text(line + "\n")
-    condor("condor_reconfig", "-schedd")
-    try:
-        yield
-    finally:
-        file.unlink()
-        condor("condor_reconfig", "-schedd")
 
 
 def test_cpu_jobs_leave_room_for_gpus_and_gpu_jobs_get_whole_ids(site):
