@@ -99,7 +99,7 @@ A = 1
 
 
 def read_amqp(file):
-    return read_message(file.read_bytes(), "cedar", "cedar")
+    return read_message(file.read_bytes(), "cedar", "cedar", {})
 
 
 def read_gxadmin(file):

@@ -75,9 +75,10 @@ class HTCondor(Scheduler):
         jobs cluster cluster_sizes time notes refusal id state partitions default count array_id
             cpus memory_mb gpus submitted_at eligible_at started_at ended_at succeeded walltime
             tool_text own uid label user never_starts factory
-        nodes name total unused usable usage claimed reserved used disk_mb outages
+        nodes name total unused usable usage claimed reserved used disk_mb outages offers
+            checks_memory
         limits denied max_walltime max_cpus max_memory_mb max_gpus min_cpus min_gpus cpu_step
-            memory_per_cpu_mb whole_nodes amount pool largest slot
+            memory_per_cpu_mb whole_nodes cpu_factor amount pool largest slot
         s exited with code signal gave no full answer within command_timeout cut-off or garbled
             the knows failed to connect communication fetch ads from authenticate condor_q
             condor_history condor_status
