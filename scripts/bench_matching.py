@@ -147,10 +147,11 @@ def judge_grants(sites, classes, allocations):
     wrong = sum(not site.runs(each) for site, each in granted)
     listed = sum(bool(each.desired) for _, each in granted)
     learnt = sum(bool(each.repository or each.capability) for _, each in granted)
-    paused = sum(bool(allocation.pause) for allocation in allocations)
+    paused = [allocation.pause for allocation in allocations if allocation.pause]
     return verdict(
         f"{len(granted):,} grants: {listed:,} for jobs with a site list, {learnt:,} for jobs that"
-        f" need CVMFS or a GPU, {wrong} at a wrong site; {paused} sites paused",
+        f" need CVMFS or a GPU, {wrong} at a wrong site; {len(paused)} sites paused"
+        + "".join(f": {reason}" for reason in set(paused)),
         listed > 0 and learnt > 0 and not wrong and not paused,
     )
 

@@ -200,7 +200,7 @@ class Coordinator:
         self.counted = {site: each.counted for site, each in allocations.items()}
         for site, each in allocations.items():
             each.retire = downtimes.retires(self.downtimes.get(site, []), time.time())
-        for site, supply, answer in asking:
+        for site, supply, answer in reversed(asking):  # a site has given up on its earlier calls
             allocation = allocations.pop(site, None) or _paused(
                 supply, "the site asked twice at once"
             )

@@ -115,3 +115,11 @@ async def test_only_admins_steer_and_sites_ask_only_for_themselves(peer):
         assert {reply["error"]["code"] for reply in await caller.ask(calls)} == {
             ErrorCode.FORBIDDEN
         }
+
+
+async def test_of_two_calls_in_one_round_the_later_gets_the_grants(service, admin):
+    await set_demand(admin, 5)
+    calls = (service.coordinator.ask("cedar", supply()) for _ in range(2))
+    earlier, later = await asyncio.gather(*calls)
+    assert (earlier.pause, earlier.grants) == ("the site asked twice at once", [])
+    assert [grant.start for grant in later.grants] == [5]
