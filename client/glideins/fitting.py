@@ -19,6 +19,7 @@ from glideway.common.allocation.wording import describe_shape
 from glideway.common.config.units import format_duration
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.glideins import Shape
+from glideway.common.messages.limits import lowest_limit
 from glideway.common.messages.problems import Code, Problem, problem
 from glideway.common.messages.report import Resources
 from glideway.common.text import format_time
@@ -220,7 +221,7 @@ def _ceilings(limits: Limits, sizes: Sequence[Resources]) -> dict[str, Limit | N
         amounts = [getattr(size, name) for size in sizes]
         is_known = any(amounts) if name == "gpus" else all(amounts)
         of_nodes = Limit(max(amounts), "the largest node") if sizes and is_known else None
-        return min(filter(None, [*bounds, of_nodes]), key=lambda each: each.amount, default=None)
+        return lowest_limit([*bounds, of_nodes])
 
     by_cpus = None
     if cpus := tightest("cpus", limits.max_cpus):

@@ -1,6 +1,7 @@
 """What a partition allows a job, and when its nodes are away. Ranking and glideins heed both."""
 
 import math
+from collections.abc import Iterable
 from typing import Annotated
 
 from msgspec import Meta, Struct
@@ -16,6 +17,11 @@ class Limit(Struct, frozen=True):
 
     amount: Count
     name: Text  # such as "the partition's MaxTime"; it leaves the site, so it names no user
+
+
+def lowest_limit(limits: Iterable[Limit | None]) -> Limit | None:
+    """Returns the lowest of the limits that are set, or None. Of equal ones it is the first."""
+    return min(filter(None, limits), key=lambda limit: limit.amount, default=None)
 
 
 class Limits(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -22,6 +22,7 @@ from glideway.client.schedulers.gridengine.parse import (
     parse_seconds,
 )
 from glideway.client.snapshot import Job, Limit, Limits, State
+from glideway.common.messages.limits import lowest_limit
 
 _QUOTA = "a resource quota"
 _WARNING_SHARE = 0.9  # an s_rt above this share of h_rt only warns of the end
@@ -130,7 +131,7 @@ def limits_over(terms: Sequence[Terms], environment: str = "", most_cpus: int = 
     return Limits(
         max_walltime=_loosest(each.walltime for each in allowed),
         max_cpus=cpus,
-        max_memory_mb=min(filter(None, memory), key=lambda each: each.amount, default=None),
+        max_memory_mb=lowest_limit(memory),
         max_gpus=_on_one_host((each.host, each.gpus) for each in allowed),
         min_cpus=Limit(2, "the queue's qtype") if only_parallel else None,
     )

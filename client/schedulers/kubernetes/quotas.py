@@ -15,6 +15,7 @@ from glideway.client.schedulers.kubernetes.parse import (
     units,
 )
 from glideway.client.snapshot import Limit, Limits, Node
+from glideway.common.messages.limits import lowest_limit
 
 Bounds = Iterable[tuple[str, int]]  # in thousandths, by resource name; a name may come twice
 _QUOTA, _RANGE = "the namespace's ResourceQuota", "the namespace's LimitRange"
@@ -66,7 +67,7 @@ def limits(quotas: list[Quota], ranges: list[LimitRange], gpu: str) -> Limits:
             for bounds, name in ((hard, _QUOTA), (highest, _RANGE))
             if (amount := _tightest(bounds, resource)) is not None
         ]
-        return min(found, key=lambda limit: limit.amount, default=None)
+        return lowest_limit(found)
 
     def least(resource: str, usual: int) -> Limit | None:
         amount = max((-(-n // 1000) for name, n in lowest if name == resource), default=0)

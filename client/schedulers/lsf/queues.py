@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from glideway.client.schedulers.lsf.parse import MEGABYTES, NUMBER, parse_seconds
 from glideway.client.snapshot import Limit, Limits
+from glideway.common.messages.limits import lowest_limit
 
 _STATUS = re.compile(r"^ *\d+ +-?\d+ +((?:Open|Closed):\w+)(?: +(\S+) +(\S+))?", re.MULTILINE)
 # A row of names such as "CORELIMIT MEMLIMIT", and the row of their values.
@@ -33,7 +34,7 @@ class LsfQueue(NamedTuple):
         return Limits(
             denied=self._denial(ours),
             max_walltime=self._walltime(is_set(parameters, "ABS_RUNLIMIT")),
-            max_cpus=min(most, key=lambda limit: limit.amount, default=None),
+            max_cpus=lowest_limit(most),
             min_cpus=_limit(least, tasks) if least > 1 else None,
             max_memory_mb=None if reserves_per_task(parameters) else self._memory(),
         )

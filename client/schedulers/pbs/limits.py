@@ -4,7 +4,7 @@ A limit that is wrong would stop a site, so whatever is in doubt is allowed.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from glideway.client.schedulers.pbs.parse import (
     text_at,
 )
 from glideway.client.snapshot import Limit, Limits
+from glideway.common.messages.limits import lowest_limit
 
 _MAXIMA = ("max_walltime", "max_cpus", "max_memory_mb", "max_gpus")
 _ENTITY = re.compile(r"\[\s*([uo]:[^=\s]+)\s*=\s*([^]\s]+)\s*\]")  # [u:alice=8]
@@ -103,7 +104,7 @@ class Policy:
                 values = self._ours(text_at(attributes, path))
                 bounds += [(value, f"the {owner}'s {path}") for value in values]
         limits = (Limit(read(v), name) for v, name in bounds if is_amount(v.replace(":", "")))
-        return _tightest(limits)
+        return lowest_limit(limits)
 
     def _in_charge(self, queue: Attributes) -> list[tuple[str, Attributes]]:
         """Returns those whose limits on running jobs apply in a queue."""
@@ -135,12 +136,8 @@ def _routed(own: Limits, onward: Mapping[str, Limits]) -> Limits:
         if all(theirs):
             widest = max(theirs, key=lambda limit: limit.amount)
             bounds.append(Limit(widest.amount, widest.name.replace("the queue", "its destination")))
-        maxima[field] = _tightest(filter(None, bounds))
+        maxima[field] = lowest_limit(bounds)
     return replace(own, whole_nodes=all(limits.whole_nodes for limits in ours), **maxima)
-
-
-def _tightest(limits: Iterable[Limit]) -> Limit | None:
-    return min(limits, key=lambda limit: limit.amount, default=None)
 
 
 def _admits(acl: str, name: str) -> bool:

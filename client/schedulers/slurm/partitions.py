@@ -10,6 +10,7 @@ from glideway.client.schedulers.slurm.controller import Controller
 from glideway.client.schedulers.slurm.nodes import SlurmNode
 from glideway.client.schedulers.slurm.records import Record, hosts, names, parse_record
 from glideway.client.snapshot import Limit, Limits
+from glideway.common.messages.limits import lowest_limit
 from glideway.common.messages.report import Resources
 
 
@@ -93,7 +94,7 @@ def _max_cpus(record: Record, nodes: Sequence[SlurmNode]) -> Limit | None:
         "MaxCPUsPerSocket": _amount(record, "MaxCPUsPerSocket") * sockets,
     }
     limits = [Limit(amount, f"the partition's {key}") for key, amount in amounts.items() if amount]
-    return min(limits, key=lambda limit: limit.amount, default=None)
+    return lowest_limit(limits)
 
 
 def _cpu_step(record: Record, controller: Controller, nodes: Sequence[SlurmNode]) -> int:
