@@ -102,7 +102,7 @@ class Reader:
         if cause := why_unknown(snapshot):
             report.add_note(f"`router_account` has no effect: {cause}")
         elif before:
-            arrived = {job.origin for job in snapshot.jobs}.difference(before.present, before.gone)
+            arrived = before.unseen({job.origin for job in snapshot.jobs})
             report.account = summarize_account(snapshot, user, arrived, started)
 
     def blank_report(self, error: str | None) -> Report:

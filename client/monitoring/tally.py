@@ -32,6 +32,10 @@ class Tally(Struct):
     told: set[str] = set()  # the latest starts and ends that were reported
     usage_period: int = 0  # the start of the last period that had a machine report
 
+    def unseen(self, origins: set[str]) -> set[str]:
+        """Returns those of the jobs' origins that no recent reading had."""
+        return origins.difference(self.present, self.gone)
+
 
 def advance(
     before: Tally | None, snapshot: Snapshot, site: str
@@ -40,7 +44,7 @@ def advance(
     now = snapshot.time
     present = {job.origin for job in snapshot.jobs}
     before = before or Tally(now, present, {}, {})
-    unseen = present.difference(before.present, before.gone)
+    unseen = before.unseen(present)
     earliest = min(before.time, now) - _OLDEST_ARRIVAL
     arrived = {
         job.origin
