@@ -48,11 +48,6 @@ def system():
     return stand_in("gridengine", Cluster())
 
 
-@pytest.fixture
-def adapter(system, tmp_path):
-    return system.adapter(tmp_path)
-
-
 def total(listing):
     jobs, nodes = to_jobs(listing, USUAL, "user1"), to_nodes(listing, USUAL)
     queues = open_queues(listing.instances)

@@ -34,11 +34,6 @@ def system():
     return stand_in("gridengine", Cluster(machines=[Machine("n1"), Machine("n2", cpus=8)]))
 
 
-@pytest.fixture
-def adapter(system, tmp_path):
-    return system.adapter(tmp_path)
-
-
 def instance(host, queue="main", slots=8, **times):
     return QueueInstance(queue, host, "", slots, 0, 0, {k: ("qf", v) for k, v in times.items()})
 

@@ -56,11 +56,6 @@ def system():
     return Commands(Cluster())
 
 
-@pytest.fixture
-def adapter(system, tmp_path):
-    return system.adapter(tmp_path)
-
-
 def failing(program, stderr):
     def fail(command):
         if command[0] == program:

@@ -47,11 +47,6 @@ def system():
     return Commands(Cluster())
 
 
-@pytest.fixture
-def adapter(system, tmp_path):
-    return system.adapter(tmp_path)
-
-
 @pytest.mark.parametrize(
     ("listing", "parameters", "expected"),
     [

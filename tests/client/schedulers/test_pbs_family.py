@@ -27,11 +27,6 @@ def system(request):
     return stand_in(request.param, Cluster())
 
 
-@pytest.fixture
-def adapter(system, tmp_path):
-    return system.adapter(tmp_path)
-
-
 def fail(program, stderr, code=1):
     def before(command):
         if command[0] == program:

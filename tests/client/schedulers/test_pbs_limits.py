@@ -37,11 +37,6 @@ def system(request):
     return stand_in(request.param, Cluster())
 
 
-@pytest.fixture
-def adapter(system, tmp_path):
-    return system.adapter(tmp_path)
-
-
 def test_the_queues_maximum_replaces_the_servers(system, adapter):
     system.server = HOUR | {"resources_max.mem": "2gb", "default_queue": "main"}
     system.queues = {"long": DAY | {"resources_max.ngpus": 0}}
