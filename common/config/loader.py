@@ -24,7 +24,7 @@ from glideway.common.text import decode_text
 
 T = TypeVar("T")
 MAX_FILE_BYTES = 1024 * 1024
-_QUOTED_NUMBER = r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?"
+_QUOTED_NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
 
 
