@@ -172,10 +172,17 @@ def _limits(partition: IniSection, dialect: Dialect) -> SettingsDict:
         if partition.value(key) == 0:
             partition.note(key, "is 0, so this kind starts no glideins; raise it if it should")
     only = "cpu_only", "gpu_only"
-    both = "so served no job" if all(map(partition.value, only)) else ""
+    both = (
+        "served no job if both `cpu_only` and `gpu_only` were true"
+        if all(map(partition.value, only))
+        else ""
+    )
     kind |= {key: True for key in only if partition.flag(key, unless=both)}
     sized = all(f"whole_node_{name}" in partition for name in ("cpus", "memory", "disk"))
-    fixed = partition.flag("whole_node", unless="" if sized else "then failed for want of sizes")
+    fixed = partition.flag(
+        "whole_node",
+        unless="" if sized else "then stopped, as the `whole_node_*` sizes were missing",
+    )
     if fixed:
         kind |= _fixed_size(partition, "gpu_only" in kind)
     else:
