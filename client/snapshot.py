@@ -5,6 +5,7 @@ All times are seconds since 1970, and 0 stands for a time that is unknown or has
 
 from collections.abc import Set
 from enum import StrEnum
+from typing import Literal
 
 from msgspec import Struct
 from msgspec.structs import astuple
@@ -13,6 +14,9 @@ from glideway.common.messages.limits import Limit as Limit
 from glideway.common.messages.limits import Limits as Limits
 from glideway.common.messages.machine_report import Amounts
 from glideway.common.messages.report import Resources
+
+# Why the batch system ended a job. Empty if the job ended by itself, or the cause is unknown.
+EndCause = Literal["", "cancelled", "timed_out", "preempted", "out_of_memory", "node_failed"]
 
 
 class State(StrEnum):
@@ -52,6 +56,8 @@ class Job(Struct, kw_only=True, gc=False):
     label: str = ""  # for an own job, the name or attribute in which `submit` puts `Launch.tag`
     user: str = ""  # its owner's name, to tell the router's jobs; it never leaves the site
     never_starts: str = ""  # for an own job that would wait for ever, the scheduler's reason
+    node: str = ""  # for an own job that has started, where it runs or ran
+    end_cause: EndCause = ""  # for an own job that has ended
 
     @property
     def origin(self) -> str:

@@ -13,6 +13,7 @@ from msgspec import Struct, field
 
 from glideway.common.errors import StateError
 from glideway.common.messages.glideins import Shape
+from glideway.common.messages.usage import GlideinRecord
 from glideway.common.storage.sqlite import explained, sync
 
 FORMAT = 2
@@ -72,6 +73,13 @@ class Given(Struct):
     at: float
 
 
+class Charge(Struct, array_like=True):
+    """What glideins have been charged."""
+
+    core_seconds: float = 0
+    gpu_seconds: float = 0
+
+
 class Ledger(Struct):
     """Everything about a site's glideins that must survive a restart of the client."""
 
@@ -92,6 +100,9 @@ class Ledger(Struct):
     token_lifetime: float | None = None  # how long it was then valid for, if it replaced another
     given: dict[str, list[Given]] = {}  # by kind, if a glidein got more than was foreseen
     scheduler: str = ""  # the one that the glideins were submitted to
+    # By kind and by day since 1970, in UTC. Running glideins count up to `time`.
+    charges: dict[str, dict[int, Charge]] = {}
+    outbox: dict[str, GlideinRecord] = {}  # by id: new or changed, and not yet in the spool
 
     def clear_backoffs(self) -> None:
         self.health, self.refusals = [], {}

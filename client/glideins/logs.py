@@ -17,6 +17,7 @@ from msgspec import Struct
 
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.tags import tag_prefix
+from glideway.common.messages.usage import Activity
 
 KEEP_SECONDS = 3 * 86400
 KEEP_FILES = 1000
@@ -53,6 +54,7 @@ class Ending(Struct):
     log_tail: str = ""
     node: str = ""  # empty if unknown
     job: str = ""  # its id in the batch system
+    activity: Activity | None = None
 
 
 def parse_ending(log_tail: str) -> Ending | None:

@@ -173,6 +173,14 @@ class Scheduler(ABC):
         """
         raise RejectedError(f"{type(self).__name__} does not implement `submit`")
 
+    def read_history(self, since: float) -> list[Job] | None:
+        """Returns our account's glideins that ended at or after `since`, from the batch system's
+        own accounting, in a fixed number of calls. None means that it keeps none.
+
+        Each job is one task, with the `id` that it had while it ran, and what it was allocated.
+        """
+        return None
+
     def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
         """Returns the limits that a kind's glideins meet. It runs no command.
 

@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from glideway.common.messages.account import Account
+from glideway.common.messages.budgets import MAX_BUDGETS, BudgetStatus
 from glideway.common.messages.fields import MAX_TEXT, Count, Name, Text, Time
 from glideway.common.messages.glideins import (
     MAX_EVENTS,
@@ -124,6 +125,7 @@ class Report(Struct, kw_only=True):
     can_retire: bool = False  # the client obeys `Allocation.retire`
     terms: dict[Name, PartitionTerms] = {}  # of all partitions, or none; not kept in the history
     account: Account | UnsetType = UNSET  # with `router_account`; not kept in the history
+    budgets: Annotated[list[BudgetStatus], Meta(max_length=MAX_BUDGETS)] = []
 
     def add_note(self, text: str) -> None:
         """Adds a note. If the report has no room for more, it replaces the last one."""

@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from glideway.common.messages.budgets import BudgetStatus
 from glideway.common.messages.glideins import (
     Decision,
     Downtime,
@@ -36,6 +37,7 @@ class SiteStatus(Struct, kw_only=True):
     decisions: list[Decision] = []
     failures: list[Failure] = []  # the latest few
     problems: list[Problem] = []  # empty when the site is well
+    budgets: list[BudgetStatus] = []
 
 
 class SinkStatus(Struct):
