@@ -13,9 +13,9 @@ from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.delivery.transports import Endpoint
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins import ledger, problems, stop
-from glideway.client.glideins.fitting import Fit, fit_all, smallest_glidein
-from glideway.client.glideins.holdings import Holdings
 from glideway.client.glideins.hooks import calling
+from glideway.client.glideins.limits.fitting import Fit, fit_all, smallest_glidein
+from glideway.client.glideins.limits.holdings import Holdings
 from glideway.client.glideins.s3 import LogStore
 from glideway.client.glideins.submissions import new_launch
 from glideway.client.glideins.supply import describe_workers

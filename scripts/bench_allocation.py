@@ -27,8 +27,8 @@ from simulated_pool import (
 from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins import tracking
 from glideway.client.glideins.backoff import BackoffRules
-from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Entry, Ledger
+from glideway.client.glideins.limits.caps import Caps
 from glideway.client.glideins.planner import plan
 from glideway.client.glideins.supply import describe_supply
 from glideway.common.allocation.allocator import PATIENCE, allocate

@@ -4,7 +4,7 @@
 
 1. `tracking` updates the `ledger` from the queue and the `logs`. `backoff` counts the failures.
 2. `supply` describes the site to the server, which answers with an allocation.
-3. `planner` cuts that allocation down to what `caps` and `backoff` allow.
+3. `planner` cuts that allocation down to what `limits` and `backoff` allow.
 4. The factory cancels and submits. `worker` holds what a glidein then runs on its node.
 5. `problems` says what keeps glideins from starting. `stop` holds the admin's commands.
 

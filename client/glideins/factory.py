@@ -9,11 +9,11 @@ from msgspec.structs import replace
 from glideway.client.glideins import ledger, problems, stop, tracking
 from glideway.client.glideins.backoff import REFUSED, BackoffRules
 from glideway.client.glideins.cancellations import Cancellations
-from glideway.client.glideins.caps import Caps, other_pilots
-from glideway.client.glideins.fitting import Fit, fit_all
-from glideway.client.glideins.holdings import Holdings, forget_excess
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Entry
+from glideway.client.glideins.limits.caps import Caps, other_pilots
+from glideway.client.glideins.limits.fitting import Fit, fit_all
+from glideway.client.glideins.limits.holdings import Holdings, forget_excess
 from glideway.client.glideins.logs import Logs, log_folder
 from glideway.client.glideins.planner import plan
 from glideway.client.glideins.submissions import new_launch

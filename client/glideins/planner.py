@@ -4,8 +4,8 @@ from collections import Counter
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.backoff import BackoffRules
-from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.ledger import Ledger
+from glideway.client.glideins.limits.caps import Caps
 from glideway.client.glideins.supply import KindAndShape
 from glideway.common.allocation.sizing import allows, by_priority
 from glideway.common.messages.fields import MAX_TEXT

@@ -7,9 +7,9 @@ import msgspec
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.backoff import BackoffRules
-from glideway.client.glideins.caps import Caps
-from glideway.client.glideins.fitting import Fit
 from glideway.client.glideins.ledger import Entry, Ledger
+from glideway.client.glideins.limits.caps import Caps
+from glideway.client.glideins.limits.fitting import Fit
 from glideway.client.glideins.tracking import is_missing, start_delay
 from glideway.client.glideins.worker.profile import profile
 from glideway.common.errors import ConfigError

@@ -12,7 +12,7 @@ import time
 import pytest
 
 from glideway.client.glidein_settings import Kind
-from glideway.client.glideins.fitting import fit
+from glideway.client.glideins.limits.fitting import fit
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.gridengine.adapter import GridEngine
 from glideway.client.settings import ClientSettings

@@ -23,7 +23,8 @@ from glideway.client.schedulers.slurm.cancel import (
     parse_task,
     scancel_arguments,
 )
-from glideway.client.schedulers.slurm.cluster import ClusterReader, reading
+from glideway.client.schedulers.slurm.cluster.reader import ClusterReader, reading
+from glideway.client.schedulers.slurm.cluster.rules import Rules
 from glideway.client.schedulers.slurm.controller import Controller, parse_controller
 from glideway.client.schedulers.slurm.options import kind_options
 from glideway.client.schedulers.slurm.parse import (
@@ -36,7 +37,6 @@ from glideway.client.schedulers.slurm.parse import (
     to_jobs,
     unfold,
 )
-from glideway.client.schedulers.slurm.rules import Rules
 from glideway.client.schedulers.slurm.vocabulary import VOCABULARY
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Limits, Snapshot, State

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 
 from glideway.client.glidein_settings import GlideinSettings, Kind
-from glideway.client.glideins.caps import Caps
 from glideway.client.glideins.cycle import GlideinCycle
+from glideway.client.glideins.limits.caps import Caps
 from glideway.common.allocation.wording import describe_decision
 from glideway.common.messages.glideins import Allocation, Counted, Decision, Shape
 from glideway.common.messages.report import Report

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from glideway.client import doctor
 from glideway.client.glidein_settings import Kind
 from glideway.client.glideins import stop
-from glideway.client.glideins.fitting import fit
-from glideway.client.glideins.maintenance import SHORTEST, shortened
+from glideway.client.glideins.limits.fitting import fit
+from glideway.client.glideins.limits.maintenance import SHORTEST, shortened
 from glideway.client.snapshot import Limit, Limits, Outage, State
 from glideway.common.allocation.sizing import size_for
 from glideway.common.errors import RejectedError, SchedulerError

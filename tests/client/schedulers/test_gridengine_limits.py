@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.glidein_settings import Kind
-from glideway.client.glideins.fitting import fit
+from glideway.client.glideins.limits.fitting import fit
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.gridengine import limits, submit
 from glideway.client.schedulers.gridengine.config import (

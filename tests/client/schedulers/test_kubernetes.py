@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.glidein_settings import GlideinSettings, Kind
-from glideway.client.glideins.fitting import fit_all
+from glideway.client.glideins.limits.fitting import fit_all
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.kubernetes import adapter as kubernetes
 from glideway.client.schedulers.kubernetes import manifests, parse, quotas

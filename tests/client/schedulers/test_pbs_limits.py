@@ -7,7 +7,7 @@ import pwd
 import pytest
 
 from glideway.client.glidein_settings import Kind
-from glideway.client.glideins.fitting import fit
+from glideway.client.glideins.limits.fitting import fit
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.base import Account
 from glideway.client.schedulers.pbs.limits import Policy

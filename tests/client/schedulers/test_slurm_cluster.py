@@ -9,12 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from glideway.client.glidein_settings import GlideinSettings, Kind
-from glideway.client.glideins.fitting import fit_all
+from glideway.client.glideins.limits.fitting import fit_all
 from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.slurm.adapter import Slurm
 from glideway.client.schedulers.slurm.amounts import busy_gpus
-from glideway.client.schedulers.slurm.nodes import is_usable
+from glideway.client.schedulers.slurm.cluster.nodes import is_usable
 from glideway.client.schedulers.slurm.options import Options, kind_options
 from glideway.client.schedulers.slurm.records import hosts
 from glideway.client.settings import ClientSettings

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from glideway.client.schedulers.slurm.amounts import parse_time_limit
+from glideway.client.schedulers.slurm.cluster.nodes import SlurmNode
 from glideway.client.schedulers.slurm.controller import Controller
-from glideway.client.schedulers.slurm.nodes import SlurmNode
 from glideway.client.schedulers.slurm.records import Record, hosts, names, parse_record
 from glideway.client.snapshot import Limit, Limits
 from glideway.common.messages.limits import lowest_limit

@@ -8,20 +8,20 @@ from typing import TypeVar
 
 from glideway.client.schedulers.command import CommandScheduler
 from glideway.client.schedulers.parsing import noting, parsing
-from glideway.client.schedulers.slurm import accounting
-from glideway.client.schedulers.slurm.controller import Controller
-from glideway.client.schedulers.slurm.nodes import SlurmNode, parse_node, to_nodes
-from glideway.client.schedulers.slurm.options import kind_options
-from glideway.client.schedulers.slurm.parse import Occupancy
-from glideway.client.schedulers.slurm.partitions import (
+from glideway.client.schedulers.slurm.cluster import accounting
+from glideway.client.schedulers.slurm.cluster.nodes import SlurmNode, parse_node, to_nodes
+from glideway.client.schedulers.slurm.cluster.partitions import (
     Partition,
     Submitter,
     offer,
     parse_partition,
 )
+from glideway.client.schedulers.slurm.cluster.reservations import Reservation, parse_reservation
+from glideway.client.schedulers.slurm.cluster.rules import Rules
+from glideway.client.schedulers.slurm.controller import Controller
+from glideway.client.schedulers.slurm.options import kind_options
+from glideway.client.schedulers.slurm.parse import Occupancy
 from glideway.client.schedulers.slurm.records import names, parse_each, split_records
-from glideway.client.schedulers.slurm.reservations import Reservation, parse_reservation
-from glideway.client.schedulers.slurm.rules import Rules
 from glideway.client.snapshot import Snapshot
 from glideway.common.errors import SchedulerError
 

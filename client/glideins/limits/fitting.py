@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import structs
 
 from glideway.client.glidein_settings import Kind
-from glideway.client.glideins import maintenance
 from glideway.client.glideins.hooks import calling
+from glideway.client.glideins.limits import maintenance
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import Limit, Limits, Node, Snapshot
 from glideway.common.allocation.sizing import size_for

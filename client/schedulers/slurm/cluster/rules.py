@@ -6,12 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from glideway.client.schedulers.slurm.accounting import NO_QOS, Accounting, Association, Qos
+from glideway.client.schedulers.slurm.cluster.accounting import NO_QOS, Accounting, Association, Qos
+from glideway.client.schedulers.slurm.cluster.partitions import Partition
+from glideway.client.schedulers.slurm.cluster.reservations import Reservation
 from glideway.client.schedulers.slurm.controller import Controller
 from glideway.client.schedulers.slurm.options import Options
-from glideway.client.schedulers.slurm.partitions import Partition
 from glideway.client.schedulers.slurm.records import names
-from glideway.client.schedulers.slurm.reservations import Reservation
 from glideway.client.snapshot import Limit, Limits
 
 _BOUNDS = ("max_walltime", "max_cpus", "max_memory_mb", "max_gpus", "min_cpus", "min_gpus")

@@ -11,9 +11,9 @@ from fnmatch import fnmatchcase
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.backoff import with_remedy
-from glideway.client.glideins.fitting import Fit, smallest_glidein
-from glideway.client.glideins.holdings import Holdings
 from glideway.client.glideins.ledger import Entry, Ledger
+from glideway.client.glideins.limits.fitting import Fit, smallest_glidein
+from glideway.client.glideins.limits.holdings import Holdings
 from glideway.client.glideins.tracking import is_missing, is_waiting
 from glideway.client.snapshot import Job, State
 from glideway.common.messages.glideins import Headroom, Shape

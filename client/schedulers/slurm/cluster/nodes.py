@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from glideway.client.schedulers.slurm.amounts import busy_gpus, count_gpus
+from glideway.client.schedulers.slurm.cluster.reservations import Reservation
 from glideway.client.schedulers.slurm.records import names, numbers, parse_record
-from glideway.client.schedulers.slurm.reservations import Reservation
 from glideway.client.snapshot import Node
 from glideway.common.messages.report import Resources
 

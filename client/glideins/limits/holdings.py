@@ -7,8 +7,8 @@ ledger, and expected of the kind's later glideins.
 from collections.abc import Callable, Iterable, Mapping
 
 from glideway.client.glidein_settings import GlideinSettings
-from glideway.client.glideins.fitting import Fit
 from glideway.client.glideins.ledger import Given, Ledger
+from glideway.client.glideins.limits.fitting import Fit
 from glideway.client.glideins.tracking import has_started, is_live
 from glideway.client.snapshot import Job
 from glideway.common.allocation.sizing import jobs_that_fit, round_up

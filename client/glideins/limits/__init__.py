@@ -1,0 +1,1 @@
+"""What a site may start: its caps, and the limits and maintenance of its partitions."""

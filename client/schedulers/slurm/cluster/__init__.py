@@ -1,0 +1,1 @@
+"""Slurm's nodes, partitions and reservations, and the rules for using them."""
