@@ -27,6 +27,9 @@ class Code(StrEnum):
     NOT_IN_QUEUE = "not_in_queue"
     NO_ALLOCATION = "no_allocation"
     GLIDEIN_ERROR = "glidein_error"
+    BUDGET_LOW = "budget_low"
+    BUDGET_SPENT = "budget_spent"
+    BUDGET_UNKNOWN = "budget_unknown"
     # Found by the server, of a site.
     OFFLINE = "offline"
     STALE = "stale"
