@@ -49,7 +49,8 @@ groups:
         # A silent site's problems are those of its last report, and may be over.
         expr: |
           glideway_site_problem{
-            code!~"drained|stopped|retiring|maintenance|offline|stale|unreadable|back_off|pool_token_expires"
+            code!~"drained|stopped|retiring|maintenance|offline|stale|unreadable|back_off|pool_token_expires",
+            code!~"budget_low|budget_spent"
           }
           unless ignoring (code) glideway_site_problem{code=~"drained|stopped|retiring|offline"}
         for: 15m
@@ -65,6 +66,17 @@ groups:
           severity: warning
         annotations:
           summary: "The pool token of {{ $labels.site }} expires soon; give it a new one."
+
+      - alert: GlidewayBudgetLow
+        # The maximum keeps the alert firing while one code turns into the other.
+        expr: |
+          max without (code) (glideway_site_problem{code=~"budget_low|budget_spent"})
+          unless ignoring (code) glideway_site_problem{code=~"drained|stopped|retiring|offline"}
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A budget of {{ $labels.site }} is spent, or nearly; see glideway status."
 
       - alert: GlidewayNoDemand
         expr: glideway_demand_stale == 1

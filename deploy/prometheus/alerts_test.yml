@@ -102,6 +102,35 @@ tests:
           - exp_labels: {severity: warning, site: soon, code: pool_token_expires}
             exp_annotations: {summary: The pool token of soon expires soon; give it a new one.}
 
+  - name: budgets that are low, spent, first one and then the other, raised in time, and unknown
+    interval: 1m
+    input_series:
+      - {series: 'glideway_site_problem{site="low", code="budget_low"}', values: 1x30}
+      - {series: 'glideway_site_problem{site="spent", code="budget_spent"}', values: 1x30}
+      - {series: 'glideway_site_problem{site="both", code="budget_low"}', values: 1x7 stale}
+      - {series: 'glideway_site_problem{site="both", code="budget_spent"}', values: _x8 1x22}
+      - {series: 'glideway_site_problem{site="raised", code="budget_low"}', values: 1x5 stale}
+      - {series: 'glideway_site_problem{site="stopped", code="budget_spent"}', values: 1x30}
+      - {series: 'glideway_site_problem{site="stopped", code="stopped"}', values: 1x30}
+      - {series: 'glideway_site_problem{site="lost", code="budget_unknown"}', values: 1x30}
+    alert_rule_test:
+      - {alertname: GlidewayBudgetLow, eval_time: 10m, exp_alerts: []}
+      - alertname: GlidewayBudgetLow
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, site: low}
+            exp_annotations: {summary: "A budget of low is spent, or nearly; see glideway status."}
+          - exp_labels: {severity: warning, site: spent}
+            exp_annotations:
+              summary: A budget of spent is spent, or nearly; see glideway status.
+          - exp_labels: {severity: warning, site: both}
+            exp_annotations: {summary: "A budget of both is spent, or nearly; see glideway status."}
+      - alertname: GlidewaySiteProblem
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, site: lost, code: budget_unknown}
+            exp_annotations: {summary: lost has the problem budget_unknown; see glideway status.}
+
   - name: what is planned raises no alert, until a downtime is over and its site is still silent
     interval: 1m
     input_series:

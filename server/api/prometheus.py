@@ -18,6 +18,7 @@ from glideway.common.messages.status import SiteState, Status
 from glideway.server.api.http import GuardedHandler
 from glideway.server.api.methods.status import StatusMethods
 from glideway.server.problems.codes import OF_SERVER, known_code
+from glideway.server.sinks.budgets import budget_metrics
 from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.sites.state import state_of
 from glideway.server.storage.store import SiteRecord, Store
@@ -43,6 +44,15 @@ _DEMAND = [
     ("unservable_jobs", "unservable_jobs", "Idle jobs that no site's glideins can run."),
     ("free_cpus", "free_cpus", "CPUs of the pool's free slots."),
     ("free_gpus", "free_gpus", "GPUs of the pool's free slots."),
+]
+_HOUR = 3600  # Prometheus's base unit of time is the second
+# Each number of a budget, its name in a metric, its help text, and its factor to the base unit.
+_BUDGET = [
+    ("total", "seconds", "The budget, in core-seconds or GPU-seconds.", _HOUR),
+    ("spent", "spent_seconds", "What is spent of the budget.", _HOUR),
+    ("reserved", "reserved_seconds", "What waiting and running glideins may still use.", _HOUR),
+    ("left", "left_seconds", "What is neither spent nor reserved.", _HOUR),
+    ("runs_out", "runs_out_timestamp_seconds", "When it runs out, at the recent rate.", 1),
 ]
 _renderer = ThreadPoolExecutor(1, "metrics")  # one thread, so scrapes cannot starve the loop
 
@@ -170,6 +180,7 @@ def site_families(
     yield family("site_report_age_seconds", "Time since the site's latest report.", ages)
     online = [record for record in records.values() if states[record.name] == "online"]
     yield from _glidein_failures(records.values(), online)
+    yield from _budget_families(records.values())
     totals = [({"site": r.name}, r.latest.total) for r in online if r.latest.total]
     partitions = [
         ({"site": record.name, "partition": name}, section)
@@ -181,6 +192,22 @@ def site_families(
     for level, sections in (("site", totals), ("partition", partitions)):
         for number in _section_metrics():
             yield family(f"{level}_{number.name}", number.meaning, _samples(number, sections))
+
+
+def _budget_families(records: Iterable[SiteRecord]) -> Iterator[Metric]:
+    """Yields the last known budgets. A kind's is within its site's, so it has names of its own."""
+    levels: dict[str, list[tuple[Labels, dict[str, float]]]] = {"site": [], "kind": []}
+    for record in records:
+        for (kind, unit), numbers in budget_metrics(record.latest.budgets).items():
+            labels = {"site": record.name, "resource": unit.removesuffix("_hours")}
+            if kind is None:
+                levels["site"].append((labels, numbers))
+            else:
+                levels["kind"].append(({**labels, "kind": kind}, numbers))
+    for level, budgets in levels.items():
+        for field, name, meaning, scale in _BUDGET:
+            samples = ((labels, each[field] * scale) for labels, each in budgets if field in each)
+            yield family(f"{level}_budget_{name}", meaning, samples)
 
 
 def _glidein_failures(

@@ -51,14 +51,19 @@ def admit(
         offset = 0
     time = max(0, min(now, report.time - offset))
 
-    known = before.partitions_seen if before else {}
-    seen = {name: at for name, at in known.items() if now - at < settings.retention}
+    since = now - settings.retention
+    seen = _seen_since(before.partitions_seen if before else {}, since)
+    kinds = _seen_since(before.kinds_seen if before else {}, since)
     sections = (settings.max_series_per_site - len(_ONCE_A_SITE)) // SERIES_PER_SECTION
-    max_partitions = sections - 1  # the site's total takes one
+    room = sections - 1  # the site's total takes one, and so does each kind that has a budget
     partitions = {}
     for name, section in report.partitions.items():
-        if name in seen or len(seen) < max_partitions:
+        if name in seen or len(seen) + len(kinds) < room:
             seen[name], partitions[name] = now, section
+    for kind in filter(None, (each.kind for each in report.budgets)):
+        if kind in kinds or len(seen) + len(kinds) < room:
+            kinds[kind] = now
+    with_series = [each for each in report.budgets if each.kind is None or each.kind in kinds]
     stored = replace(report, time=time, partitions=partitions)
     if report.error is not None:
         stored = replace(stored, total=None, partitions={})
@@ -71,18 +76,27 @@ def admit(
         notes.append(
             f"{left_out} partitions are left out; raise the server's `max_series_per_site`"
         )
+    if left_out := len(report.budgets) - len(with_series):
+        notes.append(f"{left_out} budgets reach no sink; raise the server's `max_series_per_site`")
     latest = before.latest if before and time < before.latest.time <= now else stored
     failures = ((before.failures if before else []) + report.failures)[-_FAILURES_KEPT:]
     record = SiteRecord(
         call.site, replace(latest, watched=[]), round(offset, 1), seen, notes, failures
     )
+    record.kinds_seen = kinds
+    if before and latest.error is not None and not latest.budgets:
+        record.latest.budgets = before.latest.budgets  # a budget outlasts an unreadable queue
     if before and not _has_sizes(latest):
         record.last_sizes = (
             _sizes(before.latest) if _has_sizes(before.latest) else before.last_sizes
         )
     if isinstance(call, AddressedCall):
         record.addresses = call.addresses
-    return record, replace(stored, supply=None, terms={}, account=UNSET)
+    return record, replace(stored, supply=None, terms={}, account=UNSET, budgets=with_series)
+
+
+def _seen_since(seen: dict[str, float], since: float) -> dict[str, float]:
+    return {name: at for name, at in seen.items() if at > since}
 
 
 def _has_sizes(report: Report) -> bool:
@@ -133,4 +147,5 @@ def status_of(record: SiteRecord, now: float, connected: bool) -> SiteStatus:
         partitions=report.partitions,
         decisions=report.decisions,
         failures=[each for each in record.failures if now - each.time < 86400],
+        budgets=report.budgets,
     )

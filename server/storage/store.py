@@ -38,6 +38,7 @@ class SiteRecord(msgspec.Struct):
     failures: list[Failure] = []  # the latest few
     addresses: dict[str, float] = {}  # of a pyglidein client, each with the time of its last use
     last_sizes: Report | None = None  # while `latest` lacks the nodes: the last that had them
+    kinds_seen: dict[str, float] = {}  # like `partitions_seen`, for the kinds that have a budget
 
 
 class LoggedReport(msgspec.Struct):

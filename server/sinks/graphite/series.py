@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from glideway.common.messages.names import PYGLIDEIN_SITE, escape
 from glideway.common.messages.report import Report, numbers
+from glideway.server.sinks.budgets import budget_metrics
 from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.storage.store import LoggedReport
 
@@ -42,6 +43,10 @@ def gauges(prefix: str, site: str, report: Report) -> Iterator[tuple[str, float]
         yield from numbers(f"{root}.total", report.total)
     for name, section in report.partitions.items():
         yield from numbers(f"{root}.partitions.{escape(name)}", section)
+    for (kind, unit), metrics in budget_metrics(report.budgets).items():
+        owner = "" if kind is None else f".kinds.{escape(kind)}"
+        for name, value in metrics.items():
+            yield f"{root}.total.glideins{owner}.budget.{unit}.{name}", value
 
 
 def demand_gauges(prefix: str, demand: DemandMetrics) -> Iterator[tuple[str, float]]:

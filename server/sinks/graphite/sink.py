@@ -68,7 +68,7 @@ class GraphiteSink(Sink):
     def send(self, reports: Sequence[LoggedReport]) -> None:
         self._check_clients()
         self._send_watched([each for each in reports if each.report.watched])
-        readable = [each for each in reports if each.report.total or each.report.partitions]
+        readable = [each for each in reports if _has_numbers(each.report)]
         live, dated = self._route(self._send_pyglidein(readable))
         if self._carbon:
             self._send_with_carbon(self._carbon, live, dated)
@@ -225,6 +225,10 @@ class GraphiteSink(Sink):
         else:
             self.end_warning()
             self._statsd_had_tcp = self._statsd.uses_tcp
+
+
+def _has_numbers(report: Report) -> bool:
+    return bool(report.total or report.partitions or report.budgets)
 
 
 def _check_statsd(settings: ServerSettings) -> str:

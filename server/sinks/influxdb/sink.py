@@ -173,6 +173,7 @@ class InfluxSink(Sink):
     def _lines(self, logged: LoggedReport) -> Iterator[str]:
         site, report = logged.site, logged.report
         yield from site_lines.section_lines(site, report.total, report.partitions, report.time)
+        yield from site_lines.budget_lines(site, report.budgets, report.time)
         if site.startswith(PYGLIDEIN_SITE):
             return
         for name, partition in destinations_of(site, self.settings.destinations).items():

@@ -3,11 +3,13 @@
 docs/integrations/influxdb.md lists the names.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
+from glideway.common.messages.budgets import BudgetStatus
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.report import Section, numbers
 from glideway.common.messages.status import SiteState, Status
+from glideway.server.sinks.budgets import budget_metrics
 from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.sinks.influxdb.line_protocol import Value, line
 
@@ -28,6 +30,7 @@ def status_lines(status: Status) -> Iterator[str]:
         current = site.state == "online" and site.time is not None
         if current:
             yield from section_lines(site.site, site.total, site.partitions, site.time or 0)
+            yield from budget_lines(site.site, site.budgets, site.time or 0)
         if not site.site.startswith(PYGLIDEIN_SITE):
             if current:
                 yield from destination_lines(site.site, site.total, site.time or 0)
@@ -49,6 +52,15 @@ def section_lines(
     for name, section in partitions.items():
         tags = {"site": site, "partition": name}
         yield from _point("glideway_partition", tags, _fields(section), time)
+
+
+def budget_lines(site: str, budgets: Iterable[BudgetStatus], time: float) -> Iterator[str]:
+    for (kind, unit), fields in budget_metrics(budgets).items():
+        tags = {"site": site, "unit": unit}
+        if kind is None:
+            yield from _point("glideway_site_budget", tags, fields, time)
+        else:
+            yield from _point("glideway_kind_budget", {**tags, "kind": kind}, fields, time)
 
 
 def demand_lines(demand: DemandMetrics, time: float) -> Iterator[str]:
