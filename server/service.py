@@ -21,6 +21,7 @@ from glideway.server.api.methods.ranking import RankMethods
 from glideway.server.api.methods.sites import SiteMethods
 from glideway.server.api.methods.statistics import StatisticsMethods
 from glideway.server.api.methods.status import StatusMethods
+from glideway.server.api.methods.usage import UsageMethods
 from glideway.server.api.methods.why import WhyMethods
 from glideway.server.api.routes import api_routes
 from glideway.server.auth.authenticator import Authenticator
@@ -42,6 +43,7 @@ from glideway.server.sources.pulsar.galaxy import read_job_conf
 from glideway.server.standby import Standby
 from glideway.server.statistics.store import StatisticsStore
 from glideway.server.storage.store import Store, StoreThread
+from glideway.server.usage.accounting import Accounting
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +84,7 @@ class Service:
             self.watched_jobs,
             expected=lambda: self.auth.site_names() | self.pulsar.sites,
         )
+        self.accounting = Accounting(settings, store)
         self.matchmaker = (
             Matchmaker(self.pool, self.store, SeenWorkers(store.seen_workers()))
             if self.pool
@@ -120,6 +123,7 @@ class Service:
             GlideinMethods(settings, self.coordinator, self.store, self.sites, self.auth),
             RankMethods(self.router),
             StatisticsMethods(settings, self.statistics_store, self.store, self.sites),
+            UsageMethods(self.accounting),
             PyglideinMethods(settings, self.sites, self.coordinator),
             self.standby,
         )
@@ -159,6 +163,7 @@ class Service:
             self.coordinator.run(),
             self.statistics_store.run(self.store),
             self.predictors.keep_saved(self.store),
+            self.accounting.run(),
             self.pulsar.run(),
             self.standby.run(),
             self.connections.close_dead(),
@@ -177,6 +182,7 @@ class Service:
         self._token_store.close()
         self._page_store.close()
         self._archive_store.close()
+        self.accounting.close()
         self.store.close(self.predictors.save_rest)
 
     def _subscribe(self) -> None:

@@ -10,6 +10,7 @@ MAX_WORK = 100  # in one record
 MAX_RECORDS = 200  # in one call
 
 Label = Annotated[str, Meta(max_length=MAX_NAME)]  # empty if unknown
+Digest = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]  # stands for a site and a record's id
 # `outlasted` jobs were killed because their glidein's time was up, and `killed` ones for any
 # other reason.
 Fate = Literal["completed", "killed", "outlasted"]
@@ -63,6 +64,38 @@ class RecordsCall(Struct):
     clock_offset: Annotated[float, Meta(ge=-1e11, le=1e11)] = 0  # how far the site is ahead
 
 
+class RecordsReceipt(Struct):
+    """The result of `add_records`. Each record is on the server's disk, or refused for good."""
+
+    notes: list[Text] = []  # on those that were refused or cut down
+
+
+class RecordsQuery(Struct):
+    """The parameters of `records`, which asks for the glideins that ended in a period."""
+
+    since: Time = 0
+    until: Time | None = None  # None is now
+    site: Name | None = None
+    after: tuple[Time, Digest] | None = None  # the `next` of the page before
+
+
+class SiteGlidein(Struct, gc=False):
+    """A record with its site. Its times are by the server's clock."""
+
+    site: str
+    record: GlideinRecord
+
+
+class RecordsPage(Struct):
+    """The result of `records`, in the order in which they ended."""
+
+    since: float
+    until: float
+    records: list[SiteGlidein]
+    next: tuple[float, int] | None = None  # None on the last page
+    notes: list[Text] = []
+
+
 class UsageQuery(Struct):
     """The parameters of `usage`. Without a site, it asks for all that the caller may see."""
 
@@ -70,10 +103,16 @@ class UsageQuery(Struct):
     until: Time | None = None  # None is now
     by: Annotated[list[Grouping], Meta(max_length=6)] = []  # none is the same as "site"
     site: Name | None = None
+    # [] asks for the first page, and a page's `next` for the one after it. With None, a table
+    # that does not fit one answer is refused, so that nobody takes a part for the whole.
+    after: Annotated[list[Label], Meta(max_length=6)] | None = None
 
 
 class UsageRow(Struct, kw_only=True):
     """What glideins were charged and delivered. A key that was not grouped by is None.
+
+    The exception is `site`. It is also set if grouped by kind, or if the table is all of one site.
+    A `user` or `group` of "" holds what no named one's jobs used.
 
     charged = starting + idle + busy + unknown, and busy = completed + killed.
     """
@@ -105,3 +144,4 @@ class UsageTable(Struct):
     until: float
     rows: list[UsageRow]
     notes: list[Text] = []
+    next: list[str] | None = None  # None on the last page; ask for the next with this `until`

@@ -3,6 +3,8 @@
 The Nth migration makes format N. One that has been released never changes.
 """
 
+from glideway.common.storage.usage import USAGE_TABLES
+
 MIGRATIONS = [
     """
     CREATE TABLE tokens (
@@ -49,6 +51,7 @@ MIGRATIONS = [
     CREATE TABLE account_predictors (
         site TEXT NOT NULL, partition TEXT NOT NULL, state BLOB NOT NULL,
         PRIMARY KEY (site, partition));
-    CREATE TABLE seen_workers (site TEXT PRIMARY KEY, kinds BLOB NOT NULL)
-    """,
+    CREATE TABLE seen_workers (site TEXT PRIMARY KEY, kinds BLOB NOT NULL);
+    """
+    + USAGE_TABLES,
 ]

@@ -4,6 +4,7 @@ from glideway.common.messages import calls
 from glideway.common.messages.glideins import AllocationCall
 from glideway.common.messages.ranking import RankCall
 from glideway.common.messages.statistics import JobsCall, QueueImport, StatsQuery, TimesImport
+from glideway.common.messages.usage import RecordsQuery, UsageQuery
 from glideway.common.messages.why import DemandQuery, WhyQuery
 from glideway.server.api.jsonrpc import Methods, refusal, typed
 from glideway.server.api.methods.glideins import GlideinMethods
@@ -12,6 +13,7 @@ from glideway.server.api.methods.ranking import RankMethods
 from glideway.server.api.methods.sites import SiteMethods
 from glideway.server.api.methods.statistics import StatisticsMethods
 from glideway.server.api.methods.status import StatusMethods
+from glideway.server.api.methods.usage import UncheckedRecords, UsageMethods
 from glideway.server.api.methods.why import WhyMethods
 from glideway.server.auth.caller import TOKEN_NEEDED
 from glideway.server.standby import Standby
@@ -26,6 +28,7 @@ def method_table(
     glideins: GlideinMethods,
     ranking: RankMethods,
     statistics: StatisticsMethods,
+    usage: UsageMethods,
     pyglidein: PyglideinMethods,
     standby: Standby,
 ) -> Methods:
@@ -50,6 +53,9 @@ def method_table(
         "add_jobs": typed(statistics.add_jobs, JobsCall),
         "import_times": typed(statistics.import_times, TimesImport),
         "import_queue": typed(statistics.import_queue, QueueImport),
+        "add_records": typed(usage.add_records, UncheckedRecords),
+        "usage": typed(usage.usage, UsageQuery),
+        "records": typed(usage.records, RecordsQuery),
         "promote": typed(standby.promote, calls.NoParameters),
         "get_state": typed(pyglidein.get_state, calls.NoParameters),
         "monitoring": typed(pyglidein.monitoring, Monitoring),

@@ -1,0 +1,1 @@
+"""Accounting: turns glideins' records into hours, and keeps their daily sums."""

@@ -1,0 +1,69 @@
+"""The RPC methods of accounting."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+
+from glideway.common.errors import ConfigError, RpcError
+from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.fields import Name
+from glideway.common.messages.usage import (
+    MAX_RECORDS,
+    GlideinRecord,
+    RecordsPage,
+    RecordsQuery,
+    RecordsReceipt,
+    UsageQuery,
+    UsageTable,
+)
+from glideway.server.auth.caller import Caller
+from glideway.server.usage.accounting import Accounting
+
+Q = TypeVar("Q", UsageQuery, RecordsQuery)
+T = TypeVar("T")
+
+
+class UncheckedRecords(msgspec.Struct):
+    """A `RecordsCall` whose records are checked one by one, so that a bad one spoils no other."""
+
+    site: Name
+    records: Annotated[list[Any], msgspec.Meta(max_length=MAX_RECORDS)]
+    clock_offset: Annotated[float, msgspec.Meta(ge=-1e11, le=1e11)] = 0
+
+
+@dataclass
+class UsageMethods:
+    """The handlers of `add_records`, `usage` and `records`."""
+
+    accounting: Accounting
+
+    async def add_records(self, caller: Caller, call: UncheckedRecords) -> RecordsReceipt:
+        caller.require_site(call.site)
+        records, notes = [], []
+        for number, each in enumerate(call.records, 1):
+            try:
+                records.append(msgspec.convert(each, GlideinRecord))
+            except msgspec.ValidationError as error:
+                notes.append(f"record {number} of the call is not counted: {str(error)[:200]!r}")
+        notes += await self.accounting.add(call.site, records, call.clock_offset)
+        return RecordsReceipt(notes)
+
+    async def usage(self, caller: Caller, query: UsageQuery) -> UsageTable:
+        return await _read(self.accounting.usage, caller, query)
+
+    async def records(self, caller: Caller, query: RecordsQuery) -> RecordsPage:
+        return await _read(self.accounting.records, caller, query)
+
+
+async def _read(read: Callable[[Q], Awaitable[T]], caller: Caller, query: Q) -> T:
+    """Answers a query for as much as the caller may see."""
+    if caller.role == "site" and query.site is None:
+        query.site = caller.name
+    if not caller.may_read(query.site or ""):
+        raise RpcError(ErrorCode.FORBIDDEN, "a site's token reads only its own site")
+    try:
+        return await read(query)
+    except ConfigError as error:
+        raise RpcError(ErrorCode.INVALID_PARAMS, str(error)) from None

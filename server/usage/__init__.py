@@ -1,0 +1,1 @@
+"""Keeps the records of all sites' glideins, and their totals."""
