@@ -16,6 +16,7 @@ from glideway.client.delivery.transports import Endpoint
 from glideway.client.glideins.cycle import GlideinCycle
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.logs import log_folder
+from glideway.client.glideins.pool import check_state_dir
 from glideway.client.glideins.worker.pool_token import find_faults
 from glideway.client.jobwatch.collector import Collector
 from glideway.client.monitoring.problem_log import ProblemLog
@@ -57,6 +58,7 @@ def run(settings: ClientSettings, load_again: Load, *, once: bool = False) -> No
         spool = Spool(settings.state_dir, lock, settings.spool_limit << 20)
         with contextlib.closing(spool):
             spool.claim(site)
+            check_state_dir(settings)
             spool.tally()  # a damaged file is reported now, not at each cycle
             log.info("site %s: reading %s for %s", site, reader.scheduler_name, target)
             asyncio.run(_Client(reader, spool, lock, once).run(hangup, load_again))

@@ -17,6 +17,7 @@ from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.limits.fitting import Fit, fit_all, smallest_glidein
 from glideway.client.glideins.limits.holdings import Holdings
 from glideway.client.glideins.s3 import LogStore
+from glideway.client.glideins.stop import own_tags_test
 from glideway.client.glideins.submissions import new_launch
 from glideway.client.glideins.supply import describe_workers
 from glideway.client.glideins.worker import pool_token
@@ -73,7 +74,7 @@ def _reading(settings: ClientSettings, save: Path | None) -> Iterator[Finding]:
         outcome = step.problem or f"{step.lines} lines in {step.seconds} s"
         yield Finding("ran", "warning" if step.problem else "ok", f"{step.command}: {outcome}")
     if snapshot:
-        report.total, _ = summarize(snapshot, settings.site)
+        report.total, _ = summarize(snapshot, settings.site, ours=own_tags_test(settings))
         yield Finding("understood", "ok", "; ".join(bug_report.understood(snapshot)) or "nothing")
     yield examine("scheduler", lambda: _scheduler(report))
     adapter = examine("scheduler settings", lambda: _adapter(reader.scheduler))

@@ -188,6 +188,7 @@ class GlideinSettings:
     accept_jobs_for: Annotated[Seconds, between(1, 365 * 86400)] | None = None
     health_interval: Annotated[Seconds, between(1, 86400)] | None = None  # None: check only once
     wrapper: list[Line] = field(default_factory=list)
+    pool: Line | None = None  # names the pool in tags, in place of its addresses
 
     def __post_init__(self) -> None:
         if not 0 < len(self.partitions) <= MAX_KINDS:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 
 from glideway.client import schedulers
+from glideway.client.glideins.stop import own_tags_test
 from glideway.client.monitoring.account import summarize_account, why_unknown
 from glideway.client.monitoring.job_events import OVERLAP, fresh_events, to_finished, to_starts
 from glideway.client.monitoring.machine_report import measure
@@ -43,7 +44,8 @@ class Reader:
         With no earlier reading to compare with, the report has no `submitted`.
         """
         report, snapshot = _readable(*self.read(None))
-        report.total, report.partitions = summarize(snapshot, self.settings.site)
+        ours = own_tags_test(self.settings)
+        report.total, report.partitions = summarize(snapshot, self.settings.site, ours=ours)
         return report, snapshot
 
     def next_report(self, tally: Tally | None) -> tuple[Report, Tally | None, Snapshot | None]:
@@ -58,8 +60,8 @@ class Reader:
         report, snapshot = self.read((tally.time if tally else time.time()) - OVERLAP)
         if snapshot:
             site = self.settings.required_site()
-            before = tally
-            tally, report.total, report.partitions = advance(before, snapshot, site)
+            before, ours = tally, own_tags_test(self.settings)
+            tally, report.total, report.partitions = advance(before, snapshot, site, ours)
             tally.scheduler = self.scheduler_name
             tally.told = self._add_events(report, snapshot, before)
             tally.usage_period = self._add_usage(report, before.usage_period if before else 0)

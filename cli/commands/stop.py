@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from glideway.cli import options
-from glideway.client.glideins import ledger, problems
+from glideway.client.glideins import ledger, pool, problems
 from glideway.client.glideins import stop as orders
 from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
@@ -20,7 +20,12 @@ from glideway.common.text import counted, printable
 @options.site
 @options.scheduler
 @options.state_dir
-def stop(config: Path | None, **flags: object) -> None:
+@click.option(
+    "--unknown-pool",
+    is_flag=True,
+    help="Also end the glideins that may be this pool's or another's.",
+)
+def stop(config: Path | None, unknown_pool: bool, **flags: object) -> None:
     """End all of this site's glideins, and start no more.
 
     Needs no server. Running glideins end too, and their jobs return to the pool. The client keeps
@@ -28,12 +33,15 @@ def stop(config: Path | None, **flags: object) -> None:
     """
     settings = load(ClientSettings, config, flags)
     site = settings.required_site()
+    pool.check_state_dir(settings)
     orders.set_stopped(settings.state_dir, True)
     click.echo(f"The client of {settings.state_dir} starts no glidein until `glideway resume`.")
     try:
         with orders.reaching_all(scheduler := Reader(settings).scheduler):
-            count = orders.remove_all(scheduler)
-            click.echo(f"Removed {counted(count, 'glidein')} of {site}.")
+            done = orders.remove_all(scheduler, doubtful_too=unknown_pool)
+            click.echo(f"Removed {counted(done.removed, 'glidein')} of {site}.")
+            if done.doubtful:
+                click.echo(printable(f"But {orders.describe_doubtful(done.doubtful)}."))
     except SchedulerError as error:
         raise SchedulerError(f"glideins may be left: {error}; run this again") from None
 
@@ -51,6 +59,7 @@ def retire(config: Path | None, **flags: object) -> None:
     """
     settings = load(ClientSettings, config, flags)
     site = settings.required_site()
+    pool.check_state_dir(settings)
     orders.set_retiring(settings.state_dir, True)
     click.echo(f"The client of {settings.state_dir} starts no glidein until `glideway resume`.")
     try:
@@ -62,6 +71,8 @@ def retire(config: Path | None, **flags: object) -> None:
     click.echo(f"Asked {counted(done.asked, 'running glidein')} to take no more jobs.")
     if done.unreachable:
         click.echo(printable(f"But {orders.describe_unreachable(done.unreachable)}."))
+    if done.doubtful:
+        click.echo(printable(f"But {orders.describe_doubtful(done.doubtful)}."))
 
 
 @click.command()
@@ -72,7 +83,8 @@ def resume(config: Path | None, **flags: object) -> None:
 
     Needs no server. Glideins that were asked to retire still do so.
     """
-    state_dir = load(ClientSettings, config, flags).state_dir
+    pool.check_state_dir(settings := load(ClientSettings, config, flags))
+    state_dir = settings.state_dir
     cleared = ["the stop"] * orders.is_stopped(state_dir)
     cleared += ["the retirement"] * orders.is_retiring(state_dir)
     if not orders.is_resumed(state_dir):

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from glideway.client.glideins import ledger, problems, stop, tracking
+from glideway.client.glideins import ledger, pool, problems, stop, tracking
 from glideway.client.glideins.backoff import REFUSED, BackoffRules
 from glideway.client.glideins.cancellations import Cancellations
 from glideway.client.glideins.hooks import calling
@@ -24,6 +24,7 @@ from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.launch import Launch
 from glideway.client.snapshot import Job, Node, Snapshot
 from glideway.common.allocation.sizing import allows
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.glideins import Allocation, Decision, Failure, Grant, Shape, Supply
@@ -47,8 +48,9 @@ class Factory:
         assert client.glideins
         self._settings, self._site = client.glideins, client.required_site()
         self._workers = describe_workers(self._settings, self._site)
-        self.logs = Logs(log_folder(client), self._site)
         self.ledger = ledger.load(client.state_dir)
+        self._owner = pool.owner_of(client)
+        self.logs = Logs(log_folder(client), self._owner, self.ledger.own_tags())
         problems.check_scheduler(client, self.ledger)
         self.ledger.scheduler = resolve(client.scheduler)
         self._fits = {name: Fit(kind) for name, kind in self._settings.partitions.items()}
@@ -56,6 +58,8 @@ class Factory:
         self._backoff = BackoffRules(self.ledger, self._settings, client.interval)
         self._jobs: dict[str, list[Job]] = {}
         self._others: list[Job] = []
+        self._doubtful: list[Job] = []  # glideins that may be ours or another pool's
+        self._serving = False  # an allocation has shown that no other client serves in our place
         self._tidy_error = ErrorLatch(log, "tidying up after glideins works again")
         self._blockers: list[Problem] = []
         self._warnings: list[Problem] = []
@@ -75,9 +79,12 @@ class Factory:
                 if entry := self.ledger.entries.get(tag):
                     entry.seen = entry.removed = True
         self._elapsed = max(0, snapshot.time - self.ledger.time)
-        ended = tracking.reconcile(self.ledger, snapshot, self._settings, self._site, self.logs)
-        self._jobs = tracking.our_jobs(snapshot, self._site, self.ledger.entries)
+        ended = tracking.reconcile(self.ledger, snapshot, self._settings, self._owner, self.logs)
+        self._jobs = tracking.our_jobs(snapshot, self._owner, self.ledger.entries)
         self._others = other_pilots(snapshot.jobs, self._settings, self.ledger)
+        self._doubtful = self._owner.doubtful(snapshot.jobs, self.ledger.entries)
+        counted = {job.id for job in self._others}
+        self._others += [job for job in self._doubtful if job.id not in counted]
         self.failures = self._backoff.note_endings(ended)
         if not dry_run:
             self.logs.tidy(self.ledger.entries)
@@ -108,6 +115,8 @@ class Factory:
         jobs = (job for each in self._jobs.values() for job in each)
         if self._retiring and (deaf := stop.unreachable(jobs, self.ledger.entries)):
             found.append(problem(Code.RETIRING, stop.describe_unreachable(deaf)))
+        if self._doubtful:
+            found.append(problem(Code.UNKNOWN_POOL, stop.describe_doubtful(self._doubtful)))
         found += [fit.problem for fit in self._fits.values() if fit.problem]
         found += problems.on_hold(self.ledger) + problems.not_in_queue(self.ledger)
         return found + problems.backoffs(self.ledger, self._settings.partitions)
@@ -130,6 +139,7 @@ class Factory:
         if (allocation.ledger, allocation.serial) != (self.ledger.id, self.ledger.serial):
             pause = "the allocation answers an earlier request, and is ignored"
             allocation = Allocation(ledger="", serial=0, valid_for=0, pause=pause)
+        self._serving |= not allocation.pause
         self._retiring = allocation.retire or any(p.code == Code.RETIRING for p in self._blockers)
         if self._blockers or self._retiring:
             reason = self._blockers[0].message if self._blockers else allocation.pause
@@ -249,9 +259,16 @@ class Factory:
         return None
 
     def _tidy_up(self, snapshot: Snapshot) -> None:
+        """Lets the adapter tidy up. It is shown no other pool's glideins."""
+        known, glidein = {*self.ledger.own_tags(), *self.ledger.ended}, tag_prefix(None)
+        jobs = [
+            job
+            for job in snapshot.jobs
+            if not job.label.startswith(glidein) or self._owner.owns(job.label, known)
+        ]
         try:
             with calling("tidy_up"):
-                self._scheduler.tidy_up(snapshot, self.logs.folder)
+                self._scheduler.tidy_up(replace(snapshot, jobs=jobs), self.logs.folder)
         except SchedulerError as error:
             self._tidy_error.update(f"cannot tidy up after glideins: {error}")
         else:
@@ -312,6 +329,8 @@ class Factory:
     def _save(self) -> None:
         self._check_lock()
         ledger.save(self.ledger, self._client.state_dir)
+        if self._serving and self._owner.since is None:
+            self._owner = pool.note_serving(self._client, self.ledger.time)
         if self._resumed:
             stop.set_resumed(self._client.state_dir, False)
             self._resumed = False

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct, field
 
+from glideway.common.allocation.tags import pool_of
 from glideway.common.errors import StateError
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.usage import GlideinRecord
@@ -103,6 +104,13 @@ class Ledger(Struct):
     # By kind and by day since 1970, in UTC. Running glideins count up to `time`.
     charges: dict[str, dict[int, Charge]] = {}
     outbox: dict[str, GlideinRecord] = {}  # by id: new or changed, and not yet in the spool
+
+    def own_tags(self) -> set[str]:
+        """The tags of the entries that are surely this client's.
+
+        The first release adopted every pool's glideins, so its adoptions prove nothing.
+        """
+        return {tag for tag, entry in self.entries.items() if pool_of(tag) or not entry.adopted}
 
     def clear_backoffs(self) -> None:
         self.health, self.refusals = [], {}

@@ -9,14 +9,14 @@ import os
 import re
 import stat
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 from msgspec import Struct
 
+from glideway.client.glideins.pool import Owner
 from glideway.client.settings import ClientSettings
-from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.usage import Activity
 
 KEEP_SECONDS = 3 * 86400
@@ -91,10 +91,13 @@ def log_folder(settings: ClientSettings) -> Path:
 
 
 class Logs:
-    """A site's log folder. Logs only add detail, so a file that is unusable is skipped."""
+    """A client's logs, in a folder that other pools' clients may share.
 
-    def __init__(self, folder: Path, site: str) -> None:
-        self.folder, self._prefix = folder, tag_prefix(site)
+    `known` holds the ledger's own tags. Logs only add detail, so an unusable file is skipped.
+    """
+
+    def __init__(self, folder: Path, owner: Owner, known: Iterable[str] = ()) -> None:
+        self.folder, self._owner, self._known = folder, owner, frozenset(known)
         self._ended, self._uploaded = folder / "ended", folder / "uploaded"
         self._files: dict[str, list[Path]] = {}
 
@@ -139,6 +142,10 @@ class Logs:
                 for place, (changed, file) in enumerate(dated):
                     if place >= KEEP_FILES or time.time() - changed > KEEP_SECONDS:
                         file.unlink()
+                # The ledger has forgotten our older tags. Any owner deletes a log of this age.
+                for file in self._files_in(folder, self._owner.may_own):
+                    if time.time() - file.lstat().st_mtime > KEEP_SECONDS:
+                        file.unlink()
 
     def upload(self, send: Callable[[Path], None]) -> None:
         """Calls `send` for each log in ended/, and then moves it to uploaded/."""
@@ -148,8 +155,11 @@ class Logs:
                 _move(file, self._uploaded)
 
     def _ours(self, folder: Path) -> list[Path]:
+        return self._files_in(folder, lambda tag: self._owner.owns(tag, self._known))
+
+    def _files_in(self, folder: Path, wanted: Callable[[str], bool]) -> list[Path]:
         try:
-            return sorted(file for file in folder.iterdir() if file.name.startswith(self._prefix))
+            return sorted(file for file in folder.iterdir() if wanted(_tag_of(file)))
         except OSError:
             return []
 

@@ -6,7 +6,7 @@ tags of the glideins that were ended.
 """
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,9 +14,11 @@ from glideway.client.glideins import ledger
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.logs import Logs, log_folder
+from glideway.client.glideins.pool import owner_of
 from glideway.client.glideins.tracking import has_started, is_live, is_waiting, our_jobs
 from glideway.client.schedulers import resolve
 from glideway.client.schedulers.base import Scheduler
+from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job
 from glideway.common.errors import StateError
 from glideway.common.messages.problems import Code, Problem, problem
@@ -28,12 +30,20 @@ RETIRING = "retired by the site's admin; run `glideway resume` to allow glideins
 _JOBS_NAMED = 10
 
 
+class Removal(NamedTuple):
+    """What `remove_all` did."""
+
+    removed: int
+    doubtful: list[Job]  # left alone, since they may be another pool's
+
+
 class Retirement(NamedTuple):
     """What `retire_all` did."""
 
     cancelled: int
     asked: int
     unreachable: list[Job]
+    doubtful: list[Job]
 
 
 def is_stopped(state_dir: Path) -> bool:
@@ -74,14 +84,16 @@ def admins_order(state_dir: Path) -> Problem | None:
     return problem(Code.RETIRING, RETIRING) if is_retiring(state_dir) else None
 
 
-def remove_all(scheduler: Scheduler) -> int:
-    """Ends every glidein of the site, waiting or running. Returns how many there were."""
-    _, jobs = _find_all(scheduler)
+def remove_all(scheduler: Scheduler, *, doubtful_too: bool = False) -> Removal:
+    """Ends every glidein of the client, waiting or running."""
+    _, jobs, doubtful = _find_all(scheduler)
+    if doubtful_too:
+        jobs, doubtful = jobs + doubtful, []
     if jobs:
         _note_removed(scheduler.settings.state_dir, jobs)
         with calling("remove"):
             scheduler.remove(jobs)
-    return _count(jobs)
+    return Removal(_count(jobs), doubtful)
 
 
 def retire_all(scheduler: Scheduler) -> Retirement:
@@ -89,7 +101,7 @@ def retire_all(scheduler: Scheduler) -> Retirement:
 
     The waiting ones are asked too, and first, since one may start before it is cancelled.
     """
-    known, jobs = _find_all(scheduler)
+    known, jobs, doubtful = _find_all(scheduler)
     waiting, deaf = list(filter(is_waiting, jobs)), unreachable(jobs, known)
     try:
         if jobs:
@@ -100,7 +112,8 @@ def retire_all(scheduler: Scheduler) -> Retirement:
             _note_removed(scheduler.settings.state_dir, waiting)
             with calling("cancel_pending"):
                 scheduler.cancel_pending(waiting)
-    return Retirement(_count(waiting), _count(jobs) - _count(waiting) - _count(deaf), deaf)
+    asked = _count(jobs) - _count(waiting) - _count(deaf)
+    return Retirement(_count(waiting), asked, deaf, doubtful)
 
 
 def unreachable(jobs: Iterable[Job], known: Mapping[str, Entry]) -> list[Job]:
@@ -110,12 +123,20 @@ def unreachable(jobs: Iterable[Job], known: Mapping[str, Entry]) -> list[Job]:
 
 
 def describe_unreachable(jobs: Sequence[Job]) -> str:
-    more = len(jobs) - _JOBS_NAMED
-    ids = ", ".join(job.id for job in jobs[:_JOBS_NAMED]) + (f" and {more} more" * (more > 0))
+    ids = _ids(jobs)
     return (
         f"these glideins could not be asked to retire, and may take more jobs: {ids}. They run a "
         "`start_script`, come from an older client or a lost ledger, or the scheduler cannot "
         "reach them; wait for their walltime, or end all glideins with `glideway stop`"
+    )
+
+
+def describe_doubtful(jobs: Sequence[Job]) -> str:
+    return (
+        f"these glideins may be this pool's or another's, so they count against the caps and are "
+        f"left alone: {_ids(jobs)}. The ledger does not show that this client submitted them, and "
+        "their tags do not name its pool. Wait for them to end or, if no other pool calls the site "
+        "by this name, end all glideins with `glideway stop --unknown-pool`"
     )
 
 
@@ -136,7 +157,7 @@ def reaching_all(scheduler: Scheduler) -> Iterator[None]:
     That is so if the ledger has a submission that the queue does not show, and nothing says that it
     has ended. The command may be looking at the wrong scheduler, or run under the wrong account.
     """
-    settings, site = scheduler.settings, scheduler.settings.required_site()
+    settings, owner = scheduler.settings, owner_of(scheduler.settings)
     removed, before = _removed_tags(settings.state_dir), _saved_ledger(settings.state_dir)
     yield
     left = {
@@ -144,12 +165,12 @@ def reaching_all(scheduler: Scheduler) -> Iterator[None]:
         for tag, entry in before.entries.items()
         if (entry.seen or entry.accepted_as) and entry.size > entry.cancelled and not entry.removed
     }
-    tags = left.keys() - {*removed, *_removed_tags(settings.state_dir)}
+    tags = (left.keys() & before.own_tags()) - {*removed, *_removed_tags(settings.state_dir)}
     if tags:
-        tags -= Logs(log_folder(settings), site).ended_tags()
+        tags -= Logs(log_folder(settings), owner, tags).ended_tags()
     if tags:
         with calling("read"):
-            tags -= our_jobs(scheduler.read(before.time), site, left).keys()
+            tags -= our_jobs(scheduler.read(before.time), owner, left).keys()
     if tags := tags & _saved_ledger(settings.state_dir).entries.keys():
         raise StateError(
             f"the ledger has {counted(sum(left[tag] for tag in tags), 'glidein')} that the queue "
@@ -157,6 +178,14 @@ def reaching_all(scheduler: Scheduler) -> Iterator[None]:
             "still run; use the client's account, PATH and `scheduler`. If they have ended, the "
             "client's next cycles take them out of the ledger"
         )
+
+
+def own_tags_test(settings: ClientSettings) -> Callable[[str], bool] | None:
+    """Returns a test for the client's own tags, or None if it serves no pool."""
+    if not settings.site or not (owner := owner_of(settings)).mark:
+        return None
+    known = _saved_ledger(settings.state_dir).own_tags()
+    return lambda tag: owner.owns(tag, known)
 
 
 def _removed_tags(state_dir: Path) -> list[str]:
@@ -169,23 +198,29 @@ def _removed_tags(state_dir: Path) -> list[str]:
 def _saved_ledger(state_dir: Path) -> Ledger:
     try:
         return ledger.load(state_dir)
-    except StateError:  # the site's tag prefix is enough to find its glideins
+    except StateError:  # the tags are enough to find the pool's glideins
         return Ledger()
 
 
-def _find_all(scheduler: Scheduler) -> tuple[dict[str, Entry], list[Job]]:
-    """The saved ledger's entries, and the site's glideins that are in the queue."""
+def _find_all(scheduler: Scheduler) -> tuple[dict[str, Entry], list[Job], list[Job]]:
+    """The saved ledger's entries, the client's glideins in the queue, and the doubtful ones."""
     settings = scheduler.settings
     with calling("read"):
         snapshot = scheduler.read(None)  # first, so that the ledger knows all that it shows
-    known = _saved_ledger(settings.state_dir).entries
-    found = our_jobs(snapshot, settings.required_site(), known)
-    return known, [job for each in found.values() for job in each if is_live(job)]
+    saved, owner = _saved_ledger(settings.state_dir), owner_of(settings)
+    found = our_jobs(snapshot, owner, known := saved.own_tags())
+    jobs = [job for each in found.values() for job in each if is_live(job)]
+    return saved.entries, jobs, owner.doubtful(snapshot.jobs, known)
 
 
 def _note_removed(state_dir: Path, jobs: Iterable[Job]) -> None:
     with contextlib.suppress(OSError), (state_dir / "removed").open("a") as note:
         note.writelines(f"{tag}\n" for tag in {job.label for job in jobs})
+
+
+def _ids(jobs: Sequence[Job]) -> str:
+    more = len(jobs) - _JOBS_NAMED
+    return ", ".join(job.id for job in jobs[:_JOBS_NAMED]) + (f" and {more} more" * (more > 0))
 
 
 def _count(jobs: Iterable[Job]) -> int:

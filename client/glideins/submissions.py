@@ -3,6 +3,7 @@
 from glideway.client.glidein_settings import Kind
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.logs import log_folder
+from glideway.client.glideins.pool import mark_of
 from glideway.client.glideins.worker import job_script
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.launch import Launch
@@ -14,7 +15,7 @@ def new_launch(scheduler: Scheduler, name: str, kind: Kind, shape: Shape, count:
     """One submission of the kind `name`. `kind` is from its fit."""
     client = scheduler.settings
     assert client.glideins
-    tag, folder = new_tag(client.required_site(), name), log_folder(client)
+    tag, folder = new_tag(client.required_site(), name, mark_of(client) or ""), log_folder(client)
     with calling("retire_test"):
         test = scheduler.retire_test(tag, kind, folder)
     body, inputs = job_script.render(

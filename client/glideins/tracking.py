@@ -8,8 +8,9 @@ from typing import Protocol
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.logs import Ending, GlideinOutcome
+from glideway.client.glideins.pool import Owner
 from glideway.client.snapshot import Job, Snapshot, State
-from glideway.common.allocation.tags import tag_prefix
+from glideway.common.allocation.tags import prefix_of, tag_prefix
 from glideway.common.messages.glideins import Shape
 
 # A submission that timed out may still reach the queue. It counts against the caps until both
@@ -35,15 +36,15 @@ class LogReader(Protocol):
     def unfinished(self, tag: str) -> list[Ending]: ...
 
 
-def our_jobs(snapshot: Snapshot, site: str, known: Container[str]) -> dict[str, list[Job]]:
-    """The site's glideins in the queue, by tag. No other job may ever be cancelled.
+def our_jobs(snapshot: Snapshot, owner: Owner, known: Container[str]) -> dict[str, list[Job]]:
+    """The client's glideins in the queue, by tag. No other job may ever be cancelled.
 
-    A job must belong to our account, and carry either the site's tag prefix or a tag that is in the
-    ledger. The second case covers a site that has been renamed.
+    A job must belong to our account, and carry a tag that either names the site and the pool, or
+    is in the ledger. The second case covers the first release's tags, and renamed sites and pools.
     """
-    prefix, jobs = tag_prefix(site), defaultdict(list)
+    jobs = defaultdict(list)
     for job in snapshot.jobs:
-        if job.own and (job.label.startswith(prefix) or job.label in known):
+        if job.own and owner.owns(job.label, known):
             jobs[job.label].append(job)
     return dict(jobs)
 
@@ -71,15 +72,17 @@ def reconcile(
     ledger: Ledger,
     snapshot: Snapshot,
     settings: GlideinSettings,
-    site: str,
+    owner: Owner,
     logs: LogReader,
 ) -> list[tuple[Entry, Ending]]:
     """Updates the ledger, and returns the glideins that ended without being cancelled."""
     now, ended = snapshot.time, []
-    jobs = our_jobs(snapshot, site, ledger.entries)
+    for tag in ledger.entries.keys() - ledger.own_tags():
+        del ledger.entries[tag]
+    jobs = our_jobs(snapshot, owner, ledger.entries)
     for tag, found in jobs.items():
         if tag not in ledger.entries and any(map(is_live, found)):
-            ledger.entries[tag] = _adopt(tag, found[0], settings, site, now)
+            ledger.entries[tag] = _adopt(tag, found[0], settings, owner.site, now)
     for tag, entry in list(ledger.entries.items()):
         if entry.seen or tag in jobs:
             endings = _follow_seen(ledger, tag, jobs.get(tag, []), logs, now)
@@ -120,7 +123,7 @@ def _adopt(tag: str, job: Job, settings: GlideinSettings, site: str, now: float)
     """Makes an entry for a tag that is in the queue but not in the ledger, as after its loss."""
     shape, name = Shape(job.cpus, job.memory_mb, 0, job.gpus), UNKNOWN_KIND
     for candidate, kind in settings.partitions.items():
-        if tag.startswith(tag_prefix(site, candidate)):
+        if prefix_of(tag) == tag_prefix(site, candidate):
             most = kind.sizing.largest
             sized = Shape(job.cpus, job.memory_mb, most.disk_mb, job.gpus, most.walltime, most.os)
             shape, name = most if kind.sizing.fixed else sized, candidate

@@ -2,7 +2,7 @@
 
 import operator
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from itertools import accumulate
 from typing import TypeVar
 
@@ -35,17 +35,20 @@ def summarize(
     site: str | None = None,
     arrived: Set[str] | None = None,
     also: Iterable[str] = (),
+    ours: Callable[[str], bool] | None = None,
 ) -> tuple[Section, dict[str, Section]]:
     """Returns the numbers of the whole site, and those of each partition.
 
     `arrived` holds the origins of the jobs that are new; without it `submitted` is unknown.
     `also` holds the reported names of partitions to list even if the snapshot lacks them.
+    `ours` tests a glidein's tag; without it, the site's glideins of every pool count.
     """
     prefix = tag_prefix(site)
+    is_glidein = ours or (lambda tag: tag.startswith(prefix))
     denied = {name for name, limits in snapshot.limits.items() if limits.denied}
 
     def section(jobs: Sequence[Job], nodes: Sequence[Node], open_in: Set[str]) -> Section:
-        glideins = [job for job in jobs if job.own and job.label.startswith(prefix)]
+        glideins = [job for job in jobs if job.own and is_glidein(job.label)]
         visible = snapshot.all_users
         return Section(
             jobs=_queue_metrics(jobs, snapshot.time, arrived) if visible else None,

@@ -1,5 +1,7 @@
 """Counts submissions: the one metric that needs a memory of earlier readings."""
 
+from collections.abc import Callable
+
 from msgspec import Struct
 
 from glideway.client.monitoring.metrics import reported_name, summarize
@@ -38,7 +40,7 @@ class Tally(Struct):
 
 
 def advance(
-    before: Tally | None, snapshot: Snapshot, site: str
+    before: Tally | None, snapshot: Snapshot, site: str, ours: Callable[[str], bool] | None = None
 ) -> tuple[Tally, Section, dict[str, Section]]:
     """Returns the next tally, and the snapshot's metrics with the counts of submissions."""
     now = snapshot.time
@@ -52,7 +54,7 @@ def advance(
         if job.origin in unseen and (job.submitted_at or now) >= earliest
     }
     recent = [n for n, c in before.counters.items() if n and now - c.last_seen < _REPORT_VANISHED]
-    total, partitions = summarize(snapshot, site, arrived, also=recent)
+    total, partitions = summarize(snapshot, site, arrived, also=recent, ours=ours)
 
     existing = {_SITE} | {reported_name(name) for name in snapshot.partition_names()}
     counters = dict(before.counters)

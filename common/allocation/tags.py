@@ -1,23 +1,42 @@
-"""The tags that tell a site's glideins from other jobs: `glideway.<site>.<kind>.<submission>`.
+"""The tags that tell glideins from other jobs: `glideway.<site><pool>.<kind>.<submission>`.
 
-The site and the kind appear as short hashes, so a tag has a fixed length and plain characters.
+The names appear as short hashes, so a tag has a fixed length and plain characters. The first
+release wrote no pool. Its clients look for a dot after the site, so they leave these tags alone.
 """
 
 import hashlib
+import re
 import secrets
 
-
-def tag_prefix(site: str | None, kind: str | None = None) -> str:
-    """Returns how the tags of a site, or of one of its kinds, begin. None stands for any site."""
-    names = [name for name in (site, kind) if name is not None]
-    return "glideway." + "".join(f"{hashlib.sha256(n.encode()).hexdigest()[:8]}." for n in names)
+_START = "glideway."
+_POOL = re.compile(r"\A(glideway\.[0-9a-f]{8})([0-9a-f]*)")
 
 
-def new_tag(site: str, kind: str) -> str:
+def digest(name: str, length: int = 8) -> str:
+    """Returns the short hash that stands for a name."""
+    return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:length]
+
+
+def tag_prefix(site: str | None, kind: str | None = None, pool: str = "") -> str:
+    """Returns how the tags of a site begin, in every pool, or those of a kind in one pool.
+
+    None stands for any site. `pool` is a pool's mark, which is empty in the first release's tags.
+    """
+    if site is None:
+        return _START
+    return _START + digest(site) + ("" if kind is None else f"{pool}.{digest(kind)}.")
+
+
+def new_tag(site: str, kind: str, pool: str = "") -> str:
     """Returns a tag for one new submission."""
-    return tag_prefix(site, kind) + secrets.token_hex(5)
+    return tag_prefix(site, kind, pool) + secrets.token_hex(5)
+
+
+def pool_of(tag: str) -> str:
+    """Returns the mark of a tag's pool, or nothing if it has none."""
+    return found[2] if (found := _POOL.match(tag)) else ""
 
 
 def prefix_of(tag: str) -> str:
-    """Returns the part of a tag that names its site and kind."""
-    return tag[: tag.rfind(".") + 1]
+    """Returns `tag_prefix(site, kind)` for the site and kind of a tag, whatever its pool."""
+    return _POOL.sub(r"\1", tag[: tag.rfind(".") + 1])

@@ -27,6 +27,7 @@ class Code(StrEnum):
     NOT_IN_QUEUE = "not_in_queue"
     NO_ALLOCATION = "no_allocation"
     GLIDEIN_ERROR = "glidein_error"
+    UNKNOWN_POOL = "unknown_pool"
     BUDGET_LOW = "budget_low"
     BUDGET_SPENT = "budget_spent"
     BUDGET_UNKNOWN = "budget_unknown"

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from glideway.common.allocation.tags import tag_prefix
+from glideway.common.allocation.tags import prefix_of, tag_prefix
 from tests.support import eventually, glideway, glideway_json
 from tests.system.htcondor import USER, as_user, condor, condor_q
 
@@ -64,7 +64,7 @@ class Loop:
     def started(self, site, kind="main"):
         """The process id of each glidein of a kind that has begun to run."""
         lines = map(str.split, (self.pool.folder / f"{site}.started").read_text().splitlines())
-        return [int(pid) for pid, tag in lines if tag.startswith(tag_prefix(site, kind))]
+        return [int(pid) for pid, tag in lines if prefix_of(tag) == tag_prefix(site, kind)]
 
     def as_site(self):
         return {"cwd": self.pool.folder, **as_user()}

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from glideway.common.allocation.tags import tag_prefix
+from glideway.common.allocation.tags import prefix_of, tag_prefix
 from tests.support import ROOT, eventually, glideway
 from tests.system.htcondor import USER, as_user, condor, condor_q, configured, pool, slots  # noqa: F401
 from tests.system.loop import loop as loop
@@ -83,9 +83,11 @@ def cycle(loop, site):
 def would_start(loop, site, kinds):
     """The same as `cycle`, from a dry run."""
     plan = glideway("client", "--dry-run", "--config", loop.configs[site], **loop.as_site()).stdout
-    submitted = r"(\d+) of this would be submitted as {}".format
-    counts = {kind: re.findall(submitted(tag_prefix(site, kind)), plan) for kind in kinds}
-    return {kind: sum(map(int, found)) for kind, found in counts.items()}
+    found = re.findall(r"(\d+) of this would be submitted as (\S+)", plan)
+    return {
+        kind: sum(int(count) for count, tag in found if prefix_of(tag) == tag_prefix(site, kind))
+        for kind in kinds
+    }
 
 
 def wait_until_finished(loop, cluster, count):

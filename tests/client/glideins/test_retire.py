@@ -47,7 +47,7 @@ def test_running_glideins_are_asked_and_the_rest_cancelled(tmp_path, by):
     assert not hears(world, old)
     stop.set_retiring(folder, by != "server")
     if by == "command":
-        assert stop.retire_all(world.cluster) == (3, 2, [])
+        assert stop.retire_all(world.cluster) == (3, 2, [], [])
     for _ in range(2):
         world.cycle(retire if by == "server" else None)
     assert [each.state for each in world.cluster.jobs] == ["running"] * 2
@@ -85,7 +85,7 @@ def test_glideins_that_cannot_be_asked_are_named(tmp_path, why):
         (world.cluster.settings.state_dir / ledger.FILE_NAME).unlink()
         world.restart()
     running = world.cluster.having("running")
-    assert stop.retire_all(world.cluster) == (3, 0, running)
+    assert stop.retire_all(world.cluster) == (3, 0, running, [])
     world.cycle(retire)
     (problem,) = world.factory.problems()
     assert ", ".join(each.id for each in running) in problem.message

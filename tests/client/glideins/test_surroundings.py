@@ -214,7 +214,7 @@ def test_auto_never_moves_glideins_to_another_scheduler(tmp_path, monkeypatch):
 
 def stop_all(world):
     with stop.reaching_all(world.cluster):
-        return stop.remove_all(world.cluster)
+        return stop.remove_all(world.cluster).removed
 
 
 @pytest.mark.parametrize("cycles", [1, 2])
