@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
+from glideway.client.glideins.accounting import removals
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.tracking import is_waiting, note_cancelled
@@ -86,6 +87,7 @@ class Cancellations:
                 if jobs:
                     with calling(hook):
                         getattr(scheduler, hook)(jobs)
+                    removals.note(scheduler.settings.state_dir, self._ledger.time, jobs)
             except SchedulerError as error:
                 failure = error
         return failure

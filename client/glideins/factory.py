@@ -7,6 +7,7 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from glideway.client.glideins import ledger, pool, problems, stop, tracking
+from glideway.client.glideins.accounting.bookkeeper import Bookkeeper
 from glideway.client.glideins.backoff import REFUSED, BackoffRules
 from glideway.client.glideins.cancellations import Cancellations
 from glideway.client.glideins.hooks import calling
@@ -72,6 +73,8 @@ class Factory:
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
         """Updates the ledger from a reading of the queue. A dry run touches no logs."""
+        books = Bookkeeper(self.ledger, self._scheduler, self.logs, snapshot.time)
+        books.open_bills()
         if not dry_run:
             self._tidy_up(snapshot)
             self.logs.scan()
@@ -86,11 +89,14 @@ class Factory:
         counted = {job.id for job in self._others}
         self._others += [job for job in self._doubtful if job.id not in counted]
         self.failures = self._backoff.note_endings(ended)
-        if not dry_run:
-            self.logs.tidy(self.ledger.entries)
         self.check()
         self._fit_kinds(snapshot)
-        Holdings(self.ledger, self._fits).observe(self._jobs)
+        holdings = Holdings(self.ledger, self._fits)
+        holdings.observe(self._jobs)
+        tags = {*self.ledger.entries, *self.ledger.bills}
+        books.update(tracking.our_jobs(snapshot, self._owner, tags), holdings, dry_run=dry_run)
+        if not dry_run:
+            self.logs.tidy(self.ledger.entries)
         for tag, entry in self.ledger.entries.items():
             jobs = filter(is_waiting, self._jobs.get(tag, []))
             if reason := next((job.never_starts for job in jobs if job.never_starts), None):

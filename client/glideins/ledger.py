@@ -14,7 +14,7 @@ from msgspec import Struct, field
 from glideway.common.allocation.tags import pool_of
 from glideway.common.errors import StateError
 from glideway.common.messages.glideins import Shape
-from glideway.common.messages.usage import GlideinRecord
+from glideway.common.messages.usage import Activity, GlideinRecord
 from glideway.common.storage.sqlite import explained, sync
 
 FORMAT = 2
@@ -81,6 +81,42 @@ class Charge(Struct, array_like=True):
     gpu_seconds: float = 0
 
 
+class Run(Struct, array_like=True, omit_defaults=True, gc=False):
+    """What one glidein is charged for. The file holds its fields by position."""
+
+    started: float | None  # its latest start; None if it left the queue without running
+    cpus: int
+    gpus: int = 0
+    memory_mb: int = 0
+    node: str = ""
+    ended: float | None = None  # None while it runs
+    # The readings between which it stopped, until the scheduler gives its true times.
+    gap: tuple[float, float] | None = None
+    outcome: str = ""  # as the scheduler or the queue tells it
+    settled: bool = False  # the client has stopped looking for its times and its log
+    earlier: float = 0  # the seconds that it ran before it was requeued
+    requeued: bool = False  # it waits in the queue again
+    suspended: bool = False  # it has been, so it may end later than its walltime says
+    logged: tuple[str, str, Activity | None] | None = None  # outcome and node, until it is settled
+
+
+class Bill(Struct, omit_defaults=True, gc=False):
+    """What one submission's glideins are charged, for as long as that may change."""
+
+    kind: str
+    shape: Shape  # with the longest walltime that the scheduler has shown
+    submitted: float
+    waiting: int = 0  # how many have yet to start
+    runs: dict[str, Run] = {}  # by job id
+    # Glideins that left the queue before the client had seen them run, and whose ids are unknown.
+    guesses: list[Run] = []
+    missed: int | None = None  # readings that lacked the submission; None once one has shown it
+    confirmed: bool = True  # the scheduler is known to have accepted the submission
+    adopted_at: float = 0  # if it is older than its bill, when the bill was opened
+    asked_at: float = 0  # when the scheduler's history was last asked about it
+    gone_by: float | None = None  # when `glideway stop` had surely ended all of it
+
+
 class Ledger(Struct):
     """Everything about a site's glideins that must survive a restart of the client."""
 
@@ -104,6 +140,8 @@ class Ledger(Struct):
     # By kind and by day since 1970, in UTC. Running glideins count up to `time`.
     charges: dict[str, dict[int, Charge]] = {}
     outbox: dict[str, GlideinRecord] = {}  # by id: new or changed, and not yet in the spool
+    bills: dict[str, Bill] = {}  # by tag
+    billed_until: float = 0  # the reading that `bills` and `charges` last took in
 
     def own_tags(self) -> set[str]:
         """The tags of the entries that are surely this client's.

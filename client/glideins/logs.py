@@ -85,6 +85,14 @@ def _with_first_line(ending: Ending, head: str) -> Ending:
     return ending
 
 
+def read_log(file: Path, wanted: Callable[[str], bool]) -> Ending | None:
+    """What a log shows, finished or not. None if it is empty, or its job's id is not `wanted`."""
+    head, tail = _head_and_tail(file)
+    if not tail or not wanted(_with_first_line(Ending("unknown", 0), head).job):
+        return None
+    return _with_first_line(parse_ending(tail) or Ending("unknown", 0), head)
+
+
 def log_folder(settings: ClientSettings) -> Path:
     """The folder to which the site's glideins write their logs."""
     return (settings.glideins and settings.glideins.log_dir) or settings.state_dir / "glidein-logs"
@@ -125,6 +133,14 @@ class Logs:
             for head, tail in map(_head_and_tail, self._files.get(tag, []))
             if tail
         ]
+
+    def by_tag(self) -> dict[str, list[Path]]:
+        """Lists the logs in all three folders, whether or not they have been read."""
+        files: dict[str, list[Path]] = {}
+        for folder in (self.folder, self._ended, self._uploaded):
+            for file in self._ours(folder):
+                files.setdefault(_tag_of(file), []).append(file)
+        return files
 
     def ended_tags(self) -> set[str]:
         """The tags of which some glidein is known by its log to have ended. It moves nothing."""

@@ -82,7 +82,7 @@ def reconcile(
     jobs = our_jobs(snapshot, owner, ledger.entries)
     for tag, found in jobs.items():
         if tag not in ledger.entries and any(map(is_live, found)):
-            ledger.entries[tag] = _adopt(tag, found[0], settings, owner.site, now)
+            ledger.entries[tag] = adopt(tag, found[0], settings, owner.site, now)
     for tag, entry in list(ledger.entries.items()):
         if entry.seen or tag in jobs:
             endings = _follow_seen(ledger, tag, jobs.get(tag, []), logs, now)
@@ -119,7 +119,7 @@ def note_cancelled(ledger: Ledger, entry: Entry, count: int) -> None:
         note_delays(ledger, entry.kind, [waited])
 
 
-def _adopt(tag: str, job: Job, settings: GlideinSettings, site: str, now: float) -> Entry:
+def adopt(tag: str, job: Job, settings: GlideinSettings, site: str, now: float) -> Entry:
     """Makes an entry for a tag that is in the queue but not in the ledger, as after its loss."""
     shape, name = Shape(job.cpus, job.memory_mb, 0, job.gpus), UNKNOWN_KIND
     for candidate, kind in settings.partitions.items():

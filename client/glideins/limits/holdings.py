@@ -46,15 +46,19 @@ class Holdings:
         ]
         return _most([foreseen, *guesses])
 
+    def held(self, kind: str, shape: Shape, job: Job) -> Shape:
+        """The CPUs and GPUs that a job holds. Not every queue shows whole nodes or threads."""
+        least = self._foreseen(kind, shape, min)
+        return Shape(max(least.cpus, job.cpus), gpus=max(least.gpus, job.gpus))
+
     def observe(self, jobs: Mapping[str, list[Job]]) -> None:
         """Notes in each entry what its running glideins hold, and learns from the queue."""
         ledger = self._ledger
         for tag, entry in ledger.entries.items():
             kind, shape = entry.kind, entry.shape
-            least = self._foreseen(kind, shape, min)
             entry.extra_cpus = entry.extra_gpus = 0
             for job in filter(is_live, jobs.get(tag, [])):
-                held = _most([least, Shape(job.cpus, gpus=job.gpus)])
+                held = self.held(kind, shape, job)
                 if has_started(job):
                     entry.extra_cpus += job.count * (held.cpus - shape.cpus)
                     entry.extra_gpus += job.count * (held.gpus - shape.gpus)

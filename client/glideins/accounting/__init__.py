@@ -1,0 +1,1 @@
+"""Makes a record of each glidein, and keeps the ledger's charges."""

@@ -1,0 +1,224 @@
+"""Keeps the ledger's bills, charges and outbox, from one reading of the queue to the next."""
+
+import logging
+import math
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+
+from glideway.client.glideins import tracking
+from glideway.client.glideins.accounting import charges, removals
+from glideway.client.glideins.accounting.billing import Billing
+from glideway.client.glideins.accounting.records import UNNAMED, to_record
+from glideway.client.glideins.hooks import calling
+from glideway.client.glideins.ledger import Bill, Entry, Ledger, Run
+from glideway.client.glideins.limits.holdings import Holdings
+from glideway.client.glideins.logs import Ending, Logs, read_log
+from glideway.client.schedulers.base import Scheduler
+from glideway.client.snapshot import Job
+from glideway.common.errors import SchedulerError
+from glideway.common.messages.glideins import Shape
+
+log = logging.getLogger(__name__)
+
+LAG = 900  # seconds by which a scheduler's history, or a log, may lag behind a glidein's end
+_LONGEST_FAILURE = 86400  # of the history, after which an estimate stands
+_MARGIN = 120  # seconds of history from before the reading that last showed a glidein
+TIME_TO_END = 300  # seconds that a scheduler may take to end a job that it was told to remove
+
+
+class Bookkeeper:
+    """Takes in one reading, at `now`: `open_bills` before `tracking.reconcile`, `update` after."""
+
+    def __init__(self, ledger: Ledger, scheduler: Scheduler, logs: Logs, now: float) -> None:
+        self._ledger, self._scheduler, self._logs, self._now = ledger, scheduler, logs, now
+        self._before = ledger.billed_until or ledger.time
+        self._inherited: dict[str, list[float]] = {}  # by tag: the starts of running glideins
+
+    def open_bills(self) -> None:
+        """Opens a bill for each entry that has none: a new one, or one from a format-1 ledger."""
+        own = self._ledger.own_tags()
+        for tag, entry in self._ledger.entries.items():
+            if tag in own and tag not in self._ledger.bills:
+                self._ledger.bills[tag] = bill = _bill_for(entry, self._before)
+                bill.waiting = entry.waiting
+                self._inherited[tag] = entry.started
+
+    def update(self, jobs: Mapping[str, list[Job]], holdings: Holdings, *, dry_run: bool) -> None:
+        """Updates the bills and charges, and fills the outbox. `jobs` are our own, by tag."""
+        ledger = self._ledger
+        charges.advance(ledger, self._now)
+        self._adopt(jobs)
+        cancelled = self._take_removals(dry_run=dry_run)
+        billings = {}
+        for tag, bill in ledger.bills.items():
+            billings[tag] = billing = Billing(ledger, bill, holdings, self._before)
+            billing.guess_running(self._inherited.get(tag, ()))
+            if tag not in jobs and self._may_arrive(bill, self._before):
+                billing.stretch()
+            billing.follow(jobs.get(tag, []), cancelled[tag])
+            if bill.missed is not None:
+                bill.missed += 1
+        doubtful = {tag: bill for tag, bill in ledger.bills.items() if _doubts(bill)}
+        asked, history = self._ask_history(list(doubtful.values()))
+        for tag, found in (history or {}).items():
+            if tag in doubtful:
+                live = {job.id for job in jobs.get(tag, []) if tracking.is_live(job)}
+                billings[tag].correct(found, live)
+        for tag, bill in list(ledger.bills.items()):
+            changed = billings[tag].changed
+            if tag in doubtful:
+                changed |= self._settle(bill, asked=asked, has_history=history is not None)
+            self._send(tag, bill, changed)
+            if tag not in jobs and tag not in ledger.entries and _is_settled(bill):
+                del ledger.bills[tag]
+
+    def _adopt(self, jobs: Mapping[str, list[Job]]) -> None:
+        """Opens bills for the tags that only the queue knows, as after a lost ledger."""
+        client = self._scheduler.settings
+        assert client.glideins
+        for tag in jobs.keys() - self._ledger.bills.keys():
+            first = jobs[tag][0]
+            if not (entry := self._ledger.entries.get(tag)):
+                if not any(job.started_at and job.ended_at > self._before for job in jobs[tag]):
+                    continue  # its bill may have been closed already
+                site = client.required_site()
+                entry = tracking.adopt(tag, first, client.glideins, site, self._now)
+            self._ledger.bills[tag] = bill = _bill_for(entry, self._now)
+            walltime = first.walltime or entry.shape.walltime
+            bill.shape = Shape(first.cpus, first.memory_mb, gpus=first.gpus, walltime=walltime)
+
+    def _take_removals(self, *, dry_run: bool) -> Counter[str]:
+        """Notes when `glideway stop` ran. Returns how many waiting glideins were cancelled."""
+        cancelled: Counter[str] = Counter()
+        state_dir = self._scheduler.settings.state_dir
+        for removal in removals.take(state_dir, self._now, dry_run=dry_run):
+            cancelled.update(removal.waiting)
+            emptied = set(removal.emptied)
+            for tag in (emptied | removal.waiting.keys()) & self._ledger.bills.keys():
+                bill = self._ledger.bills[tag]
+                bill.missed, bill.confirmed = None, True  # the command's reading showed it
+                if tag in emptied and removal.time >= self._before:
+                    bill.gone_by = min(removal.time + TIME_TO_END, bill.gone_by or math.inf)
+        return cancelled
+
+    def _may_arrive(self, bill: Bill, time: float) -> bool:
+        """Whether a submission that no reading until `time` has shown may still reach the queue."""
+        return bill.missed is not None and (
+            bill.missed < tracking.UNCONFIRMED_READINGS
+            or time - bill.submitted < tracking.UNCONFIRMED_SECONDS
+        )
+
+    def _age(self, run: Run) -> float:
+        """How long ago a glidein's end was noticed. A clock that is set back makes it older."""
+        return abs(self._now - (run.gap[1] if run.gap else run.ended or 0))
+
+    def _ask_history(self, bills: list[Bill]) -> tuple[bool, dict[str, list[Job]] | None]:
+        """Returns whether the scheduler answered, and its history by tag if it may keep one.
+
+        It is asked at once about a glidein, then at doubling intervals, and again after `LAG`.
+        """
+        due, since = False, self._now
+        for bill in bills:
+            for run in _doubts(bill):
+                assert run.gap
+                since, waited = min(since, *run.gap), abs(self._now - bill.asked_at)
+                age = self._age(run)
+                due |= waited >= min(age / 2, LAG) or age - waited < LAG <= age
+        if not due:
+            return False, {}
+        for bill in bills:
+            bill.asked_at = self._now
+        history = defaultdict(list)
+        try:
+            with calling("read_history"):
+                if (found := self._scheduler.read_history(since - _MARGIN)) is None:
+                    return True, None
+                for job in found:
+                    history[job.label].append(job)
+        except SchedulerError as error:
+            log.warning("some glideins' times stay estimates for now: %s", error)
+            return False, {}
+        return True, history
+
+    def _settle(self, bill: Bill, *, asked: bool, has_history: bool) -> set[str]:
+        """Lets the estimates stand that nothing will correct. Returns the guesses' new names."""
+
+        def stands(run: Run) -> bool:
+            return self._age(run) >= (LAG if asked else _LONGEST_FAILURE)
+
+        for run in bill.runs.values():
+            if run.gap and not run.requeued and not run.settled and stands(run):
+                run.settled, run.logged = True, None
+        if self._may_arrive(bill, self._now):
+            return set()
+        named = set()
+        number = sum(name.startswith(UNNAMED) for name in bill.runs)
+        guesses, bill.guesses = bill.guesses, []
+        for guess in guesses:
+            if has_history and not stands(guess):
+                bill.guesses.append(guess)
+                continue
+            if not bill.confirmed and has_history and asked:  # it never reached the scheduler
+                charges.refund(self._ledger, bill.kind, guess)
+                guess.started, guess.outcome = None, "lost"
+            named.add(name := f"{UNNAMED}{number + len(named) + 1}")
+            bill.runs[name] = guess
+        return named
+
+    def _send(self, tag: str, bill: Bill, changed: set[str]) -> None:
+        """Puts the changed runs into the outbox, and those whose log has come late."""
+        ended = {n: r for n, r in bill.runs.items() if r.ended is not None and not r.settled}
+        unread = {n: r for n, r in ended.items() if r.started and not (r.logged or r.requeued)}
+        for name, ending in self._find_logs(tag, bill, list(unread)).items() if unread else ():
+            unread[name].logged = ending.outcome, ending.node, ending.activity
+            changed.add(name)
+        for name in sorted(changed):
+            run = bill.runs[name]
+            if name.startswith(UNNAMED) and not run.logged:
+                run.outcome = run.outcome or ("vanished" if bill.missed is None else "lost")
+            record = to_record(tag, name, bill, run)
+            self._ledger.outbox[record.id] = record
+        for name, run in ended.items():
+            complete = run.logged or run.started is None or self._age(run) >= LAG
+            if name.startswith(UNNAMED) or (complete and not run.gap and not run.requeued):
+                run.settled, run.logged = True, None
+
+    def _find_logs(self, tag: str, bill: Bill, names: list[str]) -> dict[str, Ending]:
+        """The logs of these glideins. An unnamed one gets any log that is no other glidein's."""
+        alone = len(bill.runs) + len(bill.guesses) + bill.waiting == 1
+        unnamed = [name for name in names if alone or name.startswith(UNNAMED)]
+        wanted, found = set(names), {}
+
+        def is_wanted(job: str) -> bool:
+            return job in wanted or (bool(unnamed) and job not in bill.runs)
+
+        for file in self._log_files.get(tag, []):
+            if ending := read_log(file, is_wanted):
+                name = ending.job if ending.job in wanted or not unnamed else unnamed.pop()
+                found[name] = ending
+        return found
+
+    @cached_property
+    def _log_files(self) -> dict[str, list[Path]]:
+        return self._logs.by_tag()
+
+
+def _bill_for(entry: Entry, now: float) -> Bill:
+    bill = Bill(entry.kind, entry.shape, entry.submitted_at)
+    if entry.seen:
+        bill.adopted_at = now
+    else:
+        bill.missed, bill.confirmed = 0, bool(entry.accepted_as)
+    return bill
+
+
+def _doubts(bill: Bill) -> list[Run]:
+    """The glideins that have left the queue, and whose times the scheduler may yet give."""
+    runs = [run for run in bill.runs.values() if run.gap and not run.settled and not run.requeued]
+    return runs + bill.guesses
+
+
+def _is_settled(bill: Bill) -> bool:
+    return not bill.guesses and all(run.settled for run in bill.runs.values())
