@@ -81,7 +81,7 @@ class Billing:
             bill.guesses[place] = wider
 
     def guess_running(self, starts: Iterable[float]) -> None:
-        """Takes over glideins that ran at the last reading, and of which only the start is known."""
+        """Takes over glideins that ran at the last reading, known only by their start."""
         for start in starts:
             self._add_guess(replace(self._guess(), started=start, ended=self._latest_end(start)))
 

@@ -153,7 +153,7 @@ class Bookkeeper:
                 run.settled, run.logged = True, None
         if self._may_arrive(bill, self._now):
             return set()
-        named = set()
+        named: set[str] = set()
         number = sum(name.startswith(UNNAMED) for name in bill.runs)
         guesses, bill.guesses = bill.guesses, []
         for guess in guesses:
