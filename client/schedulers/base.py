@@ -7,7 +7,7 @@ import shlex
 import shutil
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar, cast
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple, TypeVar, cast
 from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.launch import Launch
 from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Job, Limits, Snapshot
+from glideway.client.snapshot import Job, Limits, Snapshot, State
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.runner import CommandError, Overrides, Runner
 
@@ -27,6 +28,17 @@ class Account(NamedTuple):
 
     uid: int
     name: str
+
+
+class PartialHistoryError(SchedulerError):
+    """The batch system's accounting may not reach back as far as was asked.
+
+    `jobs` are the glideins that it does know. They are true, but there may have been more.
+    """
+
+    def __init__(self, why: str, jobs: list[Job]) -> None:
+        super().__init__(why)
+        self.jobs = jobs
 
 
 class Scheduler(ABC):
@@ -178,6 +190,8 @@ class Scheduler(ABC):
         own accounting, in a fixed number of calls. None means that it keeps none.
 
         Each job is one task, with the `id` that it had while it ran, and what it was allocated.
+        Only tasks that never started may share a Job. If older records may have been deleted
+        since then, raise PartialHistoryError: a budget must not be worked out from the rest.
         """
         return None
 
@@ -238,6 +252,12 @@ class Scheduler(ABC):
         For example, if the batch system keeps the logs itself, this moves those of ended glideins
         into `log_dir`. By default it does nothing.
         """
+
+
+def ended_glideins(jobs: Iterable[Job], since: float) -> list[Job]:
+    """Returns those of the jobs that belong in `read_history(since)`."""
+    ended = (job for job in jobs if job.state is State.ENDED and job.ended_at >= int(since))
+    return [job for job in ended if job.own and job.label.startswith(tag_prefix(None))]
 
 
 def _marker(tag: str, log_dir: Path) -> Path:

@@ -15,7 +15,7 @@ import itertools
 import os
 import shlex
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -37,7 +37,15 @@ from glideway.common.messages.glideins import Shape
 from glideway.common.messages.report import Amount, QueueMetrics, Requested, Resources, Section
 from glideway.common.runner import CommandError, Runner
 
-__all__ = ["Cluster", "Machine", "MonitoringContract", "StandIn", "SubmittingContract", "Task"]
+__all__ = [
+    "AccountingContract",
+    "Cluster",
+    "Machine",
+    "MonitoringContract",
+    "StandIn",
+    "SubmittingContract",
+    "Task",
+]
 
 _TaskState = Literal["idle", "running", "held", "dependent", "error", "done", "failed", "cancelled"]
 _BLOCKED: tuple[_TaskState, ...] = ("dependent", "error", "held")
@@ -433,6 +441,35 @@ class SubmittingContract(MonitoringContract):
             adapter.remove(glideins)
         _expect("glideins left", _queued_glideins(adapter), [])
         _expect("the account's other job", other.state, "running")
+
+
+class AccountingContract(SubmittingContract):
+    """The tests of what glideins are charged from, and those of running them."""
+
+    def test_a_glidein_keeps_its_id_and_size_from_its_start_into_the_history(
+        self, adapter: Scheduler, stand_in: StandIn, cluster: Cluster
+    ) -> None:
+        def facts(jobs: Iterable[Job]) -> list[tuple[str, str, int, float]]:
+            return sorted((job.id, job.label, job.cpus, job.started_at) for job in jobs)
+
+        _skip_without("ended jobs", stand_in)
+        cluster.add("done", age=7200, ended_at=cluster.now - 3000)  # so the history is long enough
+        cluster.add("done", own=True, name="mine")
+        _submit(adapter, 3)
+        for task in cluster.tasks[-2:]:
+            cluster.start(task)
+        running = [job for job in _queued_glideins(adapter) if job.state is State.RUNNING]
+        _expect("each running glidein's `count`", [job.count for job in running], [1, 1])
+        cluster.now += 120
+        for task in cluster.tasks[-2:]:
+            task.state, task.ended_at = "done", cluster.now
+        listed = adapter.read(cluster.now - 60).jobs
+        answers = {"`read`": [job for job in listed if job.ended_at > cluster.now - 60]}
+        if (history := adapter.read_history(cluster.now - 900)) is not None:
+            answers["`read_history`"] = history
+        for source, ended in answers.items():
+            _expect(f"ids, labels, CPUs and starts in {source}", facts(ended), facts(running))
+            _expect(f"ends in {source}", [job.ended_at for job in ended], [cluster.now] * 2)
 
 
 def _expect(what: str, found: object, expected: object) -> None:

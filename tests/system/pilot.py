@@ -44,6 +44,7 @@ class AsPilot(subprocess.Popen):
         return answer
 
     read = partialmethod(_call, "read")
+    read_history = partialmethod(_call, "read_history")
     test_submit = partialmethod(_call, "test_submit")
     submit = partialmethod(_call, "submit")
     cancel_pending = partialmethod(_call, "cancel_pending")

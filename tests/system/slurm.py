@@ -3,6 +3,7 @@
 import contextlib
 import re
 import subprocess
+import tempfile
 import time
 from pathlib import Path
 
@@ -14,6 +15,20 @@ AS_PILOT = ["runuser", "-u", "pilot", "--"]
 CONFIG = Path("/etc/slurm/slurm.conf")
 NODE = "CPUs=16 RealMemory=32000"
 SELECT = "SelectType=select/cons_tres\nSelectTypeParameters=CR_Core_Memory"
+SMALL_DATABASE = ["--innodb-log-file-size=8M", "--innodb-flush-log-at-trx-commit=0"]
+SLURMDBD = """\
+DbdHost=testbed
+SlurmUser=root
+StorageType=accounting_storage/mysql
+StorageHost=localhost
+StorageUser=root
+LogFile=/var/log/slurmdbd.log
+"""
+WITH_DATABASE = """\
+AccountingStorageType=accounting_storage/slurmdbd
+AccountingStorageHost=127.0.0.1
+PartitionName=billed Nodes=testbed DefMemPerCPU=1000 TRESBillingWeights="CPU=3.25"
+"""
 
 
 def run(*command):
@@ -78,6 +93,49 @@ def restored():
         yield configure
     finally:
         configure()
+
+
+@contextlib.contextmanager
+def accounting_database():
+    """Slurm with slurmdbd and an empty MariaDB, and as it was afterwards.
+
+    The partition `billed` bills more than a job's CPUs, as many sites do.
+    """
+    original = CONFIG.read_text()
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
+
+        def start(*command):
+            undo.callback((daemon := subprocess.Popen(command, cwd=folder)).wait, 60)
+            undo.callback(daemon.terminate)
+
+        options = ["--no-defaults", "--user=root", f"--datadir={folder}", *SMALL_DATABASE]
+        run("mariadb-install-db", *options, "--skip-test-db")
+        Path("/run/mysqld").mkdir(exist_ok=True)
+        start("/usr/sbin/mariadbd", *options, "--skip-networking", "--log-error=errors.log")
+        eventually(lambda: _succeeds("mariadb-admin", "status"), timeout=60)
+        run("mariadb-admin", "create", "slurm_acct_db")
+        (settings := CONFIG.with_name("slurmdbd.conf")).touch(0o600)
+        settings.write_text(SLURMDBD)
+        start("/usr/sbin/slurmdbd", "-D")
+        undo.callback(_restart_with, original)
+        CONFIG.write_text(with_database := original + WITH_DATABASE)  # for sacctmgr
+        eventually(lambda: _succeeds("sacctmgr", "show", "cluster"), timeout=60)
+        _restart_with(with_database)
+        eventually(lambda: "testbed" in run("sacctmgr", "show", "cluster"), timeout=60)
+        yield
+
+
+def _succeeds(*command):
+    return subprocess.run(command, capture_output=True, timeout=120).returncode == 0
+
+
+def _restart_with(config):
+    empty_queue()
+    CONFIG.write_text(config)
+    Path("/var/spool/slurmctld/clustername").unlink(missing_ok=True)  # it has the cluster's id
+    before = int(time.time())
+    run("scontrol", "reconfigure")
+    eventually(lambda: _node_is_ready(before), timeout=60)
 
 
 def _node_is_ready(since):

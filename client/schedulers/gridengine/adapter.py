@@ -17,6 +17,7 @@ from typing import Annotated, ClassVar
 from msgspec.structs import replace
 
 from glideway.client.glidein_settings import Kind
+from glideway.client.schedulers.base import PartialHistoryError, ended_glideins
 from glideway.client.schedulers.command import (
     CommandScheduler,
     QueuedTask,
@@ -24,6 +25,7 @@ from glideway.client.schedulers.command import (
     try_each,
 )
 from glideway.client.schedulers.gridengine import limits, submit
+from glideway.client.schedulers.gridengine.accounting import has_usage, parse_finished
 from glideway.client.schedulers.gridengine.cancel import TaskKey, by_task, choose, task_keys
 from glideway.client.schedulers.gridengine.config import Config, User, read_config
 from glideway.client.schedulers.gridengine.jobs import (
@@ -47,7 +49,6 @@ from glideway.client.schedulers.gridengine.parse import (
     QstatRow,
     parse_complexes,
     parse_details,
-    parse_finished,
     parse_host_values,
     parse_listing,
 )
@@ -107,7 +108,7 @@ class GridEngine(CommandScheduler):
         shortcut relop requestable consumable default urgency INT DOUBLE MEMORY TIME BOOL RSMAP YES
         NO FORCED JOB
         qname owner project jobname jobnumber taskid pe_taskid undefined NONE qsub_time start_time
-        end_time failed exit_status category l pe
+        end_time deleted_by failed exit_status category l pe
         sql sq se srqs sp sprj shgrp su ar global hostname complex_values user_lists xuser_lists
         projects xprojects pe_list pe_name acl xacl entries group_name hostlist enabled limit users
         pes queues hosts to EXCL HOST B BI BP BIP IP BIPC JB_ar qrstat ar_summary id granted_slots
@@ -171,6 +172,21 @@ class GridEngine(CommandScheduler):
             # A queue without hosts is not listed, and a cloud may give it some when jobs wait.
             lists_all_partitions=config.queue_names == queues.keys(),
         )
+
+    def read_history(self, since: float) -> list[Job] | None:
+        if not self.options.accounting:
+            return None
+        notes: list[str] = []
+        jobs = ended_glideins(self._finished(since, notes, "-o", self.account.name), since)
+        if notes:
+            raise PartialHistoryError(notes[0], jobs)
+        if self._may_be_rotated() and not has_usage(self.run("qacct", "-e", _stamp(since))):
+            raise PartialHistoryError("Grid Engine's accounting file begins later than that", jobs)
+        return jobs
+
+    def _may_be_rotated(self) -> bool:
+        """Whether qacct's file has older ones beside it. Over ssh, that cannot be seen."""
+        return bool(self.runner.overrides.ssh) or any(_cell().glob("common/accounting[.-]*[0-9]*"))
 
     def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
         """Returns the limits of all the queue instances to which a kind's glideins may go."""
@@ -363,36 +379,38 @@ class GridEngine(CommandScheduler):
             return parse_details(output)
 
     def _read_finished(self, since: float, present: set[str], notes: list[str]) -> list[Job]:
-        if time.monotonic() < self._qacct_rests_until:
-            notes.append(
-                "finished jobs are unknown: qacct was too slow; "
-                "ask the cluster's admin to rotate the accounting file"
-            )
-            return []
-        try:
-            with _parsing("qacct"):
-                output, tool = self._qacct(since), self.settings.tool_attribute
-                jobs = parse_finished(output, self._complexes, self.account.name, tool, notes)
-        except SchedulerError as error:
-            if isinstance(error, CommandError) and error.code is None:
-                self._qacct_rests_until = time.monotonic() + _QACCT_REST
-            notes.append(f"finished jobs are unknown: {error}")
-            return []
-        return [job for job in jobs if job.ended_at >= since and job.id not in present]
+        with noting(notes, "finished jobs are unknown"):
+            jobs = self._finished(since, notes)
+            return [job for job in jobs if job.ended_at >= since and job.id not in present]
+        return []
 
-    def _qacct(self, since: float) -> str:
+    def _finished(self, since: float, notes: list[str], *options: str) -> list[Job]:
+        if time.monotonic() < self._qacct_rests_until:
+            raise SchedulerError(
+                "qacct was too slow; ask the cluster's admin to rotate the accounting file"
+            )
+        try:
+            output, tool = self._qacct(since, *options), self.settings.tool_attribute
+        except CommandError as error:
+            if error.code is None:
+                self._qacct_rests_until = time.monotonic() + _QACCT_REST
+            raise
+        with _parsing("qacct"):
+            return parse_finished(output, self._complexes, self.account.name, tool, notes)
+
+    def _qacct(self, since: float, *options: str) -> str:
         """Returns the accounting records of jobs that may have ended since then.
 
         With -E, the option -b selects by end time. Forks that lack -E select by start time.
         """
         if self._qacct_selects_by_end:
             try:
-                return self.run("qacct", "-j", "-b", _stamp(since), "-E", "-m")
+                return self.run("qacct", "-j", "-b", _stamp(since), "-E", "-m", *options)
             except CommandError as error:
                 if "usage: qacct" not in error.stdout + error.stderr:
                     raise
                 self._qacct_selects_by_end = False
-        return self.run("qacct", "-j", "-b", _stamp(since - _LONGEST_RUN))
+        return self.run("qacct", "-j", "-b", _stamp(since - _LONGEST_RUN), *options)
 
     def _list(self, user: str, states: str, *options: str) -> QstatListing:
         if not self.runner.overrides.ssh:
@@ -405,13 +423,16 @@ def _stamp(moment: float) -> str:
     return time.strftime("%Y%m%d%H%M.%S", time.gmtime(max(0, moment)))
 
 
+def _cell() -> Path:
+    return Path(os.environ.get("SGE_ROOT", "/"), os.environ.get("SGE_CELL", "default"))
+
+
 def _refuse_default_filters(user: str) -> None:
     """Raises SchedulerError if a defaults file makes qstat hide some jobs.
 
     No option undoes such a filter, and a glidein that it hid would be submitted again.
     """
-    cell = Path(os.environ.get("SGE_ROOT", "/"), os.environ.get("SGE_CELL", "default"))
-    for file in (cell / "common/sge_qstat", Path(f"~{user}/.sge_qstat")):
+    for file in (_cell() / "common/sge_qstat", Path(f"~{user}/.sge_qstat")):
         with contextlib.suppress(OSError, RuntimeError):  # no such file, or no home
             if found := _FILTER.search(file.expanduser().read_text(errors="replace")):
                 raise SchedulerError(f"{found[1]} in {file} makes qstat hide jobs; remove it")

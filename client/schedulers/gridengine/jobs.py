@@ -91,6 +91,7 @@ def _to_job(rows: list[QstatRow], queues: tuple[str, ...], complexes: Complexes,
         own=row.owner == user,
         user=row.owner,
         label=row.name if row.owner == user else "",
+        node=places[0][2] if row.owner == user and places else "",
     )
 
 

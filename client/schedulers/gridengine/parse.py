@@ -15,9 +15,7 @@ from xml.etree.ElementTree import Element, ParseError
 from defusedxml.ElementTree import iterparse
 from msgspec import Struct
 
-from glideway.client.snapshot import Job, State
 from glideway.common.messages.report import Resources
-from glideway.common.text import counted
 
 _FACTORS = {
     **{unit: 1000**power for power, unit in enumerate("kmgt", 1)},
@@ -355,73 +353,4 @@ def _instance(element: Element) -> QueueInstance:
         reserved=int(element.findtext("slots_resv", "0")),
         values=_values(element.findall("resource"), "type"),
         kinds=element.findtext("qtype") or "BIP",
-    )
-
-
-_FIELD = re.compile(r"^(\w+) +(.*)|^={20,}$", re.MULTILINE)
-_NEEDED = {"qname", "owner", "jobname", "jobnumber", "qsub_time", "start_time", "end_time"}
-_NEEDED |= {"taskid", "slots", "failed", "exit_status"}
-
-
-def parse_finished(
-    output: str, complexes: Complexes, user: str, tool: str | None, notes: list[str]
-) -> list[Job]:
-    """Returns the jobs in the output of `qacct -j`. Of several runs, the last one counts."""
-    if not output.endswith("\n"):
-        raise ValueError("the output is cut off")
-    jobs, unread = {}, 0
-    for record in _records(output):
-        try:
-            if _is_a_run(record):
-                job = _to_job(record, complexes, user, tool)
-                jobs[job.id] = job
-        except ValueError:
-            unread += 1
-    if unread:
-        notes.append(f"{counted(unread, 'record')} of qacct could not be read")
-    return list(jobs.values())
-
-
-def _records(output: str) -> Iterator[dict[str, str]]:
-    record: dict[str, str] = {}
-    for match in _FIELD.finditer(output):
-        if match[1]:
-            record.setdefault(match[1], match[2].strip())
-        elif record:
-            yield record
-            record = {}
-    yield record
-
-
-def _is_a_run(record: dict[str, str]) -> bool:
-    """Whether it is a job's run, and not the summary, a failed start or part of a parallel job."""
-    if "qname" not in record:
-        return False
-    if not record.keys() >= _NEEDED:
-        raise ValueError("a field is missing")
-    return record["start_time"] != "-/-" and record.get("pe_taskid", "NONE") == "NONE"
-
-
-def _to_job(record: dict[str, str], complexes: Complexes, user: str, tool: str | None) -> Job:
-    number, task, own = record["jobnumber"], record["taskid"], record["owner"] == user
-    requests = dict(re.findall(r"(\w+)=([^,\s]*)", record.get("category", "")))
-    size = complexes.size(requests, max(0, int(record["slots"])))
-    tool_text = record.get("jobname" if tool == "name" else tool or "", "")
-    return Job(
-        id=f"{number}.{task}" if task.isdecimal() else number,
-        array_id=number if task.isdecimal() else "",
-        state=State.ENDED,
-        partitions=(record["qname"],),
-        cpus=size.cpus,
-        memory_mb=size.memory_mb,
-        gpus=size.gpus,
-        submitted_at=parse_time(record["qsub_time"]),
-        started_at=parse_time(record["start_time"]),
-        ended_at=parse_time(record["end_time"]),
-        succeeded=record["failed"] == record["exit_status"] == "0",
-        walltime=parse_seconds(requests.get("h_rt", "")),
-        tool_text="" if tool_text == "NONE" else tool_text,
-        own=own,
-        user=record["owner"],
-        label=record["jobname"] if own else "",
     )

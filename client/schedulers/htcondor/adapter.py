@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from glideway.client.glidein_settings import Kind
-from glideway.client.schedulers.base import Scheduler
+from glideway.client.schedulers.base import PartialHistoryError, Scheduler, ended_glideins
 from glideway.client.schedulers.command import make_log_dir, ours, writing_to
 from glideway.client.schedulers.htcondor.description import (
     describe,
@@ -70,11 +70,12 @@ class HTCondor(Scheduler):
     # In order: the child's command, its request, jobs, nodes, and the key words of its errors.
     vocabulary = """
         python python3 P m glideway client schedulers htcondor query change
-        topic queue history slots schedd collector account since in_detail partition_attribute
-            tool_attribute machine_attribute
+        topic queue history glideins slots schedd collector account since in_detail
+            partition_attribute tool_attribute machine_attribute
         jobs cluster cluster_sizes time notes refusal id state partitions default count array_id
             cpus memory_mb gpus submitted_at eligible_at started_at ended_at succeeded walltime
-            tool_text own uid label user never_starts factory
+            tool_text own uid label user never_starts factory node end_cause cancelled timed_out
+            preempted out_of_memory node_failed
         nodes name total unused usable usage claimed reserved used disk_mb outages offers
             checks_memory
         limits denied max_walltime max_cpus max_memory_mb max_gpus min_cpus min_gpus cpu_step
@@ -122,6 +123,14 @@ class HTCondor(Scheduler):
             snapshot.jobs = with_ended(queue, history)
             snapshot.notes += history.notes
         return snapshot
+
+    def read_history(self, since: float) -> list[Job] | None:
+        history = self._ask("glideins", JobList, since)
+        by_id = {job.id: job for job in history.jobs}  # one may have been in the queue as well
+        jobs = ended_glideins(by_id.values(), 0)  # an evicted one ended before it left the queue
+        if history.notes:
+            raise PartialHistoryError(history.notes[0], jobs)
+        return jobs
 
     def render(self, launch: Launch) -> str:
         return f"{self._describe(launch)}\n# {script_file(launch)}\n{script(launch)}"

@@ -1,6 +1,7 @@
 """Turns HTCondor's job ads into jobs, and its slot ads into nodes."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -10,7 +11,7 @@ from glideway.client.monitoring.machine_report import add_up
 from glideway.client.schedulers.htcondor import routing
 from glideway.client.schedulers.htcondor.messages import DEFAULT_PARTITION, ReadRequest
 from glideway.client.schedulers.htcondor.policy import Identity, refuses
-from glideway.client.snapshot import Job, Limit, Limits, Node, NodeUsage, State
+from glideway.client.snapshot import EndCause, Job, Limit, Limits, Node, NodeUsage, State
 from glideway.common.htcondor.values import as_number, flag, number, text, timestamp, value
 from glideway.common.messages.fields import MAX_COUNT, MAX_NAME
 from glideway.common.messages.machine_report import Amounts
@@ -26,9 +27,11 @@ JOB_ATTRIBUTES = [
 ]
 # Read only of our own jobs. They differ from job to job, so they would split others' groups.
 OWN_ATTRIBUTES = ["Cmd", "JobCurrentStartDate"]
+GLIDEIN_ATTRIBUTES = ["RemoteHost"]
 ENDED_ATTRIBUTES = [
     *("ProcId", "JobFinishedHookDone", "LastJobStatus", "LastVacateTime", "CompletionDate"),
     *("ExitCode", "ExitBySignal", "JobBatchName"),
+    *("RemoteHost", "LastRemoteHost", "RemoteWallClockTime", "RemoveReason", "LastHoldReasonCode"),
 ]
 SLOT_ATTRIBUTES = [
     *("Machine", "Name", "PartitionableSlot", "DynamicSlot", "BackfillSlot"),
@@ -50,7 +53,9 @@ _STATES = {
     6: State.RUNNING,  # transferring output
     7: State.RUNNING,  # suspended
 }
-_COMPLETED = 4
+_IDLE, _REMOVED, _COMPLETED, _HELD = 1, 3, 4, 5
+_HOLD_CAUSES: dict[int, EndCause] = {34: "out_of_memory", 46: "timed_out", 47: "timed_out"}
+_OUR_WALLTIME = re.compile(r"JobCurrentStartDate > (\d+)")  # in a glidein's `periodic_remove`
 _SPOOLING = 16
 _SUBMIT_HOST_UNIVERSES = (7, 12)  # scheduler and local
 _PARALLEL_UNIVERSES = (8, 11)  # MPI and parallel
@@ -91,11 +96,15 @@ def parse_job(ad: ClassAd, job_id: str, now: float, request: ReadRequest) -> Job
         else:
             idle_since = timestamp(ad, "EnteredCurrentStatus", submitted_at)
             job.eligible_at = min(now, max(start, idle_since))
-    if state is State.RUNNING:
-        started_at = timestamp(ad, "JobCurrentStartDate")
-        job.started_at = started_at or timestamp(ad, "EnteredCurrentStatus")
     if request.account and job.user == request.account:
         job.own, job.label = True, text(ad, "GlidewayTag") or _program(ad)
+    glidein = job.own and is_glidein(ad)
+    if is_shutting_down(ad):
+        state = job.state = State.RUNNING
+    if state is State.RUNNING:
+        job.node = _host(ad, "RemoteHost") if glidein else ""
+        started_at = timestamp(ad, "JobCurrentStartDate")
+        job.started_at = started_at or timestamp(ad, "EnteredCurrentStatus")
     universe = number(ad, "JobUniverse")
     # With `collector` set, the pool that we report may be the one to which the job has flocked.
     flocked = state is State.RUNNING and text(ad, "RemotePool") and not request.collector
@@ -104,9 +113,24 @@ def parse_job(ad: ClassAd, job_id: str, now: float, request: ReadRequest) -> Job
     if universe not in _SUBMIT_HOST_UNIVERSES and (job.own or not elsewhere):
         is_parallel = universe in _PARALLEL_UNIVERSES or flag(ad, "WantParallelScheduling")
         slots = (is_parallel and number(ad, "MaxHosts", limit=_MAX_HOSTS)) or 1
-        cpus, memory_mb, gpus = _of_one_slot(ad, state is State.RUNNING)
+        has_slot = state is State.RUNNING or (glidein and state is State.ENDED)
+        cpus, memory_mb, gpus = _of_one_slot(ad, has_slot)
         job.cpus, job.memory_mb, job.gpus = slots * (cpus or 1), slots * memory_mb, slots * gpus
     return job
+
+
+def is_glidein(ad: ClassAd) -> bool:
+    return isinstance(value(ad, "GlidewayTag"), str)
+
+
+def is_shutting_down(ad: ClassAd) -> bool:
+    """Whether a job in the queue is a glidein that was removed, and still holds its slot."""
+    return number(ad, "JobStatus") == _REMOVED and is_glidein(ad) and bool(text(ad, "RemoteHost"))
+
+
+def _host(ad: ClassAd, attribute: str) -> str:
+    """The machine in the name of a slot, such as "slot1_2@n7"."""
+    return text(ad, attribute).rpartition("@")[2]
 
 
 def _awaits_router(ad: ClassAd) -> bool:
@@ -115,9 +139,9 @@ def _awaits_router(ad: ClassAd) -> bool:
     return taken and not text(ad, "RoutedToJobId")
 
 
-def _of_one_slot(ad: ClassAd, is_running: bool) -> list[int]:
+def _of_one_slot(ad: ClassAd, has_slot: bool) -> list[int]:
     """What a job asks for or, once it runs, the size of its slot, which may be larger."""
-    given = [number(ad, f"{name}Provisioned") if is_running else 0 for name in _MAX_AMOUNT]
+    given = [number(ad, f"{name}Provisioned") if has_slot else 0 for name in _MAX_AMOUNT]
     return [
         amount or number(ad, f"Request{name}")
         for name, amount in zip(_MAX_AMOUNT, given, strict=True)
@@ -141,10 +165,38 @@ def add_ending(job: Job, ad: ClassAd, tool_attribute: str | None) -> None:
         job.eligible_at = _waited_since(ad, job)
     exited = completed and not flag(ad, "ExitBySignal")
     job.succeeded = exited and number(ad, "ExitCode", default=1) == 0
+    if job.own and is_glidein(ad):
+        _add_run(job, ad)
+        job.end_cause = "" if completed else _end_cause(job, ad)
     if tool_attribute and tool_attribute.lower() == "name":
         job.tool_text = text(ad, "JobBatchName") or _program(ad)
     elif tool_attribute:
         job.tool_text = _as_text(ad, tool_attribute)
+
+
+def _add_run(glidein: Job, ad: ClassAd) -> None:
+    """Sets the time for which it held a slot, as HTCondor accounts it.
+
+    That ends after a removal, and it ends before one if the glidein was evicted or held.
+    """
+    started_at, seconds = timestamp(ad, "JobCurrentStartDate"), number(ad, "RemoteWallClockTime")
+    if started_at and seconds:
+        glidein.started_at, glidein.ended_at = started_at, started_at + seconds
+    if glidein.started_at:
+        glidein.node = _host(ad, "LastRemoteHost") or _host(ad, "RemoteHost")
+
+
+def _end_cause(glidein: Job, ad: ClassAd) -> EndCause:
+    """Why a glidein was removed. Its own `periodic_remove` does that once it has lost its slot."""
+    before, reason = number(ad, "LastJobStatus"), text(ad, "RemoveReason")
+    if glidein.started_at and before == _IDLE:
+        return "preempted"
+    if glidein.started_at and before == _HELD:
+        return _HOLD_CAUSES.get(number(ad, "LastHoldReasonCode"), "cancelled")
+    walltime = _OUR_WALLTIME.search(reason)
+    if walltime and glidein.started_at and glidein.ended_at - glidein.started_at > int(walltime[1]):
+        return "timed_out"
+    return "cancelled"
 
 
 def _waited_since(ad: ClassAd, job: Job) -> float:

@@ -10,11 +10,11 @@ DEFAULT_PARTITION = "default"  # of jobs and slots that name none
 
 RETIRE_ATTRIBUTE = "GlidewayRetire"  # true in the ad of a glidein that is asked to retire
 
-Topic = Literal["queue", "history", "slots"]
+Topic = Literal["queue", "history", "glideins", "slots"]
 
 
 class ReadRequest(Struct):
-    """Asks query.py for a JobList of the queue or the history, or for a SlotList."""
+    """Asks query.py for a SlotList, or for a JobList of any other topic."""
 
     topic: Topic
     schedd: str | None = None

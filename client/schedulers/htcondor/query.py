@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from itertools import chain
+from itertools import chain, filterfalse
 
 import classad2
 import htcondor2
@@ -26,11 +26,12 @@ from glideway.common.htcondor.queries import (
     queue_summary,
     single_jobs,
 )
-from glideway.common.htcondor.values import number, timestamp, value
+from glideway.common.htcondor.values import number, timestamp
 
 HISTORY_ADS = 10_000  # also the schedd's own default limit
 HISTORY_SLACK = 60  # seconds by which the history may be out of order
 
+_END_TIMES = ("EnteredCurrentStatus", "JobFinishedHookDone")
 _MAX_CLUSTER_SIZE = 2**31
 
 
@@ -46,7 +47,7 @@ def read_queue(request: ReadRequest) -> JobList:
         projection.append("JobCurrentStartDate")
     groups = _all_groups(schedd, projection, detailed, request.account)
     if groups is None:
-        groups = single_jobs(schedd, "true", detailed, length)
+        groups = single_jobs(schedd, "true", detailed + ads.GLIDEIN_ATTRIBUTES, length)
     routes, odd = Routes(), 0
     for ad, first_id, size in groups:
         job = _add(queue, ad, first_id, request)
@@ -74,15 +75,15 @@ def _all_groups(
         return None
     if (own := grouped_jobs(schedd, mine, detailed)) is None:
         return None
-    if not (tagged := sum(group.size for group in own if _is_glidein(group.ad))):
+    if not (tagged := sum(group.size for group in own if ads.is_glidein(group.ad))):
         return others + own
-    untagged = [group for group in own if not _is_glidein(group.ad)]
-    glideins = single_jobs(schedd, f"{mine} && isString(GlidewayTag)", detailed, tagged)
+    untagged = [group for group in own if not ads.is_glidein(group.ad)]
+    glideins = single_jobs(schedd, _glideins_of(account), detailed + ads.GLIDEIN_ATTRIBUTES, tagged)
     return chain(others, untagged, glideins)
 
 
-def _is_glidein(ad: ClassAd) -> bool:
-    return isinstance(value(ad, "GlidewayTag"), str)
+def _glideins_of(account: str) -> str:
+    return f"{owned_by(account)} && isString(GlidewayTag)"
 
 
 def _add_factories(queue: JobList, schedd: Schedd, request: ReadRequest) -> None:
@@ -104,30 +105,62 @@ def _add_factories(queue: JobList, schedd: Schedd, request: ReadRequest) -> None
 
 
 def read_history(request: ReadRequest) -> JobList:
-    """The jobs that ended since `request.since`. The history is read from its newest job back."""
-    since, end_times = int(request.since), ["EnteredCurrentStatus", "JobFinishedHookDone"]
-    # Stop at the first old job, unless it stayed in the queue and so entered the history late.
-    old = [f"({name} ?: 0) < {since - HISTORY_SLACK}" for name in end_times]
-    stop = " && ".join([*old, 'unparse(LeaveJobInQueue) != "true"', "StageInFinish is undefined"])
-    wanted = [*ads.JOB_ATTRIBUTES, *ads.OWN_ATTRIBUTES, *ads.ENDED_ATTRIBUTES]
-    projection = _projection(wanted + _named("tool_attribute", request.tool_attribute), request)
-    schedd = find_schedd(request)
-    # Ended jobs that are still in the queue are read first, since they move on to the history.
-    just_ended = f"(JobStatus == 3 || JobStatus == 4) && EnteredCurrentStatus >= {since}"
-    lingering = schedd.query(just_ended, projection, limit=HISTORY_ADS)
-    found = schedd.history(None, projection, HISTORY_ADS, classad2.ExprTree(stop))
-    recent = [ad for ad in found if max(timestamp(ad, name) for name in end_times) >= since]
-    history, routes = JobList([], time=since), Routes()
-    for ad in lingering + recent:
-        job = _add(history, ad, job_id(ad), request)
-        ads.add_ending(job, ad, request.tool_attribute)
-        routes.add(job, ad)
-    history.jobs = routes.without_copies(history.jobs)
-    if len(found) >= HISTORY_ADS and recent and recent[-1] is found[-1]:
+    """The jobs that ended since `request.since`."""
+    history, is_cut = _read_ended(find_schedd(request), request, None)
+    if is_cut:
         history.notes.append(
             f"`submitted` may miss jobs: only the last {HISTORY_ADS} that ended were read"
         )
     return history
+
+
+def read_ended_glideins(request: ReadRequest) -> JobList:
+    """Our glideins that ended since `request.since`, with a note if some may be missing.
+
+    The schedd deletes old history files, and searches only so many jobs. So the list is whole only
+    if a search also gets to an older job, or to the schedd's very first one.
+    """
+    schedd = find_schedd(request)
+    history, is_cut = _read_ended(schedd, request, _glideins_of(request.account))
+
+    def finds(constraint: str | None) -> bool:
+        return bool(schedd.history(constraint, ["ClusterId"], 1))
+
+    if is_cut or (not finds(f"({_is_old(request.since)}) || ClusterId == 1") and finds(None)):
+        history.notes.append(
+            "the schedd's history does not reach back that far "
+            "(MAX_HISTORY_LOG, HISTORY_HELPER_MAX_HISTORY)"
+        )
+    return history
+
+
+def _read_ended(schedd: Schedd, request: ReadRequest, only: str | None) -> tuple[JobList, bool]:
+    """Reads the history from its newest job back. Also tells whether HISTORY_ADS cut it short."""
+    since = int(request.since)
+    wanted = [*ads.JOB_ATTRIBUTES, *ads.OWN_ATTRIBUTES, *ads.ENDED_ATTRIBUTES]
+    projection = _projection(wanted + _named("tool_attribute", request.tool_attribute), request)
+    # Ended jobs that are still in the queue are read first, since they move on to the history.
+    just_ended = f"(JobStatus == 3 || JobStatus == 4) && EnteredCurrentStatus >= {since}"
+    constraint = f"{just_ended} && {only}" if only else just_ended
+    lingering = schedd.query(constraint, projection, limit=HISTORY_ADS)
+    found = schedd.history(only, projection, HISTORY_ADS, classad2.ExprTree(_is_old(since)))
+    recent = [ad for ad in found if max(timestamp(ad, name) for name in _END_TIMES) >= since]
+    history, routes = JobList([], time=since), Routes()
+    for ad in [*filterfalse(ads.is_shutting_down, lingering), *recent]:
+        job = _add(history, ad, job_id(ad), request)
+        ads.add_ending(job, ad, request.tool_attribute)
+        routes.add(job, ad)
+    history.jobs = routes.without_copies(history.jobs)
+    return history, len(found) >= HISTORY_ADS and bool(recent) and recent[-1] is found[-1]
+
+
+def _is_old(since: float) -> str:
+    """Selects a job before which none ended since then.
+
+    A job that stayed in the queue does not count, as it entered the history late.
+    """
+    old = [f"({name} ?: 0) < {int(since) - HISTORY_SLACK}" for name in _END_TIMES]
+    return " && ".join([*old, 'unparse(LeaveJobInQueue) != "true"', "StageInFinish is undefined"])
 
 
 def read_slots(request: ReadRequest) -> SlotList:
@@ -182,6 +215,7 @@ def _cluster_size(ad: ClassAd) -> int:
 _READERS = {
     "queue": (read_queue, "the schedd", "condor_q"),
     "history": (read_history, "the schedd", "condor_history"),
+    "glideins": (read_ended_glideins, "the schedd", "condor_history"),
     "slots": (read_slots, "the collector", "condor_status"),
 }
 

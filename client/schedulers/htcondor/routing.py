@@ -42,5 +42,6 @@ class Routes:
 def _take_over(original: Job, copy: Job) -> None:
     original.cpus, original.memory_mb, original.gpus = copy.cpus, copy.memory_mb, copy.gpus
     original.partitions, original.walltime = copy.partitions, copy.walltime
+    original.node = copy.node
     if (original.state, copy.state) == (State.IDLE, State.RUNNING):  # the router has yet to look
         original.state, original.started_at = copy.state, copy.started_at

@@ -50,6 +50,7 @@ _VOCABULARY = """
     MemoryPressure DiskPressure PIDPressure NetworkUnavailable capacity allocatable
     containerStatuses initContainerStatuses state lastState waiting terminated startedAt
     finishedAt exitCode restartCount started Completed Error OOMKilled Evicted DeadlineExceeded
+    Preempting PreemptionByScheduler EvictionByEvictionAPI DeletionByTaintManager DeletionByPodGC
     SchedulingGated ContainerCreating PodInitializing CrashLoopBackOff ErrImagePull
     ImagePullBackOff InvalidImageName CreateContainerConfigError CreateContainerError
     ErrImageNeverPull nominatedNodeName allocatedResources PodResizePending Infeasible Deferred

@@ -14,7 +14,7 @@ from functools import lru_cache
 from msgspec import Struct, field
 
 from glideway.client.schedulers.kubernetes.settings import KubernetesSettings, Toleration
-from glideway.client.snapshot import Job, Node, State
+from glideway.client.snapshot import EndCause, Job, Node, State
 from glideway.common.messages.report import Resources
 
 TAG_LABEL = "glideway-tag"
@@ -22,6 +22,16 @@ TAG_LABEL = "glideway-tag"
 LONGEST_START = 900
 _FAILURE = re.compile(r"\w*(Err|BackOff|Invalid|Unavailable|Failed)\w*")
 _FOR_GOOD = ("InvalidImageName", "ErrImageNeverPull")  # the kubelet never tries to pull these
+_END_CAUSES: dict[str, EndCause] = {  # by the reason of a pod, a condition or a container
+    "DeadlineExceeded": "timed_out",
+    "Evicted": "preempted",
+    "Preempting": "preempted",
+    "PreemptionByScheduler": "preempted",
+    "EvictionByEvictionAPI": "preempted",
+    "DeletionByTaintManager": "node_failed",
+    "DeletionByPodGC": "node_failed",
+    "OOMKilled": "out_of_memory",
+}
 
 Thousandths = Counter[str]  # by resource name, in thousandths of a CPU, byte or device
 _MEGABYTE = 1000 * 2**20
@@ -298,12 +308,25 @@ def to_job(
         job.never_starts = why
     if job.state is State.RUNNING and not job.started_at:  # between two tries of a container
         job.started_at = (pod.status.start_time or created).timestamp()
+    if own and job.started_at:
+        job.node = pod.spec.node_name
     if job.state is State.ENDED:
         job.ended_at = _ended_at(pod)
+        job.end_cause = _end_cause(pod) if own else ""
         if tool_attribute:
             texts = {**about.annotations, **about.labels, "name": about.name}
             job.tool_text = texts.get(tool_attribute, "")
     return job
+
+
+def _end_cause(pod: Pod) -> EndCause:
+    holding = (each.reason for each in pod.status.conditions if each.status == "True")
+    for reason in (pod.status.reason, *holding, *(state.reason for state in pod.container_states)):
+        if reason in _END_CAUSES:
+            return _END_CAUSES[reason]
+    return (
+        "cancelled" if pod.metadata.deletion_timestamp and pod.status.phase != "Succeeded" else ""
+    )
 
 
 def _ended_at(pod: Pod) -> float:

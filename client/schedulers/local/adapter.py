@@ -12,7 +12,7 @@ from functools import cached_property
 from msgspec.structs import astuple
 
 from glideway.client.glidein_settings import Kind
-from glideway.client.schedulers.base import Scheduler
+from glideway.client.schedulers.base import PartialHistoryError, Scheduler, ended_glideins
 from glideway.client.schedulers.command import inherited_environment, make_log_dir, ours
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.local.model import (
@@ -26,12 +26,17 @@ from glideway.client.schedulers.local.model import (
 from glideway.client.schedulers.local.queue import LocalQueue, check_fits
 from glideway.client.schedulers.local.settings import LocalSettings
 from glideway.client.settings import ClientSettings
-from glideway.client.snapshot import Job, Limit, Limits, Node, Snapshot, State
+from glideway.client.snapshot import EndCause, Job, Limit, Limits, Node, Snapshot, State
 from glideway.common.errors import ConfigError, RejectedError, SchedulerError, StateError
 from glideway.common.messages.report import Resources
 from glideway.common.runner import Runner
 
 PARTITION = "main"
+_END_CAUSES: dict[EndReason | None, EndCause] = {
+    EndReason.CANCELLED: "cancelled",
+    EndReason.TIMEOUT: "timed_out",
+    EndReason.LOST: "node_failed",
+}
 
 
 class Local(Scheduler):
@@ -73,6 +78,14 @@ class Local(Scheduler):
             limits={PARTITION: Limits(max_cpus=cpus, max_memory_mb=memory_mb, max_gpus=gpus)},
             default_partition=PARTITION,
         )
+
+    def read_history(self, since: float) -> list[Job] | None:
+        jobs = self.read(0).jobs
+        glideins = ended_glideins(jobs, since)
+        forgot_some = jobs and len(jobs) < int(jobs[-1].id)  # ids count up from 1
+        if forgot_some and not any(0 < job.ended_at < since for job in jobs):
+            raise PartialHistoryError("the local queue has forgotten its oldest jobs", glideins)
+        return glideins
 
     @cached_property
     def _user(self) -> str:
@@ -161,4 +174,6 @@ def _job(job: LocalJob, names_tool: bool, node: Resources, user: str) -> Job:
         label=job.name,
         user=user,
         never_starts="it is larger than the size under [local]" if outgrown else "",
+        node=socket.gethostname() if job.started_at else "",
+        end_cause=_END_CAUSES.get(job.outcome, "") if job.ended_at else "",
     )

@@ -59,7 +59,9 @@ class Lsf(CommandScheduler):
         u all a X o json l r w I showconf mbd COMMAND JOBS HOSTS RECORDS ERROR
         jobid stat jobindex user queue job_name pend_reason submit_time specified_start_time
         ipendtime start_time finish_time runtimelimit slots nreq_slot exec_host combined_resreq
-        memlimit job_description job_group proj_name application command
+        memlimit job_description job_group proj_name application command exit_reason
+        TERM_RUNLIMIT TERM_MEMLIMIT TERM_PREEMPT TERM_OWNER TERM_ADMIN TERM_FORCE_OWNER
+        TERM_FORCE_ADMIN TERM_ZOMBIE
         RUN PROV PEND WAIT PSUSP USUSP SSUSP DONE EXIT UNKWN ZOMBI L E
         job dependency condition not satisfied specified start time running element limit unfinished
         found

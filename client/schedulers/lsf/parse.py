@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 import msgspec
 from msgspec import Struct
 
-from glideway.client.snapshot import Job, Node, State
+from glideway.client.snapshot import EndCause, Job, Node, State
 from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.report import Resources
 
@@ -127,6 +127,16 @@ _NEVER = re.compile(
     r"|dependency condition invalid or never satisfied",
     re.IGNORECASE,
 )
+_END_CAUSES: dict[str, EndCause] = {  # by how `exit_reason` begins
+    "TERM_RUNLIMIT": "timed_out",
+    "TERM_MEMLIMIT": "out_of_memory",
+    "TERM_PREEMPT": "preempted",
+    "TERM_OWNER": "cancelled",
+    "TERM_ADMIN": "cancelled",
+    "TERM_FORCE_OWNER": "cancelled",
+    "TERM_FORCE_ADMIN": "cancelled",
+    "TERM_ZOMBIE": "node_failed",
+}
 _GPU_RESOURCES = "ngpus_physical|ngpus_excl_p|ngpus_excl_t|ngpus_shared"
 TOOL_FIELDS = ("job_name", "job_description", "job_group", "proj_name", "application", "command")
 
@@ -152,6 +162,7 @@ class BjobsRecord(Struct, rename=str.upper, gc=False):
     exec_host: str = ""
     combined_resreq: str = ""
     memlimit: str = ""
+    exit_reason: str = ""
     # Asked for only as a site's `tool_attribute`.
     job_description: str = ""
     job_group: str = ""
@@ -220,6 +231,10 @@ def to_jobs(
         )
         sized, timed = _add_size(job, row, rules), _add_times(job, row, date)
         unreadable += not (sized and timed)
+        if own and job.started_at:
+            job.node = next(iter(parse_slots_by_host(row.exec_host)), "")
+        if own and job.state is State.ENDED:
+            job.end_cause = _END_CAUSES.get(row.exit_reason.partition(":")[0], "")
         if tool_field and job.state is State.ENDED:
             job.tool_text = row.name if tool_field == "job_name" else getattr(row, tool_field)
         jobs.append(job)

@@ -39,6 +39,7 @@ class PbsFamily(CommandScheduler):
         t f x a v json tm ge B C E F H M Q R S T U W X u n
         Jobs Job Job_Id Job_Name Job_Owner job_state Hold_Types queue project array max_run_subjobs
         job_array_id Variable_List ctime qtime etime mtime stime obittime start_time comp_time
+        substate job_history_duration
         exit_status Resource_List select ncpus ngpus mem pmem vmem pvmem procs nodes nodect ppn gpus
         walltime kw mw gw
         Data timestamp pbs_version pbs_server Server server_state Active total_jobs query_other_jobs

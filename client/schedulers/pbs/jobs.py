@@ -15,7 +15,7 @@ from glideway.client.schedulers.pbs.parse import (
     seconds,
     text_at,
 )
-from glideway.client.snapshot import Job, State
+from glideway.client.snapshot import EndCause, Job, State
 from glideway.common.messages.fields import MAX_COUNT
 from glideway.common.messages.report import Resources
 
@@ -27,6 +27,15 @@ _STATES = {letter: state for state, letters in _LETTERS.items() for letter in le
 _ON_A_NODE = frozenset("RESU")
 _AMOUNTS = ("ncpus", "ngpus", "procs", "mem", "pmem", "vmem", "pvmem")
 _NEVER = "Can Never Run"  # how PBS's scheduler begins such a comment; for others, "Not Running"
+# PBS and Torque spell the attribute differently, and give the numbers different meanings.
+_EXIT_CAUSES: dict[tuple[str, str], EndCause] = {
+    ("Exit_status", "-26"): "out_of_memory",
+    ("Exit_status", "-27"): "out_of_memory",
+    ("Exit_status", "-29"): "timed_out",
+    ("exit_status", "-10"): "out_of_memory",
+    ("exit_status", "-11"): "timed_out",
+}
+_TERMINATED = "91"  # PBS's substate after qdel
 _TAG_AS_NAME = re.compile(r"glideway(_[a-z0-9]+){3}")
 
 
@@ -120,6 +129,19 @@ def _mark_own(job: Job, attributes: Attributes) -> None:
     job.label = name.replace("_", ".") if _TAG_AS_NAME.fullmatch(name) else name
     if job.state is State.IDLE and comment.startswith(_NEVER):
         job.never_starts = comment[:200]
+    if job.started_at:
+        job.node = text_at(attributes, "exec_host").partition("/")[0]
+    if job.state is State.ENDED:
+        job.end_cause = _end_cause(job, attributes)
+
+
+def _end_cause(job: Job, attributes: Attributes) -> EndCause:
+    for (name, code), cause in _EXIT_CAUSES.items():
+        if str(attributes.get(name)) == code:
+            return cause
+    if job.started_at and not job.succeeded and 0 < job.walltime <= job.ended_at - job.started_at:
+        return "timed_out"  # Torque may show only the signal
+    return "cancelled" if str(attributes.get("substate")) == _TERMINATED else ""
 
 
 def _add_size(job: Job, attributes: Attributes, request: Request) -> bool:

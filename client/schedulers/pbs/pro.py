@@ -2,8 +2,10 @@
 
 import shutil
 import time
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
+from itertools import chain
 
+from glideway.client.schedulers.base import PartialHistoryError, ended_glideins
 from glideway.client.schedulers.command import IDS_PER_CALL, batches
 from glideway.client.schedulers.parsing import noting
 from glideway.client.schedulers.pbs.adapter import PbsFamily
@@ -22,13 +24,16 @@ from glideway.client.schedulers.pbs.parse import (
     is_true,
     moment,
     queue_from_json,
+    seconds,
 )
 from glideway.client.schedulers.pbs.submit import PBS_REFUSAL_CODES, Qsub
-from glideway.client.snapshot import Snapshot
+from glideway.client.snapshot import Job, Snapshot
+from glideway.common.config.units import format_duration
 from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError
 
 MAX_HISTORY = 5 * IDS_PER_CALL
+_DEFAULT_HISTORY_DURATION = 14 * 86400
 _TOO_LARGE = "Insufficient amount of resource"
 _SELECT = "#PBS -l select=1:ncpus={cpus}:mem={memory_mb}mb"
 
@@ -85,23 +90,49 @@ class Pbs(PbsFamily):
         kinds = self.settings.glideins.partitions.values() if self.settings.glideins else ()
         return not all(kind.check_limits for kind in kinds)
 
+    def read_history(self, since: float) -> list[Job] | None:
+        with self._parsing("qstat"):
+            status = self._qstat("-B")
+            (server,) = status.servers.values()
+        if not is_true(server.get("job_history_enable")):
+            return None
+        notes: list[str] = []
+        ids = self._ended_ids(since, "-u", self.account.name)
+        jobs = ended_glideins(self._read_ended(ids, notes), since)
+        kept = seconds(server.get("job_history_duration")) or _DEFAULT_HISTORY_DURATION
+        if kept < status.timestamp - since:
+            notes.append(f"PBS forgets jobs after {format_duration(kept)} (job_history_duration)")
+        if len(ids) > MAX_HISTORY:
+            notes.append(_too_many(ids))
+        if notes:
+            raise PartialHistoryError(notes[0], jobs)
+        return jobs
+
     def _add_history(self, snapshot: Snapshot, server: Attributes, since: float) -> None:
-        """Adds the jobs that ended since then. qselect picks them, as there may be millions."""
+        """Adds the jobs that ended since then."""
         if not is_true(server.get("job_history_enable")):
             raise SchedulerError("the server keeps no job history (job_history_enable)")
+        ids = self._ended_ids(since)
+        ended = self._read_ended(ids, snapshot.notes)
+        snapshot.jobs = list({job.id: job for job in chain(snapshot.jobs, ended)}.values())
+        if len(ids) > MAX_HISTORY:
+            raise SchedulerError(_too_many(ids))
+
+    def _ended_ids(self, since: float, *options: str) -> list[str]:
+        """Has qselect pick the jobs that ended since then, as the history may hold millions."""
         changed = time.strftime("-tm.ge.%Y%m%d%H%M.%S", time.gmtime(since))
-        ids = self.run("qselect", "-H", changed).split()
+        ids = self.run("qselect", "-H", changed, *options).split()
         if not all(map(JOB_ID.fullmatch, ids)):
             raise SchedulerError("qselect printed something other than job ids")
+        return ids
+
+    def _read_ended(self, ids: list[str], notes: list[str]) -> Iterator[Job]:
         for batch in batches(ids[-MAX_HISTORY:]):
             with self._parsing("qstat"):
                 listing = self._qstat("-x", "-t", "-E", ids=tuple(batch))
-                ended = self._to_jobs(listing.each_job(), snapshot.notes)
+                ended = self._to_jobs(listing.each_job(), notes)
             asked = set(batch)  # any other record is forged, and could replace a live job
-            ended = [job for job in ended if job.id in asked or job.array_id in asked]
-            snapshot.jobs = list({job.id: job for job in snapshot.jobs + ended}.values())
-        if len(ids) > MAX_HISTORY:
-            raise SchedulerError(f"{len(ids)} ended, and only the last {MAX_HISTORY} are read")
+            yield from (job for job in ended if job.id in asked or job.array_id in asked)
 
     def _read_queues(self) -> QueueAttributes:
         return self._qstat("-Q").queues
@@ -130,3 +161,7 @@ class Pbs(PbsFamily):
 
     def _qstat(self, *options: str, ids: tuple[str, ...] = ()) -> PbsDocument:
         return from_json(self.run("qstat", *options, "-f", "-F", "json", *ids))
+
+
+def _too_many(ids: list[str]) -> str:
+    return f"{len(ids)} ended, and only the last {MAX_HISTORY} are read"

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from typing import ClassVar
 
 from glideway.client.glidein_settings import Kind
+from glideway.client.schedulers.base import PartialHistoryError, ended_glideins
 from glideway.client.schedulers.command import (
     CommandScheduler,
     QueuedTask,
@@ -15,7 +16,7 @@ from glideway.client.schedulers.command import (
 )
 from glideway.client.schedulers.launch import Launch
 from glideway.client.schedulers.parsing import noting
-from glideway.client.schedulers.slurm import submit
+from glideway.client.schedulers.slurm import history, submit
 from glideway.client.schedulers.slurm.cancel import (
     TASK_COLUMNS,
     SqueueTask,
@@ -28,6 +29,7 @@ from glideway.client.schedulers.slurm.cluster.rules import Rules
 from glideway.client.schedulers.slurm.controller import Controller, parse_controller
 from glideway.client.schedulers.slurm.options import kind_options
 from glideway.client.schedulers.slurm.parse import (
+    FINISHED_STATES,
     JOB_COLUMNS,
     ColumnFormat,
     SqueueRow,
@@ -47,18 +49,19 @@ from glideway.common.errors import ConfigError, RejectedError, SchedulerError
 from glideway.common.runner import CommandError, Runner
 
 _TOOL_COLUMNS = {"name": "Name", "comment": "Comment", "wckey": "WCKey", "account": "Account"}
-_FINISHED = "--states=BF,CA,CD,DL,F,NF,OOM,PR,TO"
+_FINISHED = f"--states={FINISHED_STATES}"
+_SHORTEST_RETENTION = 3600  # the least that PurgeJobAfter can be
 
 
 class Slurm(CommandScheduler):
-    """Reads with squeue, scontrol and sacctmgr. Runs glideins with sbatch and scancel."""
+    """Reads with squeue, scontrol, sacctmgr and sacct. Runs glideins with sbatch and scancel."""
 
     # sinfo is never run, but a site's settings may still override it.
-    commands = ("squeue", "sinfo", "scontrol", "sacctmgr", "sbatch", "scancel")
+    commands = ("squeue", "sinfo", "scontrol", "sacctmgr", "sacct", "sbatch", "scancel")
     vocabulary = VOCABULARY
     environment: ClassVar = {"SLURM_TIME_FORMAT": "%s", "SLURM_BITSTR_LEN": "0", "TZ": "UTC0"}
     unset_variables = (
-        *("SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_"),
+        *("SQUEUE_", "SINFO_", "SCONTROL_", "SCANCEL_", "SACCT_"),
         *("SLURM_CLUSTERS", "SLURM_DEBUG_FLAGS", "SLURM_JSON", "SLURM_YAML"),
     )
     submit_inherits = ("SLURM_CONF", "SLURM_CONF_SERVER")
@@ -107,6 +110,29 @@ class Slurm(CommandScheduler):
         with noting(snapshot.notes, "the tools of finished jobs are unknown"):
             self._name_tools([job for job in jobs if job.started_at and job.ended_at])
         return snapshot
+
+    def read_history(self, since: float) -> list[Job] | None:
+        """Asks sacct, if there is a database. Without one, `read` has all that Slurm knows."""
+        with reading("scontrol"):
+            controller = parse_controller(self.run("scontrol", "show", "config"), self.account.uid)
+        if not controller.has_database:
+            return None
+        with reading("sacct"):
+            output = self.run(*history.sacct_command(self.account.uid, since))
+            jobs = ended_glideins(history.parse_ended(output, tag_prefix(None)), since)
+        if (age := controller.time - since) > _SHORTEST_RETENTION:
+            self._check_retention(age, jobs)
+        return jobs
+
+    def _check_retention(self, age: float, jobs: list[Job]) -> None:
+        try:
+            with reading("sacctmgr"):
+                kept = history.parse_retention(self.run("sacctmgr", "show", "config"))
+        except SchedulerError as error:
+            raise PartialHistoryError(f"Slurm's PurgeJobAfter is unknown: {error}", jobs) from None
+        if kept is not None and kept < age:
+            why = f"Slurm's database deletes jobs after {format_duration(kept)} (PurgeJobAfter)"
+            raise PartialHistoryError(why, jobs)
 
     def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
         options = kind_options(kind, queue)

@@ -16,7 +16,7 @@ from glideway.client.schedulers.slurm.amounts import (
     tres_gpus,
     tres_memory_mb,
 )
-from glideway.client.snapshot import Job, State
+from glideway.client.snapshot import EndCause, Job, State
 from glideway.common.messages.report import Resources
 from glideway.common.text import counted
 
@@ -68,6 +68,16 @@ _STATE_NAMES = {
     "OUT_OF_MEMORY REVOKED STAGE_OUT",
 }
 _STATES = {name: state for state, names in _STATE_NAMES.items() for name in names.split()}
+FINISHED_STATES = "BF,CA,CD,DL,F,NF,OOM,PR,TO"
+END_CAUSES: dict[str, EndCause] = {
+    "CANCELLED": "cancelled",
+    "TIMEOUT": "timed_out",
+    "DEADLINE": "timed_out",
+    "PREEMPTED": "preempted",
+    "OUT_OF_MEMORY": "out_of_memory",
+    "NODE_FAIL": "node_failed",
+    "BOOT_FAIL": "node_failed",
+}
 _THROTTLED = "JobArrayTaskLimit"
 _HELD_REASONS = {
     *("JobHeldUser", "JobHeldAdmin", "JobHoldMaxRequeue", "ReservationDeleted"),
@@ -285,6 +295,8 @@ def _to_job(row: SqueueRow, now: float, uid: int) -> Job:
         uid=row.uid,
         user=row.user,
         never_starts=_never_starts(row) if row.uid == uid and row.state == "PENDING" else "",
+        node=row.host if row.uid == uid and started else "",
+        end_cause=END_CAUSES.get(row.state, "") if row.uid == uid else "",
     )
 
 

@@ -32,6 +32,9 @@ VOCABULARY = """
     DefaultAccount DefaultQOS Lineage MaxWall MinTRES MaxTRES MaxTRESPerNode MaxTRESPerUser
     MaxTRESPerAccount GrpTRES OverPartQOS PartitionMinNodes
 
+    allocations duplicates starttime endtime now JobIDRaw Submit Start End Timelimit NodeList
+    AllocTRES JobName by assigned PurgeJobAfter NONE hours days months
+
     n a Unknown UNLIMITED INVALID NOT_SET cpu mem gpu shard mps billing S IDX
     Configuration data as of MinJobAge sec PrivateData SlurmUser SLURM_VERSION ClusterName
     JobSubmitPlugins AccountingStorageType accounting_storage slurmdbd AccountingStorageEnforce

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from glideway.client.plugins import SCHEDULERS
-from glideway.client.schedulers.testing import Cluster, SubmittingContract
+from glideway.client.schedulers.testing import AccountingContract, Cluster
 from tests.client.schedulers import standins
 
 
@@ -13,7 +13,7 @@ def test_every_adapter_is_under_contract():
     assert sorted(standins.NAMES) == sorted(SCHEDULERS.built_in)
 
 
-class TestBuiltIn(SubmittingContract):
+class TestBuiltIn(AccountingContract):
     @pytest.fixture(params=standins.NAMES)
     def stand_in(self, request):
         if request.param == "htcondor" and sys.platform != "linux":

@@ -14,6 +14,7 @@ from glideway.client.glideins.worker import job_script
 from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.gridengine import submit
+from glideway.client.schedulers.gridengine.accounting import parse_finished
 from glideway.client.schedulers.gridengine.adapter import GridEngine, GridEngineSettings
 from glideway.client.schedulers.gridengine.jobs import to_jobs, with_details
 from glideway.client.schedulers.gridengine.nodes import open_queues, to_nodes
@@ -23,7 +24,6 @@ from glideway.client.schedulers.gridengine.parse import (
     QueueInstance,
     parse_amount,
     parse_details,
-    parse_finished,
     parse_listing,
     parse_tasks,
 )

@@ -30,6 +30,15 @@ def iso(moment):
     return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(moment))
 
 
+def moment(stamp):
+    return calendar.timegm(time.strptime(stamp, "%Y%m%d%H%M.%S"))
+
+
+def summary(tasks):
+    seconds = sum(task.ended_at - task.started_at for task in tasks)
+    return f"Total System Usage\n    WALLCLOCK\n{99 * '='}\n{seconds:13}\n"
+
+
 def address(task):
     return f"{task.number}.{task.index}" if task.index else str(task.number)
 
@@ -79,8 +88,12 @@ class Commands(StandIn):
                 return self.listing([task for task in self.live() if task.own])
             case ["qstat", "-xml", "-j", numbers]:
                 return self.details(set(map(int, numbers.split(","))))
-            case ["qacct", "-j", "-b", stamp, "-E", "-m"]:
-                return self.accounting(calendar.timegm(time.strptime(stamp, "%Y%m%d%H%M.%S")))
+            case ["qacct", "-j", "-b", stamp, "-E", "-m", *owner]:
+                assert owner in ([], ["-o", self.user])
+                return self.accounting(moment(stamp), only_own=bool(owner))
+            case ["qacct", "-e", stamp]:
+                ended = [task for task in self.cluster.tasks if task.started_at and task.ended_at]
+                return summary([task for task in ended if task.started_at <= moment(stamp)])
             case ["qsub", *_, "-w", "v"]:
                 return "verification: found suitable queue(s)\n"
             case ["qsub", *options]:
@@ -168,18 +181,15 @@ class Commands(StandIn):
         )
         return f"{HEAD}<detailed_job_info>\n<djob_info>\n{jobs}</djob_info>\n</detailed_job_info>\n"
 
-    def accounting(self, since):
+    def accounting(self, since, only_own):
         ended = [task for task in self.cluster.tasks if task.started_at and task.ended_at >= since]
-        return (
-            "".join(map(self.record, ended))
-            + "Total System Usage\n    WALLCLOCK\n"
-            + 99 * "="
-            + "\n"
-        )
+        ended = [task for task in ended if task.own or not only_own]
+        return "".join(map(self.record, ended)) + summary(ended)
 
     def record(self, task):
         fields = {
             "qname": task.queue,
+            "hostname": self.cluster.machines[0].name,
             "owner": self.owner(task),
             "project": "NONE",
             "jobname": task.name,

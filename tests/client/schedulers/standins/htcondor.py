@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 from collections import defaultdict
+from itertools import takewhile
 from types import SimpleNamespace
 from unittest import mock
 
@@ -60,15 +61,12 @@ class Schedd:
             ads = [project(job, projection) for job in found]
         return list(map(ClassAd, ads[:limit]))
 
-    def history(self, constraint, projection, match, since):
-        assert constraint is None
+    def history(self, constraint, projection, match, since="false"):
         jobs = sorted(self._jobs(queued=False), key=lambda job: -job["EnteredCurrentStatus"])
-        ads, is_too_old = [], tester(since)
-        for job in jobs[:match]:
-            if is_too_old(job):
-                break
-            ads.append(ClassAd(project(job, projection)))
-        return ads
+        is_too_old = tester(since)
+        searched = takewhile(lambda job: not is_too_old(job), jobs)
+        found = list(filter(tester(constraint or "true"), searched))
+        return [ClassAd(project(job, projection)) for job in found[:match]]
 
     def submit(self, description):
         tasks = self.cluster.add(
@@ -133,6 +131,8 @@ class Schedd:
             job["HoldReasonCode"] = 1 if task.state == "held" else 13
         if task.started_at:
             job["JobCurrentStartDate"] = task.started_at
+            host = "LastRemoteHost" if task.ended_at else "RemoteHost"
+            job[host] = f"slot1_1@{self.cluster.machines[0].name}"
         if task.ended_at:
             job["LastJobStatus"] = 2 if task.started_at else 1
         if task.state in ("done", "failed"):

@@ -128,6 +128,7 @@ class Commands(StandIn):
             "EXEC_HOST": f"{task.cpus}*{self.cluster.machines[0].name}" if task.started_at else "",
             "COMBINED_RESREQ": f"select[type == local] order[r15s:pg] rusage[{usage}]",
             "MEMLIMIT": "",
+            "EXIT_REASON": "TERM_OWNER: job killed by owner" if task.state == "cancelled" else "",
         }
 
     def hosts(self):

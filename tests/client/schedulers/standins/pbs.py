@@ -50,10 +50,11 @@ class Commands(Family):
             case ["qstat", "-x", "-t", "-E", "-f", "-F", "json", *ids] if ids:
                 families = self.families()
                 return document(now, Jobs=self.jobs([families[id] for id in ids], utc))
-            case ["qselect", "-H", changed]:
+            case ["qselect", "-H", changed, *owner] if owner in ([], ["-u", "pilot"]):
                 date = time.strptime(changed, "-tm.ge.%Y%m%d%H%M.%S")
                 since = calendar.timegm(date) if utc else time.mktime(date)
                 ended = {id: tasks for id, tasks in self.families().items() if over(tasks)}
+                ended = {id: tasks for id, tasks in ended.items() if tasks[0].own or not owner}
                 recent = (
                     id for id, tasks in ended.items() if max(t.ended_at for t in tasks) >= since
                 )
