@@ -84,7 +84,7 @@ class Service:
             self.watched_jobs,
             expected=lambda: self.auth.site_names() | self.pulsar.sites,
         )
-        self.accounting = Accounting(settings, store)
+        self.accounting = Accounting(settings, store, self.sites)
         self.matchmaker = (
             Matchmaker(self.pool, self.store, SeenWorkers(store.seen_workers()))
             if self.pool

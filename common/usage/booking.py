@@ -69,6 +69,7 @@ class Booking:
             self._replace(row.digest, row.site, row, records.from_row(row))
 
     def save(self) -> None:
+        """Writes the changes. The caller commits them."""
         days = [
             (day, site, kind, month_of(day), *map(float, sums.kinds[kind]))
             for (day, site), sums in self._days.items()
@@ -110,11 +111,9 @@ class Booking:
         record, sent = kept.record(), kept.sent
         if record.started is None:
             return kept
-        last = max(record.started, record.ended or 0)
+        running = record.ended is None and self._now <= deadline(record)
+        last = record.started if running else Timeline(record).end
         days = [self._day(day, site) for day in range(day_of(record.started), day_of(last) + 1)]
-        if record.ended is None and not self._now <= deadline(record):
-            last = deadline(record)
-            days += [self._day(d, site) for d in range(day_of(record.started), day_of(last) + 1)]
         if any(sent.kind not in day.kinds and len(day.kinds) >= MAX_DAILY_KINDS for day in days):
             self._note(sent, f"counts as kind {OTHER}: a site has {MAX_DAILY_KINDS} kinds a day")
             sent = replace(sent, kind=OTHER)

@@ -28,7 +28,7 @@ from glideway.common.usage.amounts import (
 from glideway.common.usage.timeline import Timeline
 
 MAX_ROWS = 250_000
-PAGE_BYTES = 768 * 1024
+PAGE_BYTES = 8 * 1024 * 1024  # a page ends with the row or record that passes this
 _PAGE_RECORDS = 1000
 _ALL_KEYS = ("site", "kind", "group", "user", "day", "month")
 _OWNER_KEYS = ("group", "user")
@@ -155,10 +155,11 @@ def _add_part(
     """Adds a period within one day, and says whether that could be done exactly."""
     day = day_of(since)
     start, end = day * DAY, (day + 1) * DAY
-    if tables.horizon() < since and since > start:
+    horizon = tables.horizon()
+    if horizon < since and since > start:
         sums.add_records(tables.touching(since, until, site), since, until)
         return True
-    if tables.horizon() < until and since == start:
+    if horizon < until and since == start:
         # The day less its rest. Up to now that is quick, as hardly a record ends in the future.
         sums.add_days(tables, day, day + 1, site)
         sums.add_records(tables.touching(until, end, site), until, end, sign=-1)
@@ -169,7 +170,8 @@ def _add_part(
     pruned = _Sums(_ALL_KEYS)
     pruned.add_days(tables, day, day + 1, site)
     pruned.add_records(tables.touching(start, end, site), start, end, sign=-1)
-    before, through = (since - start) / DAY, (until - start) / DAY
+    length = max(1, min(end, horizon) - start)  # no pruned glidein ran after the horizon
+    before, through = (1 if t > horizon else min(1, (t - start) / length) for t in (since, until))
     left = {key: amounts for key, amounts in pruned.rows.items() if any(amounts)}
     for key, amounts in left.items():
         sums.sites.add(str(key[0]))
@@ -186,7 +188,7 @@ def records_page(tables: UsageTables, query: RecordsQuery, now: float) -> Record
     after = max(query.after or (since, -(2**63)), (since, -(2**63)))
     rows = tables.ended_after(after, until, query.site, _PAGE_RECORDS + 1)
     for row in rows:
-        if size > PAGE_BYTES - 200_000 or len(page.records) == _PAGE_RECORDS:
+        if size >= PAGE_BYTES or len(page.records) == _PAGE_RECORDS:
             page.next = after
             break
         page.records.append(SiteGlidein(row.site, records.as_ended(records.from_row(row).record())))

@@ -105,7 +105,7 @@ def to_row(digest: int, site: str, kept: Kept, now: float) -> RecordRow:
     started = record.submitted if record.started is None else record.started
     ended = max(started, as_ended(record).ended or 0)
     is_open = record.started is not None and record.ended is None
-    kept_from = math.ceil(max(now, ended)) + _LAPSED_SECONDS * is_open
+    kept_from = math.ceil(max(now, ended)) + _LAPSED_SECONDS * (record.ended is None)
     running = int(is_open and ended >= now)
     return RecordRow(digest, site, started, ended, running, kept_from, _pack(kept))
 

@@ -52,6 +52,7 @@ MIGRATIONS = [
         site TEXT NOT NULL, partition TEXT NOT NULL, state BLOB NOT NULL,
         PRIMARY KEY (site, partition));
     CREATE TABLE seen_workers (site TEXT PRIMARY KEY, kinds BLOB NOT NULL);
+    CREATE TABLE lasting_size AS SELECT 0 AS bytes;
     """
     + USAGE_TABLES,
 ]

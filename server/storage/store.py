@@ -24,6 +24,10 @@ _BULK_ROWS = 100
 _KNOWN_REPORTS = (
     "SELECT site, id FROM (VALUES {}) CROSS JOIN reports ON site = column1 AND id = column2"
 )
+_USED_BYTES = (
+    "SELECT (page_count - freelist_count) * page_size"
+    " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+)
 _decode_report = msgspec.json.Decoder(Report).decode
 
 
@@ -87,6 +91,19 @@ class Store:
                 yield self._database
         finally:
             self._nested = outer
+
+    @contextmanager
+    def lasting_transaction(self) -> Iterator[sqlite3.Connection]:
+        """Opens a transaction whose data does not count toward `history_limit`.
+
+        What is kept for years would otherwise leave ever less room for the reports.
+        """
+        with self.transaction() as database:
+            database.execute("BEGIN IMMEDIATE")  # so that all growth is this transaction's
+            (before,) = database.execute(_USED_BYTES).fetchone()
+            yield database
+            if grown := database.execute(_USED_BYTES).fetchone()[0] - before:
+                database.execute("UPDATE lasting_size SET bytes = bytes + ?", (grown,))
 
     def sites(self) -> list[SiteRecord]:
         with self.transaction() as database:
@@ -156,8 +173,7 @@ class Store:
         """
         with self.transaction() as database:
             (used_bytes,) = database.execute(
-                "SELECT (page_count - freelist_count) * page_size"
-                " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+                f"SELECT ({_USED_BYTES}) - bytes FROM lasting_size"
             ).fetchone()
             return database.execute(
                 "DELETE FROM reports WHERE (? OR received < ?)"

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from glideway.common.errors import StateError
@@ -16,11 +16,14 @@ from glideway.common.messages.usage import (
 )
 from glideway.common.retry import ErrorLatch
 from glideway.common.storage.usage import UsageTables
-from glideway.common.usage import booking, queries
+from glideway.common.usage import queries
+from glideway.common.usage.booking import Booking, prune
 from glideway.server.settings import ServerSettings
-from glideway.server.storage.store import Store, StoreThread
+from glideway.server.sites.state import state_of
+from glideway.server.storage.store import SiteRecord, Store
 from glideway.server.usage.paging import page_of
 from glideway.server.usage.totals import Totals
+from glideway.server.usage.turns import Turns
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -34,40 +37,48 @@ class Accounting:
     backlog of records holds up the reports.
     """
 
-    def __init__(self, settings: ServerSettings, store: Store) -> None:
-        self._retention = settings.retention
-        self.totals = _within(store, Totals)
-        self._writer = StoreThread(Store(settings.state_dir))
-        self._reader = StoreThread(Store(settings.state_dir))
+    def __init__(
+        self, settings: ServerSettings, store: Store, sites: Mapping[str, SiteRecord]
+    ) -> None:
+        self._retention, self._sites = settings.retention, sites
+        self.totals = _read(store, Totals)
+        self._writer = Turns(Store(settings.state_dir))
+        self._reader = Turns(Store(settings.state_dir))
 
     async def add(
-        self, site: str, records: Sequence[GlideinRecord], clock_offset: float
+        self, site: str, records: Sequence[GlideinRecord], clock_offset: float = 0
     ) -> list[str]:
         """Returns once the records are on disk, with notes on those that were not taken whole."""
 
-        def add(tables: UsageTables) -> booking.Booking:
-            return booking.add_records(tables, site, records, time.time(), clock_offset)
+        def add(store: Store) -> list[str]:
+            return self._book(store, lambda new: new.add(site, records, clock_offset)).notes
 
-        return (await self._writer.run(lambda store: self._book(store, add))).notes
+        return await self._writer.run(site, add)
 
-    async def usage(self, query: UsageQuery) -> UsageTable:
+    async def usage(self, caller: str, query: UsageQuery) -> UsageTable:
+        silent = self._silent(time.time())
+
         def read(tables: UsageTables) -> UsageTable:
-            return page_of(queries.usage_table(tables, query, time.time()), query)
+            return page_of(queries.usage_table(tables, query, time.time(), silent), query)
 
-        return await self._reader.run(lambda store: _within(store, read))
+        table = await self._reader.run(caller, lambda store: _read(store, read))
+        table.notes += self._on_unknown(query.site)
+        return table
 
-    async def records(self, query: RecordsQuery) -> RecordsPage:
+    async def records(self, caller: str, query: RecordsQuery) -> RecordsPage:
         def read(tables: UsageTables) -> RecordsPage:
             return queries.records_page(tables, query, time.time())
 
-        return await self._reader.run(lambda store: _within(store, read))
+        page = await self._reader.run(caller, lambda store: _read(store, read))
+        page.notes += self._on_unknown(query.site)
+        return page
 
     async def run(self) -> None:
         """Closes overdue glideins, and prunes the records that are past `retention`."""
         error = ErrorLatch(log, "old records are pruned again")
         while True:
             try:
-                more = await self._writer.run(self._tidy)
+                more = await self._writer.thread.run(self._tidy)
                 error.update(None)
             except StateError as cause:
                 more = False
@@ -75,23 +86,35 @@ class Accounting:
             await asyncio.sleep(0.05 if more else min(_TIDY_SECONDS, self._retention))
 
     def close(self) -> None:
-        self._reader.close()
-        self._writer.close()
+        self._reader.thread.close()
+        self._writer.thread.close()
+
+    def _silent(self, now: float) -> set[str]:
+        """Returns the sites that would not have told us if a glidein had ended."""
+        states = ((name, state_of(site.latest, now)[0]) for name, site in self._sites.items())
+        return {name for name, state in states if state != "online"}
+
+    def _on_unknown(self, site: str | None) -> list[str]:
+        if site is None or site in self._sites or site in self.totals.sites():
+            return []
+        return [f"no site named {site!r} has reported, or has run a glidein"]
 
     def _tidy(self, store: Store) -> bool:
-        now = time.time()
-        closed = self._book(store, lambda tables: booking.close_overdue(tables, now))
-        pruned = _within(store, lambda tables: booking.prune(tables, now, self._retention))
-        return bool(closed.rows or pruned)
+        """Does a batch of the work, and says whether there may be more."""
+        closed = self._book(store, Booking.close_overdue)
+        with store.lasting_transaction() as database:
+            return bool(prune(UsageTables(database), time.time(), self._retention) or closed.rows)
 
-    def _book(
-        self, store: Store, work: Callable[[UsageTables], booking.Booking]
-    ) -> booking.Booking:
-        done = _within(store, work)
-        self.totals.update(done)
-        return done
+    def _book(self, store: Store, enter: Callable[[Booking], None]) -> Booking:
+        with store.transaction() as database:
+            enter(booking := Booking(UsageTables(database), time.time()))
+        if booking.rows:
+            with store.lasting_transaction():
+                booking.save()
+            self.totals.update(booking)
+        return booking
 
 
-def _within(store: Store, work: Callable[[UsageTables], T]) -> T:
+def _read(store: Store, work: Callable[[UsageTables], T]) -> T:
     with store.transaction() as database:
         return work(UsageTables(database))

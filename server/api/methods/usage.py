@@ -1,5 +1,6 @@
 """The RPC methods of accounting."""
 
+import logging
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, TypeVar
@@ -21,6 +22,7 @@ from glideway.common.messages.usage import (
 from glideway.server.auth.caller import Caller
 from glideway.server.usage.accounting import Accounting
 
+log = logging.getLogger(__name__)
 Q = TypeVar("Q", UsageQuery, RecordsQuery)
 T = TypeVar("T")
 
@@ -48,6 +50,9 @@ class UsageMethods:
             except msgspec.ValidationError as error:
                 notes.append(f"record {number} of the call is not counted: {str(error)[:200]!r}")
         notes += await self.accounting.add(call.site, records, call.clock_offset)
+        if notes:
+            more = f" (and {len(notes) - 1} more)" if notes[1:] else ""
+            log.warning("site %s: %s%s", call.site, notes[0], more)
         return RecordsReceipt(notes)
 
     async def usage(self, caller: Caller, query: UsageQuery) -> UsageTable:
@@ -57,13 +62,13 @@ class UsageMethods:
         return await _read(self.accounting.records, caller, query)
 
 
-async def _read(read: Callable[[Q], Awaitable[T]], caller: Caller, query: Q) -> T:
+async def _read(read: Callable[[str, Q], Awaitable[T]], caller: Caller, query: Q) -> T:
     """Answers a query for as much as the caller may see."""
     if caller.role == "site" and query.site is None:
         query.site = caller.name
     if not caller.may_read(query.site or ""):
         raise RpcError(ErrorCode.FORBIDDEN, "a site's token reads only its own site")
     try:
-        return await read(query)
+        return await read(caller.name, query)
     except ConfigError as error:
         raise RpcError(ErrorCode.INVALID_PARAMS, str(error)) from None
