@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from glideway.client.glideins.activity.lines import OutlastedJob, read_activity, without_job_lines
 from glideway.client.glideins.pool import Owner
 from glideway.client.settings import ClientSettings
 from glideway.common.messages.usage import Activity
@@ -22,7 +23,8 @@ from glideway.common.messages.usage import Activity
 KEEP_SECONDS = 3 * 86400
 KEEP_FILES = 1000
 _TAIL_LENGTH = 8192
-_END_BYTES = 128 << 10  # a job summary or a site's epilogue may follow the ending line
+# Room for the job lines since the last that says everything, and for a site's epilogue of 128 KB.
+_END_BYTES = 512 << 10
 _HEAD_BYTES = 4096  # some batch systems print a banner before the job's first line
 _TAG_PARTS = 4  # a file's name begins with its tag, which has this many parts between dots
 
@@ -55,6 +57,7 @@ class Ending(Struct):
     node: str = ""  # empty if unknown
     job: str = ""  # its id in the batch system
     activity: Activity | None = None
+    outlasted: list[OutlastedJob] = []
 
 
 def parse_ending(log_tail: str) -> Ending | None:
@@ -66,9 +69,16 @@ def parse_ending(log_tail: str) -> Ending | None:
         return None
     fields: tuple[Any, ...] = found[-1].groups("")
     outcome, code, seconds, busy, rest = fields
-    log_tail = log_tail[: found[-1].end() + 1][-_TAIL_LENGTH:]
-    busy = min(int(busy), int(seconds))
-    return Ending(outcome, int(seconds), int(code), busy, log_tail, *_node_and_job(rest))
+    ending = Ending(outcome, int(seconds), int(code), min(int(busy), int(seconds)))
+    ending.node, ending.job = _node_and_job(rest)
+    return _with_text(ending, log_tail[: found[-1].end() + 1], ending.seconds)
+
+
+def _with_text(ending: Ending, text: str, seconds: float | None) -> Ending:
+    """Takes the activity from a log's job lines, and the tail from its other lines."""
+    ending.activity, ending.outlasted = read_activity(text, seconds)
+    ending.log_tail = without_job_lines(text)[-_TAIL_LENGTH:]
+    return ending
 
 
 def _node_and_job(text: str) -> tuple[str, str]:
@@ -129,7 +139,7 @@ class Logs:
     def unfinished(self, tag: str) -> list[Ending]:
         """What the remaining logs of a submission show, for glideins that left no ending line."""
         return [
-            _with_first_line(Ending("unknown", 0, log_tail=tail[-_TAIL_LENGTH:]), head)
+            _with_first_line(_with_text(Ending("unknown", 0), tail, None), head)
             for head, tail in map(_head_and_tail, self._files.get(tag, []))
             if tail
         ]
@@ -144,7 +154,7 @@ class Logs:
 
     def ended_tags(self) -> set[str]:
         """The tags of which some glidein is known by its log to have ended. It moves nothing."""
-        files = [file for file in self._ours(self.folder) if parse_ending(_head_and_tail(file)[1])]
+        files = [file for file in self._ours(self.folder) if _LINE.search(_head_and_tail(file)[1])]
         return set(map(_tag_of, [*files, *self._ours(self._ended), *self._ours(self._uploaded)]))
 
     def tidy(self, live_tags: Container[str]) -> None:

@@ -11,7 +11,7 @@ from glideway.client.glideins.logs import parse_ending
 from glideway.client.glideins.worker import job_script, pool_token
 from glideway.client.glideins.worker.profile import profile
 from glideway.client.settings import ClientSettings
-from glideway.common.messages.glideins import MAX_LOG_TAIL, Shape
+from glideway.common.messages.glideins import Shape
 from tests.support import eventually
 from tests.system.htcondor import USER, as_user, condor, condor_q
 
@@ -44,7 +44,7 @@ class Glidein:
         self.process.wait(timeout=120)
         print(self.log)
         assert self.log.splitlines()[-1].startswith("glideway-ending ")
-        return parse_ending(self.log[-MAX_LOG_TAIL:])
+        return parse_ending(self.log)
 
     def stop(self):
         self.process.terminate()

@@ -227,6 +227,7 @@ gw_main() {
 exec 2>&1
 gw_where=$(gw_whereabouts)
 echo "glideway-began $gw_where"
+[[ -n $gw_start_script ]] || echo "glideway-jobs all joined= end" # nothing yet; see activity.sh
 gw_set_traps
 export "${gw_variables[@]}"
 WALLTIME=$((WALLTIME > gw_late ? WALLTIME - gw_late : 1))

@@ -62,7 +62,7 @@ def render(
     parts.append(f"gw_asked_to_retire() {{ {asked_to_retire}; }}")
     if not glideins.start_script:
         variables |= _worker_variables(glideins, worker, shape, tag)
-        script = _shipped("advertise.sh") + _shipped("worker.sh")
+        script = "".join(map(_shipped, ("advertise.sh", "activity.sh", "worker.sh")))
         parts.append(f"gw_worker_script() {{\ncat <<'END_OF_WORKER'\n{script}END_OF_WORKER\n}}")
         parts.append(_shipped("confine.sh"))
     head = [f"gw_{name}={value}" for name, value in variables.items()]

@@ -1,4 +1,4 @@
-# shellcheck shell=bash disable=SC2154,SC2034  # it shares variables with given/settings and advertise.sh
+# shellcheck shell=bash disable=SC2154,SC2034  # it shares variables with given/settings and the parts before it
 # Runs an HTCondor startd until it has been idle for too long or must leave, and records the outcome
 # for job.sh. If the site sets an image, this script runs inside it.
 
@@ -40,9 +40,10 @@ configure() {
     id=$gw_tag.$(od -An -N6 -tx1 /dev/urandom | tr -d ' ')
     retire_time=$((gw_began + gw_lifetime))
     export CONDOR_CONFIG=$work/condor_config
-    mkdir -p "$work"/{log,execute,spool,cvmfs} || fail "cannot write in $work"
+    mkdir -p "$work"/{log,execute,spool,cvmfs,history} || fail "cannot write in $work"
     check_cvmfs
     configure_gpus
+    configure_exit_hook
     wait # for CVMFS: the server learns what a kind offers from a worker's first ad
     write_changing_settings || fail "cannot write in $work"
     {
@@ -51,8 +52,8 @@ configure() {
             SINGULARITY "$apptainer" ENVIRONMENT_FOR_AssignedGPUs "$gpu_variable" \
             GlidewayId "\"$id\"" GlidewayRetireTime "$retire_time" \
             GLIDEIN_ToRetire $((gw_began + gw_accepts_for)) GPU_NAMES "\"$gpu_names\""
-        printf '%s\n' "${gw_condor_config[@]}" "$gpu_setting" "${gw_site_config[@]}" \
-            "include : $work/changing_config"
+        printf '%s\n' "${gw_condor_config[@]}" "$gpu_setting" "${hook_settings[@]}" \
+            "${gw_site_config[@]}" "include : $work/changing_config"
     } >"$CONDOR_CONFIG"
 }
 
@@ -80,10 +81,9 @@ count_used_cpus() {
     done
 }
 
-# Whether a job has run since the last call. The history file shows jobs that have already ended.
+# Whether a job has run since the last look. It may already have ended.
 had_a_job() {
-    [[ -s $work/log/history ]] && rm -f "$work/log/history" && return
-    [[ $(echo "$work"/execute/dir_*) != *'*' ]]
+    ((ended_jobs)) || [[ $(echo "$work"/execute/dir_*) != *'*' ]]
 }
 
 # Writes the outcome so far, and the busy seconds, for job.sh to read.
@@ -124,14 +124,19 @@ watch() {
     local closes=$((retires - gw_lifetime + gw_accepts_for))
     record unjoined
     while sleep 1 && kill -0 "$startd" 2>/dev/null; do
-        count_used_cpus
+        note_jobs
         ((cpu_seconds += used * (SECONDS - looked), looked = SECONDS))
         if had_a_job; then
             active=$SECONDS && record worked
         elif [[ $outcome == unjoined ]] && ((SECONDS >= next_query)); then
-            is_in_pool && active=$SECONDS && record unclaimed
+            if is_in_pool; then
+                active=$SECONDS && record unclaimed
+                read_clock
+                note_joined "$now"
+            fi
             next_query=$((SECONDS + (SECONDS - began) / 4)) # less and less often
         fi
+        tell_activity
         close_if_due
         update_ad
         if [[ -n $closed ]] && ((active < looked)); then
@@ -185,8 +190,16 @@ finish() {
     local code=$?
     trap '' TERM INT HUP
     [[ -z $query ]] || kill "$query" 2>/dev/null
-    [[ -z $startd ]] || { cp "$work/log/StartLog" "$work/StartLog" 2>/dev/null; stop_startd; }
+    if [[ -n $startd ]]; then
+        cp "$work/log/StartLog" "$work/StartLog" 2>/dev/null
+        note_jobs
+        tell_activity # now, as SIGKILL may follow
+        stopped=$((now < gw_lifetime ? now : gw_lifetime))
+        stop_startd
+        note_jobs
+    fi
     [[ -z $gw_whole_logs ]] || print_logs 1000000 "$work"/log/*Log* | head -c 8000000
+    [[ -z $startd ]] || tell_activity all
     # StartLog was copied before the startd was stopped, so it ends with the error, not the shutdown.
     if [[ ($outcome != worked && -z $closed) || $code != 0 ]]; then
         print_complaints >"$work/complaints"

@@ -1,0 +1,1 @@
+"""What the pool's jobs did in a glidein, by its log."""
