@@ -26,6 +26,8 @@ COMMANDS = {
     "resume": "glideway.cli.commands.stop:resume",
     "demand": "glideway.cli.commands.demand:demand",
     "why": "glideway.cli.commands.why:why",
+    "usage": "glideway.cli.usage.command:usage",
+    "resend": "glideway.cli.usage.command:resend",
     "stats": "glideway.cli.commands.stats:stats",
     "import": "glideway.cli.commands.imports:imports",
     "drain": "glideway.cli.commands.drain:drain",

@@ -42,8 +42,11 @@ def plain(text: object, style: str = "") -> Text:
     return Text(printable(str(text)), style=style)
 
 
-def simple_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
-    table = _table(headers)
+def simple_table(
+    headers: Sequence[str], rows: Iterable[Sequence[object]], numbers: Sequence[str] = ()
+) -> Table:
+    """Returns a table. `numbers` are the headers of further columns, aligned to the right."""
+    table = _table(headers, numbers)
     for row in rows:
         table.add_row(*(cell if isinstance(cell, Text) else plain(cell) for cell in row))
     return table

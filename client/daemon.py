@@ -34,6 +34,7 @@ from glideway.common.errors import (
 from glideway.common.eventloop import until_one_ends, until_signalled
 from glideway.common.messages.problems import MAX_PROBLEMS, Code, Problem, problem
 from glideway.common.messages.report import Report
+from glideway.common.messages.usage import GlideinRecord
 from glideway.common.retry import ErrorLatch
 from glideway.common.storage.lock import FolderLock
 from glideway.common.text import printable
@@ -201,6 +202,10 @@ class _Client:
         report, tally, snapshot = await asyncio.to_thread(self._reader.next_report, before)
         if self._glideins:
             await self._glideins.cycle(snapshot, report, may_call=not self._sender.failure.problem)
+            if snapshot:
+                await self._glideins.hand_over_records(self._keep_records, report)
+        if note := self._sender.records.failure.problem:
+            report.add_note(note)
         self._glidein_problems = report.problems
         self._add_state(report)
         if self._has_server:
@@ -211,6 +216,10 @@ class _Client:
             if self._samples:
                 await asyncio.to_thread(self._samples.clear)
         return report
+
+    def _keep_records(self, records: list[GlideinRecord]) -> None:
+        site, must_deliver = self._settings.required_site(), self._settings.sends_records
+        self._spool.add_records(site, records, must_deliver=must_deliver)
 
     async def _tell_server(self, error: StateError) -> None:
         """Reports the spool's failure to the server directly, since it cannot be spooled."""

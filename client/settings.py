@@ -107,6 +107,11 @@ class ClientSettings:
         """The servers' URLs, in order of preference."""
         return (self.server,) if isinstance(self.server, str) else self.server
 
+    @property
+    def sends_records(self) -> bool:
+        """Whether glideins' records go to a server. Pulsar's broker carries only reports."""
+        return self.transport != "none" and not self.pulsar_config
+
     def table(self, kind: type[T]) -> T:
         """Returns a scheduler's own table as the file gave it, or else with its defaults."""
         given = [table for table in self.tables.values() if type(table) is kind]

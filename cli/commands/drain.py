@@ -1,28 +1,21 @@
 """`glideway drain` and `glideway undrain`."""
 
 import time
-from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 
 from glideway.cli import options
 from glideway.cli.remote import ask
+from glideway.cli.times import parse_time
 from glideway.common.allocation.wording import describe_downtime
-from glideway.common.config.units import parse_duration
 from glideway.common.messages.calls import DrainCall, SiteCall
 from glideway.common.messages.glideins import Downtime
 from glideway.common.text import printable
 
 
 def _parse_time(text: str) -> float:
-    if text.startswith("+"):
-        return time.time() + parse_duration(text[1:])
-    try:
-        parsed = datetime.fromisoformat(text)
-    except ValueError:
-        raise ValueError(f'{text!r} is not a time; write "2027-01-31 08:00" or "+2h"') from None
-    return (parsed if parsed.tzinfo else parsed.replace(tzinfo=UTC)).timestamp()
+    return parse_time(text, time.time())
 
 
 @click.command()

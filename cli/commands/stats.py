@@ -94,8 +94,8 @@ def _print_table(found: Stats) -> None:
 def _print_csv(found: Stats) -> None:
     def cells(state: DestinationState, row: StatsRow | None) -> dict[str, object]:
         return {
-            "destination_id": _escape_formula(state.destination),
-            "tool_id": _escape_formula(row.tool) if row else "",
+            "destination_id": output.escape_formula(state.destination),
+            "tool_id": output.escape_formula(row.tool) if row else "",
             **(
                 line_protocol.row_fields(row)
                 if row
@@ -129,12 +129,6 @@ def _rows(found: Stats) -> Iterator[tuple[DestinationState, StatsRow | None]]:
     for state in found.destinations:
         for each in by_destination.get(state.destination) or [state.all_tools]:
             yield state, each
-
-
-def _escape_formula(text: str) -> str:
-    """Returns text that no spreadsheet runs as a formula, even if it splits at semicolons."""
-    pieces = printable(text).split(";")
-    return ";".join(f"'{p}" if p.lstrip(' "').startswith(tuple("=+-@")) else p for p in pieces)
 
 
 def _load_cells(state: DestinationState) -> list[object]:

@@ -14,6 +14,11 @@ from glideway.common.config.loader import load
 from glideway.common.errors import SchedulerError, StateError
 from glideway.common.text import counted, printable
 
+_RECORD_THE_ENDS = (
+    "If no client runs, run `glideway client --once` when they have left the queue. Until their "
+    "ends are recorded, `glideway usage` counts them as running."
+)
+
 
 @click.command()
 @options.config
@@ -42,6 +47,8 @@ def stop(config: Path | None, unknown_pool: bool, **flags: object) -> None:
             click.echo(f"Removed {counted(done.removed, 'glidein')} of {site}.")
             if done.doubtful:
                 click.echo(printable(f"But {orders.describe_doubtful(done.doubtful)}."))
+            if done.removed:
+                click.echo(_RECORD_THE_ENDS)
     except SchedulerError as error:
         raise SchedulerError(f"glideins may be left: {error}; run this again") from None
 

@@ -56,6 +56,11 @@ class RpcClient:
         return self._transport.name if self._transport else None
 
     @property
+    def url(self) -> str:
+        """The server of the last connection."""
+        return self._url
+
+    @property
     def clock_offset(self) -> float:
         """The seconds by which this host's clock is ahead of the server's."""
         return round(time.time() - time.monotonic() - self._server_epoch, 3)

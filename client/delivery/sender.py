@@ -1,9 +1,10 @@
-"""Moves reports from the spool to the server, oldest first."""
+"""Moves reports and records from the spool to the server, oldest first."""
 
 import asyncio
 import logging
 
 from glideway.client.delivery.amqp import BrokerClient
+from glideway.client.delivery.record_sender import RecordSender
 from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.delivery.spool import Spool
 from glideway.client.settings import ClientSettings
@@ -24,6 +25,8 @@ class Sender:
         self._work = asyncio.Event()
         kind = BrokerClient if settings.pulsar_config else RpcClient
         self.rpc_client = kind(settings, on_close=self.wake)
+        self.records = RecordSender(settings, spool, self.rpc_client)
+        self._sends_records = settings.sends_records
         self._backoff = Backoff(first=1, longest=min(60, max(5, settings.interval)))
         self.failure = ErrorLatch(log, "reports reach the server again")
         self._server_notes = ErrorLatch(log, "the server has no more warnings about our reports")
@@ -44,14 +47,19 @@ class Sender:
                 self.failure.update(f"{error} (reports wait in the spool)")
                 self.rpc_client.close()
             else:
-                self.failure.update(None)
                 self._backoff.reset()
                 await self._work.wait()
             if not self.rpc_client.transport_name:
                 await asyncio.sleep(self._backoff.pause())
 
     async def deliver(self) -> None:
-        """Sends reports until the spool is empty. The server ignores one that it already has."""
+        """Sends all reports and records. Reports go first, and again after each batch."""
+        await self._deliver_reports()
+        while self._sends_records and await self.records.send_batch():
+            await self._deliver_reports()
+
+    async def _deliver_reports(self) -> None:
+        """Sends reports until none is left. The server ignores one that it already has."""
         await self.rpc_client.connect()
         if self.rpc_client.transport_name != self._connected_by:
             self._connected_by = self.rpc_client.transport_name
@@ -65,6 +73,7 @@ class Sender:
             finally:
                 if delivered:
                     await asyncio.to_thread(self._spool.remove_through, delivered)
+        self.failure.update(None)
 
     async def _send(self, report: Report) -> None:
         backoff = Backoff(first=1, longest=2)

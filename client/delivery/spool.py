@@ -1,4 +1,4 @@
-"""The client's state on disk: the reports that wait for the server, and the tally."""
+"""The client's state on disk: reports that wait for the server, the tally, and records."""
 
 import logging
 import sqlite3
@@ -11,9 +11,12 @@ from pathlib import Path
 
 import msgspec
 
+from glideway.client.delivery import site_records
+from glideway.client.delivery.site_records import SiteRecords
 from glideway.client.monitoring.tally import Tally
 from glideway.common.errors import ConfigError, StateError
 from glideway.common.messages.report import CLOCK_TOLERANCE, Report
+from glideway.common.messages.usage import GlideinRecord
 from glideway.common.storage.lock import FolderLock
 from glideway.common.storage.sqlite import explained, open_database
 
@@ -23,8 +26,11 @@ MIGRATIONS = [
     """
     CREATE TABLE reports (position INTEGER PRIMARY KEY AUTOINCREMENT, body BLOB NOT NULL);
     CREATE TABLE memory (name TEXT PRIMARY KEY, body BLOB NOT NULL)
-    """
+    """,
+    site_records.TABLES,
 ]
+_FILE_NAME = "client.db"
+_RESEND = "resend"  # a file by which `glideway resend` tells the client
 
 
 class _ClockMark(msgspec.Struct, array_like=True):
@@ -57,7 +63,7 @@ class Spool:
     """The file client.db. Methods block, raise StateError, and are safe from any thread."""
 
     def __init__(self, folder: Path, lock: FolderLock, max_bytes: int) -> None:
-        self.file = folder / "client.db"
+        self.file = folder / _FILE_NAME
         self._folder_lock = lock
         self._max_bytes = max_bytes
         self._thread_lock = threading.Lock()
@@ -85,10 +91,10 @@ class Spool:
         """
         with self._transaction() as database:
             database.execute("INSERT OR IGNORE INTO memory VALUES ('site', ?)", (site,))
-            (owner,) = database.execute("SELECT body FROM memory WHERE name = 'site'").fetchone()
-        if owner != site:
+            found = owner(database)
+        if found != site:
             raise ConfigError(
-                f"{self.file.parent} holds the state of site `{owner}`; give `{site}` a "
+                f"{self.file.parent} holds the state of site `{found}`; give `{site}` a "
                 f"`state_dir` of its own or, to rename the site, remove {self.file.name}"
             )
 
@@ -126,6 +132,50 @@ class Spool:
     def remove_through(self, position: int) -> None:
         with self._transaction() as database:
             database.execute("DELETE FROM reports WHERE position <= ?", (position,))
+
+    def add_records(self, site: str, records: list[GlideinRecord], *, must_deliver: bool) -> None:
+        """Saves glideins' records, which `spool_limit` never drops, and prunes the oldest."""
+        with self._transaction() as database:
+            SiteRecords(database).tidy(time.time(), must_deliver=must_deliver)
+            SiteRecords(database).add(site, records, time.time())
+
+    def unsent_records(self, server: str) -> tuple[list[GlideinRecord], int]:
+        """Returns the next batch for a server, with its position for `mark_sent`."""
+        request = self.file.with_name(_RESEND)
+        with explained(request):
+            if request.exists():
+                with self._transaction() as database:
+                    SiteRecords(database).mark_all_unsent()
+                request.unlink(missing_ok=True)
+        with self._transaction() as database:
+            return SiteRecords(database).unsent(server)
+
+    def mark_sent(self, server: str, position: int) -> None:
+        with self._transaction() as database:
+            SiteRecords(database).mark_sent(server, position)
+
+
+def owner(database: sqlite3.Connection) -> str | None:
+    """Returns the site that has claimed a spool."""
+    row = database.execute("SELECT body FROM memory WHERE name = 'site'").fetchone()
+    return row[0] if row else None
+
+
+def existing_file(folder: Path) -> Path:
+    """Returns a state folder's spool. Raises ConfigError if no client has run there."""
+    with explained(file := folder / _FILE_NAME):
+        if not file.exists():
+            raise ConfigError(
+                f"{folder} holds no site's records; on the client's host and under its account, "
+                "give the client's --config or --state-dir"
+            )
+    return file
+
+
+def ask_to_resend(folder: Path) -> None:
+    """Has the client send all of its records again. It may be running or not."""
+    with explained(request := existing_file(folder).with_name(_RESEND)):
+        request.touch()
 
 
 def _pack(value: msgspec.Struct) -> bytes:

@@ -23,7 +23,7 @@ from glideway.common.allocation.wording import (
     describe_failure,
     is_downtime,
 )
-from glideway.common.errors import BusyError, ConfigError, GlidewayError, SinkError
+from glideway.common.errors import BusyError, ConfigError, GlidewayError, SinkError, StateError
 from glideway.common.eventloop import in_daemon_thread
 from glideway.common.messages.glideins import (
     DEMAND_FILE,
@@ -37,6 +37,7 @@ from glideway.common.messages.glideins import (
 )
 from glideway.common.messages.problems import Code, problem
 from glideway.common.messages.report import Report
+from glideway.common.messages.usage import GlideinRecord
 from glideway.common.retry import ErrorLatch
 from glideway.common.text import printable
 
@@ -87,6 +88,18 @@ class GlideinCycle:
         report.problems += factory.problems()
         if snapshot:
             self._add_to(report, decisions, clock_gap=report.time - snapshot.time)
+
+    async def hand_over_records(
+        self, keep: Callable[[list[GlideinRecord]], None], report: Report
+    ) -> None:
+        """Passes the ledger's outbox to `keep`. If that fails, it stays for the next cycle."""
+        try:
+            await asyncio.to_thread(self._factory.hand_over_records, keep)
+        except BusyError:
+            raise
+        except StateError as error:
+            text = f"cannot keep the glideins' records: {error}"
+            report.problems.append(problem(Code.GLIDEIN_ERROR, text))
 
     async def upload_logs(self) -> None:
         """Uploads the logs of ended glideins, if [glideins.s3] is set."""

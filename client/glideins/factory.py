@@ -30,6 +30,7 @@ from glideway.common.errors import RejectedError, SchedulerError
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.glideins import Allocation, Decision, Failure, Grant, Shape, Supply
 from glideway.common.messages.problems import Code, Problem, problem
+from glideway.common.messages.usage import GlideinRecord
 from glideway.common.retry import ErrorLatch
 from glideway.common.storage.sqlite import make_private_folder
 
@@ -221,6 +222,13 @@ class Factory:
                 stop.retire_all(self._scheduler)
         if failure:
             raise failure
+
+    def hand_over_records(self, keep: Callable[[list[GlideinRecord]], None]) -> None:
+        """Empties the outbox once `keep` has stored it. After a crash, `keep` gets it again."""
+        if self.ledger.outbox:
+            keep(list(self.ledger.outbox.values()))
+            self.ledger.outbox.clear()
+            self._save()
 
     def _note_demand(self, allocation: Allocation) -> None:
         """Notes in each entry how long jobs have been waiting for it, and whether it is a probe.
