@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from glideway.client.glideins import ledger
+from glideway.client.glideins.accounting import removals
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.logs import Logs, log_folder
@@ -86,13 +87,15 @@ def admins_order(state_dir: Path) -> Problem | None:
 
 def remove_all(scheduler: Scheduler, *, doubtful_too: bool = False) -> Removal:
     """Ends every glidein of the client, waiting or running."""
-    _, jobs, doubtful = _find_all(scheduler)
+    time, known, jobs, doubtful = _find_all(scheduler)
     if doubtful_too:
         jobs, doubtful = jobs + doubtful, []
     if jobs:
         _note_removed(scheduler.settings.state_dir, jobs)
         with calling("remove"):
             scheduler.remove(jobs)
+        emptied = {tag for tag, entry in known.items() if entry.seen} | {j.label for j in jobs}
+        removals.note(scheduler.settings.state_dir, time, jobs, emptied)
     return Removal(_count(jobs), doubtful)
 
 
@@ -101,7 +104,7 @@ def retire_all(scheduler: Scheduler) -> Retirement:
 
     The waiting ones are asked too, and first, since one may start before it is cancelled.
     """
-    known, jobs, doubtful = _find_all(scheduler)
+    time, known, jobs, doubtful = _find_all(scheduler)
     waiting, deaf = list(filter(is_waiting, jobs)), unreachable(jobs, known)
     try:
         if jobs:
@@ -112,6 +115,7 @@ def retire_all(scheduler: Scheduler) -> Retirement:
             _note_removed(scheduler.settings.state_dir, waiting)
             with calling("cancel_pending"):
                 scheduler.cancel_pending(waiting)
+            removals.note(scheduler.settings.state_dir, time, waiting)
     asked = _count(jobs) - _count(waiting) - _count(deaf)
     return Retirement(_count(waiting), asked, deaf, doubtful)
 
@@ -202,15 +206,15 @@ def _saved_ledger(state_dir: Path) -> Ledger:
         return Ledger()
 
 
-def _find_all(scheduler: Scheduler) -> tuple[dict[str, Entry], list[Job], list[Job]]:
-    """The saved ledger's entries, the client's glideins in the queue, and the doubtful ones."""
+def _find_all(scheduler: Scheduler) -> tuple[float, dict[str, Entry], list[Job], list[Job]]:
+    """The reading's time, the ledger's entries, the client's glideins, and the doubtful ones."""
     settings = scheduler.settings
     with calling("read"):
         snapshot = scheduler.read(None)  # first, so that the ledger knows all that it shows
     saved, owner = _saved_ledger(settings.state_dir), owner_of(settings)
     found = our_jobs(snapshot, owner, known := saved.own_tags())
     jobs = [job for each in found.values() for job in each if is_live(job)]
-    return saved.entries, jobs, owner.doubtful(snapshot.jobs, known)
+    return snapshot.time, saved.entries, jobs, owner.doubtful(snapshot.jobs, known)
 
 
 def _note_removed(state_dir: Path, jobs: Iterable[Job]) -> None:

@@ -93,13 +93,13 @@ class Bookkeeper:
         """Notes when `glideway stop` ran. Returns how many waiting glideins were cancelled."""
         cancelled: Counter[str] = Counter()
         state_dir = self._scheduler.settings.state_dir
-        for removal in removals.take(state_dir, self._now, dry_run=dry_run):
+        for removal in removals.since(state_dir, self._before, self._now, dry_run=dry_run):
             cancelled.update(removal.waiting)
             emptied = set(removal.emptied)
             for tag in (emptied | removal.waiting.keys()) & self._ledger.bills.keys():
                 bill = self._ledger.bills[tag]
                 bill.missed, bill.confirmed = None, True  # the command's reading showed it
-                if tag in emptied and removal.time >= self._before:
+                if tag in emptied:
                     bill.gone_by = min(removal.time + TIME_TO_END, bill.gone_by or math.inf)
         return cancelled
 

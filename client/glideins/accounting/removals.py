@@ -34,23 +34,29 @@ def note(state_dir: Path, time: float, jobs: Iterable[Job], emptied: Iterable[st
     waiting: Counter[str] = Counter()
     for job in filter(is_waiting, jobs):
         waiting[job.label] += job.count
+    removal = Removal(time, dict(waiting), sorted(emptied))
+    if not removal.waiting and not removal.emptied:
+        return
     draft = state_dir / _FOLDER / f"{secrets.token_hex(8)}.new"
     with contextlib.suppress(OSError):
         draft.parent.mkdir(mode=0o700, exist_ok=True)
-        draft.write_bytes(msgspec.json.encode(Removal(time, dict(waiting), sorted(emptied))))
+        draft.write_bytes(msgspec.json.encode(removal))
         draft.replace(draft.with_suffix(".json"))
 
 
-def take(state_dir: Path, now: float, *, dry_run: bool) -> list[Removal]:
-    """Returns the notes, and deletes those that are older than the reading at `now`."""
+def since(state_dir: Path, before: float, now: float, *, dry_run: bool) -> list[Removal]:
+    """Returns the notes from the reading at `before` on, and deletes the others.
+
+    A note outlives the cycle that uses it, in case the client crashes before it saves the ledger.
+    """
     found = []
     for file in (state_dir / _FOLDER).glob("*.json"):
-        with contextlib.suppress(OSError):
-            try:
-                found.append(removal := msgspec.json.decode(file.read_bytes(), type=Removal))
-                used = not now <= removal.time < now + _LONGEST_READING
-            except ValueError:
-                used = True
-            if used and not dry_run:
+        with contextlib.suppress(OSError, ValueError):
+            removal = msgspec.json.decode(file.read_bytes(), type=Removal)
+            if before <= removal.time < now + _LONGEST_READING:
+                found.append(removal)
+                continue
+        if not dry_run:
+            with contextlib.suppress(OSError):
                 file.unlink()
     return found
