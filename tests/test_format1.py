@@ -26,6 +26,8 @@ from glideway.server.settings import ServerSettings
 from glideway.server.statistics.store import StatisticsStore
 from glideway.server.statistics.tables import Tables
 from glideway.server.storage.store import Store
+from tests.builders import job
+from tests.client.glideins.world import World
 from tests.support import ROOT, free_port, glideway, glideway_json
 
 THEN = 1_790_000_000  # when the files were written; nothing here prunes by today's date
@@ -123,6 +125,19 @@ def test_the_ledger(folder):
     assert found.refusals == {"gpu": (THEN + 600, "over quota")}
     assert found.start_delays == {"cpu": [(THEN - 200, 100)]}
     assert (found.serial, found.busy_seconds, found.spent_seconds) == (7, 300, 400)
+
+
+@pytest.mark.parametrize("still_runs", [True, False])
+def test_the_ledgers_running_glidein_is_charged(folder, still_runs):
+    world, ours = World(folder), {"own": True, "cpus": 2, "label": "glideway.a.b.1"}
+    running = job("running", id="5", started_at=THEN - 200, **ours)
+    waiting = [job(count=2, **ours), job(count=4, **ours | {"label": "glideway.a.b.2"})]
+    world.cluster.now, world.cluster.jobs = THEN, waiting + [running] * still_runs
+    world.cycle()
+    found = ledger.load(folder)
+    assert found.charges == {"cpu": {THEN // 86400: ledger.Charge(2 * 260)}}
+    (record,) = found.outbox.values()
+    assert (record.kind, record.started, record.estimate) == ("cpu", THEN - 200, not still_runs)
 
 
 def test_the_local_queue(folder):

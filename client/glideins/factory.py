@@ -63,6 +63,7 @@ class Factory:
         self._doubtful: list[Job] = []  # glideins that may be ours or another pool's
         self._serving = False  # an allocation has shown that no other client serves in our place
         self._tidy_error = ErrorLatch(log, "tidying up after glideins works again")
+        self._history = ErrorLatch(log, "the scheduler's history is readable again")
         self._blockers: list[Problem] = []
         self._warnings: list[Problem] = []
         self._unconfirmed: list[Problem] = []  # of the latest act()
@@ -74,7 +75,7 @@ class Factory:
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
         """Updates the ledger from a reading of the queue. A dry run touches no logs."""
-        books = Bookkeeper(self.ledger, self._scheduler, self.logs, snapshot.time)
+        books = Bookkeeper(self.ledger, self._scheduler, self.logs, snapshot.time, self._history)
         books.open_bills()
         if not dry_run:
             self._tidy_up(snapshot)

@@ -95,10 +95,10 @@ def _with_first_line(ending: Ending, head: str) -> Ending:
     return ending
 
 
-def read_log(file: Path, wanted: Callable[[str], bool]) -> Ending | None:
-    """What a log shows, finished or not. None if it is empty, or its job's id is not `wanted`."""
+def read_log(file: Path) -> Ending | None:
+    """What a log shows, finished or not. None if it is empty."""
     head, tail = _head_and_tail(file)
-    if not tail or not wanted(_with_first_line(Ending("unknown", 0), head).job):
+    if not tail:
         return None
     return _with_first_line(parse_ending(tail) or Ending("unknown", 0), head)
 

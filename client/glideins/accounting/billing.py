@@ -94,6 +94,7 @@ class Billing:
         start = job.started_at or (old and old.started) or min(self._before, self._now)
         run = self._from_job(old, job, start)
         run.suspended |= job.state is not State.RUNNING
+        run.logged = None
         self._put(name, run)
 
     def _requeued(self, name: str, run: Run) -> None:

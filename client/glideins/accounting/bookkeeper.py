@@ -1,6 +1,5 @@
 """Keeps the ledger's bills, charges and outbox, from one reading of the queue to the next."""
 
-import logging
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -10,28 +9,32 @@ from pathlib import Path
 from glideway.client.glideins import tracking
 from glideway.client.glideins.accounting import charges, removals
 from glideway.client.glideins.accounting.billing import Billing
+from glideway.client.glideins.accounting.log_match import find_logs
 from glideway.client.glideins.accounting.records import UNNAMED, to_record
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Bill, Entry, Ledger, Run
 from glideway.client.glideins.limits.holdings import Holdings
-from glideway.client.glideins.logs import Ending, Logs, read_log
+from glideway.client.glideins.logs import Logs
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import Job
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.glideins import Shape
-
-log = logging.getLogger(__name__)
+from glideway.common.retry import ErrorLatch
 
 LAG = 900  # seconds by which a scheduler's history, or a log, may lag behind a glidein's end
 _LONGEST_FAILURE = 86400  # of the history, after which an estimate stands
 _MARGIN = 120  # seconds of history from before the reading that last showed a glidein
-TIME_TO_END = 300  # seconds that a scheduler may take to end a job that it was told to remove
+_KEPT_WHILE_LISTED = 3700  # seconds; more than a clock may be set back
+_TIME_TO_END = 300  # seconds that a scheduler may take to end a job that it was told to remove
 
 
 class Bookkeeper:
     """Takes in one reading, at `now`: `open_bills` before `tracking.reconcile`, `update` after."""
 
-    def __init__(self, ledger: Ledger, scheduler: Scheduler, logs: Logs, now: float) -> None:
+    def __init__(
+        self, ledger: Ledger, scheduler: Scheduler, logs: Logs, now: float, errors: ErrorLatch
+    ) -> None:
+        self._history_error = errors
         self._ledger, self._scheduler, self._logs, self._now = ledger, scheduler, logs, now
         self._before = ledger.billed_until or ledger.time
         self._inherited: dict[str, list[float]] = {}  # by tag: the starts of running glideins
@@ -71,8 +74,16 @@ class Bookkeeper:
             if tag in doubtful:
                 changed |= self._settle(bill, asked=asked, has_history=history is not None)
             self._send(tag, bill, changed)
-            if tag not in jobs and tag not in ledger.entries and _is_settled(bill):
+            if tag not in ledger.entries and self._is_closed(bill, jobs.get(tag, [])):
                 del ledger.bills[tag]
+
+    def _is_closed(self, bill: Bill, listed: list[Job]) -> bool:
+        """Whether a bill can go. Lately ended jobs keep it, or they could be charged again."""
+        return (
+            not bill.guesses
+            and all(run.settled for run in bill.runs.values())
+            and all(job.ended_at < self._now - _KEPT_WHILE_LISTED for job in listed)
+        )
 
     def _adopt(self, jobs: Mapping[str, list[Job]]) -> None:
         """Opens bills for the tags that only the queue knows, as after a lost ledger."""
@@ -100,7 +111,7 @@ class Bookkeeper:
                 bill = self._ledger.bills[tag]
                 bill.missed, bill.confirmed = None, True  # the command's reading showed it
                 if tag in emptied:
-                    bill.gone_by = min(removal.time + TIME_TO_END, bill.gone_by or math.inf)
+                    bill.gone_by = min(removal.time + _TIME_TO_END, bill.gone_by or math.inf)
         return cancelled
 
     def _may_arrive(self, bill: Bill, time: float) -> bool:
@@ -138,8 +149,9 @@ class Bookkeeper:
                 for job in found:
                     history[job.label].append(job)
         except SchedulerError as error:
-            log.warning("some glideins' times stay estimates for now: %s", error)
+            self._history_error.update(f"some glideins' times stay estimates for now: {error}")
             return False, {}
+        self._history_error.update(None)
         return True, history
 
     def _settle(self, bill: Bill, *, asked: bool, has_history: bool) -> set[str]:
@@ -171,7 +183,8 @@ class Bookkeeper:
         """Puts the changed runs into the outbox, and those whose log has come late."""
         ended = {n: r for n, r in bill.runs.items() if r.ended is not None and not r.settled}
         unread = {n: r for n, r in ended.items() if r.started and not (r.logged or r.requeued)}
-        for name, ending in self._find_logs(tag, bill, list(unread)).items() if unread else ():
+        files = self._log_files.get(tag, []) if unread else []
+        for name, ending in find_logs(tag, bill, list(unread), files):
             unread[name].logged = ending.outcome, ending.node, ending.activity
             changed.add(name)
         for name in sorted(changed):
@@ -184,21 +197,6 @@ class Bookkeeper:
             complete = run.logged or run.started is None or self._age(run) >= LAG
             if name.startswith(UNNAMED) or (complete and not run.gap and not run.requeued):
                 run.settled, run.logged = True, None
-
-    def _find_logs(self, tag: str, bill: Bill, names: list[str]) -> dict[str, Ending]:
-        """The logs of these glideins. An unnamed one gets any log that is no other glidein's."""
-        alone = len(bill.runs) + len(bill.guesses) + bill.waiting == 1
-        unnamed = [name for name in names if alone or name.startswith(UNNAMED)]
-        wanted, found = set(names), {}
-
-        def is_wanted(job: str) -> bool:
-            return job in wanted or (bool(unnamed) and job not in bill.runs)
-
-        for file in self._log_files.get(tag, []):
-            if ending := read_log(file, is_wanted):
-                name = ending.job if ending.job in wanted or not unnamed else unnamed.pop()
-                found[name] = ending
-        return found
 
     @cached_property
     def _log_files(self) -> dict[str, list[Path]]:
@@ -218,7 +216,3 @@ def _doubts(bill: Bill) -> list[Run]:
     """The glideins that have left the queue, and whose times the scheduler may yet give."""
     runs = [run for run in bill.runs.values() if run.gap and not run.settled and not run.requeued]
     return runs + bill.guesses
-
-
-def _is_settled(bill: Bill) -> bool:
-    return not bill.guesses and all(run.settled for run in bill.runs.values())

@@ -25,7 +25,7 @@ def to_record(tag: str, name: str, bill: Bill, run: Run) -> GlideinRecord:
     return GlideinRecord(
         id=record_id(tag, name),
         kind=bill.kind,
-        job="" if name.startswith(UNNAMED) else name[:MAX_NAME],
+        job="" if name.startswith(UNNAMED) else name.partition("#")[0][:MAX_NAME],
         node=(run.node or node)[:MAX_NAME],
         cpus=run.cpus,
         memory_mb=run.memory_mb or bill.shape.memory_mb,

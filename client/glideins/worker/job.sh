@@ -11,11 +11,12 @@ gw_began=$((gw_began - gw_late)) gw_walltime=$((gw_walltime - gw_late))
 gw_outcome=unhealthy gw_busy=0 gw_scratch='' gw_made='' gw_child='' gw_token_seen=''
 gw_rechecker='' gw_tick=0 gw_chores=gw_outer_chores
 
-# Prints the node and the batch job as `node=NAME job=ID`, in plain characters.
+# Prints the node and the batch job as `node=NAME job=ID`, in plain characters. The id is the one
+# that the adapter reads, which for a task of a Slurm array is the task's own.
 gw_whereabouts() {
     local LC_ALL=C node=${HOSTNAME:0:100} job=''
-    if [[ -n ${SLURM_ARRAY_JOB_ID:-} ]]; then
-        job=${SLURM_ARRAY_JOB_ID}_${SLURM_ARRAY_TASK_ID:-}
+    if [[ -n ${GLIDEWAY_LOCAL_JOB_ID:-} ]]; then
+        job=$GLIDEWAY_LOCAL_JOB_ID
     elif [[ -n ${LSB_JOBID:-} && ${LSB_JOBINDEX:-0} != 0 ]]; then
         job="${LSB_JOBID}[$LSB_JOBINDEX]"
     elif [[ -n ${JOB_ID:-} && ${SGE_TASK_ID:-} == [0-9]* ]]; then

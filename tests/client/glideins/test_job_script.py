@@ -168,7 +168,8 @@ def test_checks_and_the_start_script_see_what_the_wrapper_provides(node):
     ("batch", "job"),
     [
         ({}, "-"),
-        ({"SLURM_JOB_ID": "9", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}, "7_2"),
+        ({"SLURM_JOB_ID": "9", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "2"}, "9"),
+        ({"GLIDEWAY_LOCAL_JOB_ID": "4", "SLURM_JOB_ID": "9"}, "4"),
         ({"PBS_JOBID": "7[2].head"}, "7[2].head"),
         ({"LSB_JOBID": "7", "LSB_JOBINDEX": "0"}, "7"),
         ({"LSB_JOBID": "7", "LSB_JOBINDEX": "2"}, "7[2]"),
