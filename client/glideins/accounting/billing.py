@@ -40,7 +40,7 @@ class Billing:
                 for name in _names(job):
                     self._running(name, job)
                     live.add(name)
-            elif is_waiting(job) and (run := bill.runs.get(job.id)):
+            elif is_waiting(job) and (run := bill.runs.get(job.id)) and run.started:
                 self._requeued(job.id, run)
             elif is_waiting(job):
                 waiting += job.count
@@ -66,8 +66,8 @@ class Billing:
                 continue  # the reading showed it waiting, so the next one will miss it
             elif self._take_guess(job):
                 self._ended(name, job)
-            elif job.started_at and job.ended_at >= bill.adopted_at and not bill.waiting:
-                self._drop_guesses(1)  # its times fit no guess, since the clock was set
+            elif job.started_at and bill.guesses and self._left_unseen(job):
+                self._drop_guesses(1)  # it was evicted before it left, or the clock was set
                 self._ended(name, job)
 
     def stretch(self) -> None:
@@ -85,9 +85,14 @@ class Billing:
         for start in starts:
             self._add_guess(replace(self._guess(), started=start, ended=self._latest_end(start)))
 
+    def _left_unseen(self, job: Job) -> bool:
+        """Whether an ended job is neither older than the bill, nor among its waiting glideins."""
+        bill = self._bill
+        return bill.adopted_at <= job.ended_at and (not bill.waiting or job.ended_at < self._before)
+
     def _running(self, name: str, job: Job) -> None:
         old = self._bill.runs.get(name)
-        if not old:
+        if not old or not old.started:
             self._take_place(job)
         elif old.ended is None and _is_unchanged(old, job):
             return

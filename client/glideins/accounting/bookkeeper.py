@@ -3,6 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Bill, Entry, Ledger, Run
 from glideway.client.glideins.limits.holdings import Holdings
 from glideway.client.glideins.logs import Logs
-from glideway.client.schedulers.base import Scheduler
+from glideway.client.schedulers.base import PartialHistoryError, Scheduler
 from glideway.client.snapshot import Job
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.glideins import Shape
@@ -26,6 +27,15 @@ _LONGEST_FAILURE = 86400  # of the history, after which an estimate stands
 _MARGIN = 120  # seconds of history from before the reading that last showed a glidein
 _KEPT_WHILE_LISTED = 3700  # seconds; more than a clock may be set back
 _TIME_TO_END = 300  # seconds that a scheduler may take to end a job that it was told to remove
+
+
+class _Answer(Enum):
+    """What came of asking for the scheduler's history."""
+
+    MISSING = auto()  # it was not asked, or it failed
+    KEEPS_NONE = auto()
+    PARTIAL = auto()  # older jobs may have been deleted from it
+    WHOLE = auto()
 
 
 class Bookkeeper:
@@ -64,15 +74,15 @@ class Bookkeeper:
             if bill.missed is not None:
                 bill.missed += 1
         doubtful = {tag: bill for tag, bill in ledger.bills.items() if _doubts(bill)}
-        asked, history = self._ask_history(list(doubtful.values()))
-        for tag, found in (history or {}).items():
+        answer, history = self._ask_history(list(doubtful.values()))
+        for tag, found in history.items():
             if tag in doubtful:
                 live = {job.id for job in jobs.get(tag, []) if tracking.is_live(job)}
                 billings[tag].correct(found, live)
         for tag, bill in list(ledger.bills.items()):
             changed = billings[tag].changed
             if tag in doubtful:
-                changed |= self._settle(bill, asked=asked, has_history=history is not None)
+                changed |= self._settle(bill, answer)
             self._send(tag, bill, changed)
             if tag not in ledger.entries and self._is_closed(bill, jobs.get(tag, [])):
                 del ledger.bills[tag]
@@ -125,8 +135,8 @@ class Bookkeeper:
         """How long ago a glidein's end was noticed. A clock that is set back makes it older."""
         return abs(self._now - (run.gap[1] if run.gap else run.ended or 0))
 
-    def _ask_history(self, bills: list[Bill]) -> tuple[bool, dict[str, list[Job]] | None]:
-        """Returns whether the scheduler answered, and its history by tag if it may keep one.
+    def _ask_history(self, bills: list[Bill]) -> tuple[_Answer, dict[str, list[Job]]]:
+        """Returns the scheduler's history by tag, if it is time to ask about these bills.
 
         It is asked at once about a glidein, then at doubling intervals, and again after `LAG`.
         """
@@ -138,27 +148,29 @@ class Bookkeeper:
                 age = self._age(run)
                 due |= waited >= min(age / 2, LAG) or age - waited < LAG <= age
         if not due:
-            return False, {}
+            return _Answer.MISSING, {}
         for bill in bills:
             bill.asked_at = self._now
-        history = defaultdict(list)
         try:
             with calling("read_history"):
-                if (found := self._scheduler.read_history(since - _MARGIN)) is None:
-                    return True, None
-                for job in found:
-                    history[job.label].append(job)
+                found = self._scheduler.read_history(since - _MARGIN)
+            answer = _Answer.KEEPS_NONE if found is None else _Answer.WHOLE
+        except PartialHistoryError as partial:
+            answer, found = _Answer.PARTIAL, partial.jobs
         except SchedulerError as error:
             self._history_error.update(f"some glideins' times stay estimates for now: {error}")
-            return False, {}
+            return _Answer.MISSING, {}
         self._history_error.update(None)
-        return True, history
+        history = defaultdict(list)
+        for job in found or ():
+            history[job.label].append(job)
+        return answer, history
 
-    def _settle(self, bill: Bill, *, asked: bool, has_history: bool) -> set[str]:
+    def _settle(self, bill: Bill, answer: _Answer) -> set[str]:
         """Lets the estimates stand that nothing will correct. Returns the guesses' new names."""
 
         def stands(run: Run) -> bool:
-            return self._age(run) >= (LAG if asked else _LONGEST_FAILURE)
+            return self._age(run) >= (_LONGEST_FAILURE if answer is _Answer.MISSING else LAG)
 
         for run in bill.runs.values():
             if run.gap and not run.requeued and not run.settled and stands(run):
@@ -169,10 +181,10 @@ class Bookkeeper:
         number = sum(name.startswith(UNNAMED) for name in bill.runs)
         guesses, bill.guesses = bill.guesses, []
         for guess in guesses:
-            if has_history and not stands(guess):
+            if answer is not _Answer.KEEPS_NONE and not stands(guess):
                 bill.guesses.append(guess)
                 continue
-            if not bill.confirmed and has_history and asked:  # it never reached the scheduler
+            if not bill.confirmed and answer is _Answer.WHOLE:  # it never reached the scheduler
                 charges.refund(self._ledger, bill.kind, guess)
                 guess.started, guess.outcome = None, "lost"
             named.add(name := f"{UNNAMED}{number + len(named) + 1}")

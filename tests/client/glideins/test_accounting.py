@@ -1,5 +1,6 @@
 """What glideins are charged, and what their records say, case by case."""
 
+import dataclasses
 import shutil
 
 import pytest
@@ -8,11 +9,12 @@ from msgspec.structs import replace
 from glideway.client.glidein_settings import Kind
 from glideway.client.glideins import ledger, stop
 from glideway.client.glideins.accounting.records import record_id
+from glideway.client.schedulers.base import PartialHistoryError
 from glideway.client.snapshot import Limits, State
 from glideway.common.errors import SchedulerError
 from tests.builders import node
 from tests.client.glideins.truth import DAY, WALLTIME, TrueWorld
-from tests.client.glideins.world import SMALL, World
+from tests.client.glideins.world import SMALL
 
 WORKED = "glideway-ending outcome=worked code=0 seconds=1 busy=1"
 
@@ -254,6 +256,18 @@ def test_a_submission_that_never_arrives(tmp_path, lag, charged):
     assert world.saved().bills == {}
 
 
+def test_a_partial_history_gives_times_but_proves_no_absence(tmp_path):
+    world = TrueWorld(tmp_path, arrays=False)
+    world.cluster.faults = [None, "timeout before"]
+    (job,) = world.submit(2)
+    world.cluster.start()
+    end(world, job, 10)
+    world.cluster.history_fault = PartialHistoryError("rotated", world.cluster.past)
+    world.cycle(wait=50)
+    world.cycles(32)
+    assert (world.charged(), world.saved().bills) == (10 + 60, {})
+
+
 def test_a_submission_that_arrives_late_is_refunded(forgetful):
     forgetful.cluster.faults = ["late"]
     forgetful.submit()
@@ -274,13 +288,10 @@ def test_ids_outlive_the_ledger(listing):
 
 def test_a_renamed_kind_keeps_its_glideins_charges(listing):
     listing.run()
-    listing.restart(glideins=replace_kinds(listing, other=Kind()))
+    glideins = dataclasses.replace(listing.cluster.settings.glideins, partitions={"other": Kind()})
+    listing.restart(glideins=glideins)
     listing.cycle()
     assert list(listing.saved().charges) == ["main"] and listing.charged() == 120
-
-
-def replace_kinds(world, **kinds):
-    return World(world.cluster.settings.state_dir / "other", kinds).cluster.settings.glideins
 
 
 def test_each_task_gets_its_own_log_even_after_a_crash(listing):
