@@ -100,7 +100,8 @@ def read_log(file: Path) -> Ending | None:
     head, tail = _head_and_tail(file)
     if not tail:
         return None
-    return _with_first_line(parse_ending(tail) or Ending("unknown", 0), head)
+    ending = parse_ending(tail) or _with_text(Ending("unknown", 0), tail, None)
+    return _with_first_line(ending, head)
 
 
 def log_folder(settings: ClientSettings) -> Path:

@@ -12,6 +12,7 @@ from glideway.client.glideins.accounting.records import record_id
 from glideway.client.schedulers.base import PartialHistoryError
 from glideway.client.snapshot import Limits, State
 from glideway.common.errors import SchedulerError
+from glideway.common.messages.usage import Activity, Work
 from tests.builders import node
 from tests.client.glideins.truth import DAY, WALLTIME, TrueWorld
 from tests.client.glideins.world import SMALL
@@ -225,7 +226,7 @@ def test_a_glidein_that_one_reading_misses(forgetful):
 
 
 def test_a_clock_that_leaps_ahead_and_returns(listing):
-    (job,) = listing.run()
+    listing.run()
     listing.cluster.now += 400 * DAY
     listing.factory.observe(listing.cluster.read(None))
     listing.cluster.now -= 400 * DAY
@@ -316,6 +317,14 @@ def test_a_log_that_comes_late_is_found_by_its_name_or_its_first_line(listing, f
     log.write_text(f"glideway-began node=n1 job={says}\n{WORKED}\n")
     listing.cycle()
     assert listing.records[record_id(job.label, job.id)].outcome == "worked"
+
+
+def test_a_killed_task_has_the_activity_of_its_unfinished_log(listing):
+    job, other = listing.run(2)
+    end(listing, job, 1, log="glideway-jobs all joined=5 completed,6,16,10,1,ada, end")
+    listing.cycle()
+    found = {record.job: record.activity for record in listing.records.values()}
+    assert found == {job.id: Activity(5, [Work(6, 16, 1, "completed", 1, "ada")]), other.id: None}
 
 
 def test_a_dry_run_changes_no_file(forgetful, tmp_path):
