@@ -15,6 +15,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 
 from glideway.common.messages.usage import Activity, GlideinRecord, UsageQuery, Work
@@ -73,7 +74,8 @@ def fill(store, sites):
     calls, count, took = [], 0, 0
     for day in range(DAYS):
         for site in sites * (DAILY_GLIDEINS // SITES):
-            record = glidein(seeded, count := count + 1, day)
+            sent = msgspec.json.encode(glidein(seeded, count := count + 1, day))
+            record = msgspec.json.decode(sent, type=GlideinRecord)
             running = replace(record, ended=None, outcome="", activity=None)
             calls += [(record.started, site, running), (record.ended, site, record)]
         midnight = START + (day + 1) * DAY

@@ -2,14 +2,15 @@
 
 import hashlib
 import math
+import operator
 import zlib
 
 import msgspec
-from msgspec.structs import replace
+from msgspec.structs import asdict, astuple, replace
 
 from glideway.common.messages.usage import GlideinRecord
 from glideway.common.storage.usage import RecordRow
-from glideway.common.usage.amounts import DAY, Amounts
+from glideway.common.usage.amounts import CHARGED, COMPLETED, DAY, KILLED, Amounts, nothing
 from glideway.common.usage.timeline import MAX_SECONDS, deadline
 
 MAX_CPUS = 1_000_000  # of one glidein; also the most GPUs
@@ -20,7 +21,7 @@ _LAPSED_SECONDS = 365 * DAY  # how much longer than `retention` a record waits f
 Shares = dict[tuple[str, str, str], Amounts]  # by kind, group and user
 
 
-class Kept(msgspec.Struct, array_like=True, gc=False):
+class Kept(msgspec.Struct, gc=False):
     """A record as its site sent it, and how far that site's clock was ahead."""
 
     sent: GlideinRecord
@@ -107,23 +108,40 @@ def to_row(digest: int, site: str, kept: Kept, now: float) -> RecordRow:
     is_open = record.started is not None and record.ended is None
     kept_from = math.ceil(max(now, ended)) + _LAPSED_SECONDS * (record.ended is None)
     running = int(is_open and ended >= now)
-    return RecordRow(digest, site, started, ended, running, kept_from, _pack(kept))
+    body = _pack((astuple(kept.sent), kept.clock_offset))
+    return RecordRow(digest, site, started, ended, running, kept_from, body)
 
 
 def from_row(row: RecordRow) -> Kept:
-    return _decode_kept(_unzip(row.body))
+    sent, clock_offset = _decode_kept(_unzip(row.body))
+    return Kept(GlideinRecord(**asdict(sent)), clock_offset)
 
 
 def pack_shares(shares: Shares) -> bytes:
-    return _pack(sorted(item for item in shares.items() if any(item[1])))
+    """Packs them column by column and by user, which compresses best."""
+    rows = [(group, user, kind, *each) for (kind, group, user), each in shares.items() if any(each)]
+    columns = list(zip(*sorted(rows), strict=True)) or [()] * (3 + len(nothing()))
+    groups, users, kinds, *amounts = columns
+    del amounts[CHARGED]  # it is the sum of two others
+    return _pack((kinds, groups, users, amounts))
 
 
 def unpack_shares(body: bytes) -> Shares:
-    return dict(_decode_shares(_unzip(body)))
+    kinds, groups, users, amounts = _decode_shares(_unzip(body))
+    amounts.insert(CHARGED, [])
+    amounts[CHARGED] = list(map(operator.add, amounts[COMPLETED], amounts[KILLED]))
+    keys = zip(kinds, groups, users, strict=True)
+    return dict(zip(keys, map(list, zip(*amounts, strict=True)), strict=True))
 
 
-_decode_kept = msgspec.msgpack.Decoder(Kept).decode
-_decode_shares = msgspec.msgpack.Decoder(list[tuple[tuple[str, str, str], Amounts]]).decode
+class _BareRecord(GlideinRecord, array_like=True):
+    """A record as it is read from disk, where it has no names of fields."""
+
+
+_decode_kept = msgspec.msgpack.Decoder(tuple[_BareRecord, float]).decode
+_decode_shares = msgspec.msgpack.Decoder(
+    tuple[list[str], list[str], list[str], list[list[int]]]
+).decode
 
 
 def _pack(value: object) -> bytes:
