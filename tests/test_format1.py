@@ -17,7 +17,10 @@ from glideway.common.messages.job_events import Finished
 from glideway.common.messages.jobwatch import Request, Sample
 from glideway.common.messages.report import Report, Resources
 from glideway.common.messages.statistics import ImportedQueue, Summary
+from glideway.common.messages.usage import UsageQuery
 from glideway.common.storage.lock import FolderLock
+from glideway.common.storage.usage import UsageTables
+from glideway.common.usage import booking, queries
 from glideway.server.allocation import downtimes
 from glideway.server.auth import tokens
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
@@ -29,6 +32,7 @@ from glideway.server.storage.store import Store
 from tests.builders import job
 from tests.client.glideins.world import World
 from tests.support import ROOT, free_port, glideway, glideway_json
+from tests.usage import glidein
 
 THEN = 1_790_000_000  # when the files were written; nothing here prunes by today's date
 
@@ -87,6 +91,14 @@ def test_statistics(store):
         tables.drop_before(("cedar", "bwa"), 0)  # sums its days anew
         assert tables.all_tools("cedar").run_time.max == 600
         assert tables.summary(("cedar", "bwa")).count == 2
+
+
+def test_the_database_takes_records_of_glideins(store):
+    with store.lasting_transaction() as database:
+        running = glidein(hours=None, origin=THEN)
+        booking.add_records(UsageTables(database), "cedar", [running], THEN)
+        (row,) = queries.usage_table(UsageTables(database), UsageQuery(), THEN + 3600).rows
+    assert (row.site, row.glideins, row.charged_core_hours) == ("cedar", 1, 2)
 
 
 def test_a_predictor(store):
