@@ -173,3 +173,33 @@ def test_an_upgrade_in_place_loses_nothing_and_starts_nothing_twice(release, ser
     going_back = release.run("token", "list", *server.flags, check=False)
     assert going_back.returncode == 1
     assert "format" in going_back.stderr
+
+
+def start_glideins_and_lose_the_ledger(version, server, site):
+    server.start(CURRENT)
+    site.start(version)
+    server.set_demand(100)
+    server.wait_for_glideins(running=2, idle=3)
+    site.stop()
+    (site.state_dir / "ledger.json").unlink()
+
+
+def test_a_releases_glideins_in_no_ledger_are_counted_and_left_alone(release, server, site):
+    start_glideins_and_lose_the_ledger(release, server, site)
+    jobs = queued_jobs(release, site)
+    (demand := site.folder / "demand.json").write_text('[{"memory": 500, "count": 100}]')
+    own_demand = f'[glideins]\ndemand_file = "{demand}"'  # the server would wait for the old client
+    site.config.write_text(site.config.read_text().replace("[glideins]", own_demand))
+    CURRENT.run("client", "--once", *site.flags)
+    assert "unknown_pool" in [each["code"] for each in server.site_status()["problems"]]
+    said = CURRENT.run("stop", *site.flags).stdout
+    assert "Removed 0 glideins" in said
+    assert "--unknown-pool" in said
+    assert queued_jobs(CURRENT, site) == jobs
+    assert "Removed 5 glideins" in CURRENT.run("stop", "--unknown-pool", *site.flags).stdout
+
+
+def test_a_release_does_not_take_a_tag_with_a_pool_for_its_own(release, server, site):
+    start_glideins_and_lose_the_ledger(CURRENT, server, site)
+    assert "Removed 0 glideins" in release.run("stop", *site.flags).stdout
+    assert "Removed 5 glideins" in CURRENT.run("stop", *site.flags).stdout

@@ -112,6 +112,10 @@ def test_the_roles_install_a_working_server_and_client_and_then_change_nothing(
     assert (site()["state"], site()["scheduler"], site()["interval"]) == ("online", "slurm", 300)
 
     assert apply() > 0
+    assert apply(glideway_client_instance="ligo") > 0
+    second = tomllib.loads(Path(unit_command("glideway-client-ligo")[1][-1]).read_text())
+    assert second["state_dir"] == "/var/lib/glideway-client-ligo"
+    assert Path("/etc/glideway", second["token_file"]).samefile("/etc/glideway/site-ligo.token")
     assert apply() == 0
     assert not Path("/etc/cron.d/glideway-client").exists()
     start_unit("glideway-client")

@@ -2,7 +2,7 @@
 - name: Restart the client
   listen: Glideway changed
   ansible.builtin.systemd_service:
-    name: glideway-client
+    name: glideway-client{{ glideway_client_suffix }}
     state: restarted
     daemon_reload: true
   when:
