@@ -72,6 +72,7 @@ def test_a_client_counts_and_cancels_only_its_own_pools_glideins(ice, fire, lost
     ice.cycle()
     assert (ice.cluster.submitted, ice.problems()) == (5, {})
     assert [entry.kind for entry in ice.factory.ledger.entries.values()] == ["main"]
+    assert set(map(pool_of, ice.factory.ledger.bills)) == {pool.mark_of(ice.cluster.settings)}
     ours = stop.own_tags_test(ice.cluster.settings)
     assert summarize(ice.cluster.read(None), "cedar", ours=ours)[0].glideins.idle == 5
     ice.needs = {}
@@ -146,6 +147,7 @@ def test_tags_without_a_pool_are_counted_and_never_cancelled(ice, adopted):
         assert stop.remove_all(ice.cluster) == (0, old)
     ice.cycles(2)
     assert ice.cluster.submitted == 2
+    assert old[0].label not in ice.factory.ledger.bills
     assert old[0].id in ice.problems()["unknown_pool"]
     ice.needs = {}
     ice.cycles(30)
