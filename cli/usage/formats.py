@@ -13,13 +13,13 @@ from glideway.common.messages.usage import UsageRow, UsageTable
 
 _KEYS = "site", "kind", "group", "user", "day", "month"
 _AMOUNTS = [name for name in UsageRow.__struct_fields__ if name not in _KEYS]
+_SHARE = "share"  # of the core-hours whose use is known, those that ran jobs that completed
 _CHARGES = {
     "Glideins": "glideins",
     "Charged\ncore-hours": "charged_core_hours",
     "Charged\nGPU-hours": "charged_gpu_hours",
     "Busy\ncore-hours": "busy_core_hours",
-    "Completed\njobs": "completed_jobs",
-    "Killed\njobs": "killed_jobs",
+    "Completed\nshare": _SHARE,
 }
 _PARTS = {
     "Completed": "completed_core_hours",
@@ -57,14 +57,14 @@ def view(found: UsageTable, by: Sequence[str], site: str | None) -> Iterator[Ren
     yield from ("", _table(found.rows, total, by, _CHARGES))
     yield from ("", tables.plain("Where the charged core-hours went", "bold"))
     yield _table(found.rows, total, by, _PARTS)
-    yield from map(tables.plain, _remarks(total))
+    yield from map(tables.plain, _remarks(total, by))
 
 
 def _table(
     rows: list[UsageRow], total: UsageRow, by: Sequence[str], columns: dict[str, str]
 ) -> RenderableType:
     def amounts(row: UsageRow) -> list[str]:
-        return [_amount(name, getattr(row, name)) for name in columns.values()]
+        return [_amount(row, name) for name in columns.values()]
 
     cells: list[Sequence[object]] = [
         [*(getattr(row, key) or "(none)" for key in by), *amounts(row)] for row in rows
@@ -74,15 +74,14 @@ def _table(
     return tables.simple_table([key.title() for key in by], cells, numbers=list(columns))
 
 
-def _remarks(total: UsageRow) -> Iterator[str]:
-    if (charged := total.charged_core_hours) > 0:
-        yield ""
-        yield (
-            f"Of the charged core-hours, {total.busy_core_hours / charged:.0%} ran jobs, and "
-            f"{total.completed_core_hours / charged:.0%} ran jobs that completed."
-        )
+def _remarks(total: UsageRow, by: Sequence[str]) -> Iterator[str]:
+    yield ""
+    yield f"Jobs that ended: {total.completed_jobs:,} completed, {total.killed_jobs:,} killed."
+    if "user" in by or "group" in by:
+        yield "(none) also has the glideins' own hours: starting, idle and unknown."
     if total.unknown_core_hours > 0:
         yield "Unknown hours are of glideins that still run, or whose log says nothing."
+        yield "The completed share leaves them out."
     if total.estimated_core_hours > 0:
         yield (
             f"{_hours(total.estimated_core_hours)} of the charged core-hours are estimates, "
@@ -90,7 +89,11 @@ def _remarks(total: UsageRow) -> Iterator[str]:
         )
 
 
-def _amount(name: str, value: float) -> str:
+def _amount(row: UsageRow, name: str) -> str:
+    if name == _SHARE:
+        known = row.charged_core_hours - row.unknown_core_hours
+        return f"{row.completed_core_hours / known:.0%}" if known > 1e-6 else "?"
+    value = getattr(row, name)
     return _hours(value) if name.endswith("_hours") else f"{value:,}"
 
 

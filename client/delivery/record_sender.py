@@ -46,8 +46,8 @@ class RecordSender:
         return sent
 
     async def _send(self) -> bool:
-        server = self._rpc.url
-        records, position = await asyncio.to_thread(self._spool.unsent_records, server)
+        server, servers = self._rpc.url, self._settings.servers
+        records, position = await asyncio.to_thread(self._spool.unsent_records, server, servers)
         if not records:
             return False
         call = RecordsCall(self._settings.required_site(), records, self._rpc.clock_offset)

@@ -6,7 +6,7 @@ so a server that was away gets all that it missed, even if a standby had it mean
 
 import logging
 import sqlite3
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import msgspec
 from msgspec.structs import replace
@@ -56,6 +56,18 @@ class SiteRecords:
                    (SELECT 1 FROM usage_records WHERE digest = record_changes.digest)"""
             )
 
+    def follow_move(self, servers: Collection[str]) -> None:
+        """Forgets what is delivered, if the settings name none of the servers that received it.
+
+        The server either has another address, and so has these records, or is another pool's, and
+        must not count them.
+        """
+        cursors = dict(self._database.execute("SELECT server, position FROM record_cursors"))
+        if cursors and cursors.keys().isdisjoint(servers):
+            query = "DELETE FROM record_changes WHERE position <= ?"
+            self._database.execute(query, (max(cursors.values()),))
+            self._database.execute("DELETE FROM record_cursors")
+
     def unsent(self, server: str) -> tuple[list[GlideinRecord], int]:
         """Returns the next batch for a server, and the position to which it leads."""
         changes = self._database.execute(
@@ -80,9 +92,9 @@ class SiteRecords:
         self._database.execute("REPLACE INTO record_cursors VALUES (?, ?)", (server, position))
 
     def mark_all_unsent(self) -> None:
-        """Moves every change behind all cursors, also behind that of a call under way."""
+        """Lists every record behind all cursors, also behind that of a call under way."""
         self._database.execute(
-            "REPLACE INTO record_changes SELECT NULL, digest FROM record_changes ORDER BY position"
+            "REPLACE INTO record_changes SELECT NULL, digest FROM usage_records ORDER BY started"
         )
 
 

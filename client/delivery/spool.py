@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -95,7 +95,8 @@ class Spool:
         if found != site:
             raise ConfigError(
                 f"{self.file.parent} holds the state of site `{found}`; give `{site}` a "
-                f"`state_dir` of its own or, to rename the site, remove {self.file.name}"
+                f"`state_dir` of its own or, to rename the site, remove {self.file.name}, "
+                "which also holds the site's own copy of its accounting"
             )
 
     def tally(self) -> Tally | None:
@@ -139,8 +140,10 @@ class Spool:
             SiteRecords(database).tidy(time.time(), must_deliver=must_deliver)
             SiteRecords(database).add(site, records, time.time())
 
-    def unsent_records(self, server: str) -> tuple[list[GlideinRecord], int]:
-        """Returns the next batch for a server, with its position for `mark_sent`."""
+    def unsent_records(
+        self, server: str, servers: Collection[str]
+    ) -> tuple[list[GlideinRecord], int]:
+        """Returns the next batch for one of the site's servers, and a position for `mark_sent`."""
         request = self.file.with_name(_RESEND)
         with explained(request):
             if request.exists():
@@ -148,6 +151,7 @@ class Spool:
                     SiteRecords(database).mark_all_unsent()
                 request.unlink(missing_ok=True)
         with self._transaction() as database:
+            SiteRecords(database).follow_move(servers)
             return SiteRecords(database).unsent(server)
 
     def mark_sent(self, server: str, position: int) -> None:

@@ -42,6 +42,19 @@ def test_why_says_that_an_old_server_is_too_old(release, server):
     assert "too old" in glideway("why", "1.0", *server.as_admin, check=False).stderr
 
 
+def test_records_wait_for_an_old_server_to_be_upgraded(release, server, site):
+    server.start(release)
+    site.start(CURRENT)
+    server.set_demand(100)
+    server.wait_for_glideins(running=2, idle=3)
+    eventually(lambda: "until the server is upgraded" in site.daemon.log, PATIENCE)
+    assert "too old" in glideway("usage", *server.as_admin, check=False).stderr
+    assert site.daemon.log.count("records") == 1
+    server.stop()
+    server.start(CURRENT)
+    eventually(lambda: [row["glideins"] for row in server.call("usage")["rows"]] == [2], PATIENCE)
+
+
 def test_an_old_release_reads_the_classes_that_demand_prints(release, server, tmp_path):
     server.start(CURRENT)
     server.set_demand(7)
