@@ -44,6 +44,9 @@ def as_csv(found: UsageTable, by: Sequence[str]) -> str:
 
 def view(found: UsageTable, by: Sequence[str], site: str | None) -> Iterator[RenderableType]:
     """Yields the period, the charges, and where the core-hours went."""
+    sites = {row.site for row in found.rows}
+    if len(sites) == 1 and "site" in by and len(by) > 1:  # a title is narrower than a column
+        site, by = site or sites.pop(), [key for key in by if key != "site"]
     if site:
         yield tables.plain(f"Site {site}", "bold")
     start = f"From {_moment(found.since)}" if found.since else "From the first record"
@@ -64,7 +67,7 @@ def _table(
     rows: list[UsageRow], total: UsageRow, by: Sequence[str], columns: dict[str, str]
 ) -> RenderableType:
     def amounts(row: UsageRow) -> list[str]:
-        return [_amount(row, name) for name in columns.values()]
+        return [_amount(row, name, total) for name in columns.values()]
 
     cells: list[Sequence[object]] = [
         [*(getattr(row, key) or "(none)" for key in by), *amounts(row)] for row in rows
@@ -84,20 +87,23 @@ def _remarks(total: UsageRow, by: Sequence[str]) -> Iterator[str]:
         yield "The completed share leaves them out."
     if total.estimated_core_hours > 0:
         yield (
-            f"{_hours(total.estimated_core_hours)} of the charged core-hours are estimates, "
+            f"{_hours(total.estimated_core_hours, total)} of the charged core-hours are estimates, "
             "which err on the high side."
         )
 
 
-def _amount(row: UsageRow, name: str) -> str:
+def _amount(row: UsageRow, name: str, total: UsageRow) -> str:
     if name == _SHARE:
         known = row.charged_core_hours - row.unknown_core_hours
         return f"{row.completed_core_hours / known:.0%}" if known > 1e-6 else "?"
     value = getattr(row, name)
-    return _hours(value) if name.endswith("_hours") else f"{value:,}"
+    return _hours(value, total) if name.endswith("_hours") else f"{value:,}"
 
 
-def _hours(value: float) -> str:
+def _hours(value: float, total: UsageRow) -> str:
+    """Returns hours with one decimal, or with none in a table of large numbers."""
+    if total.charged_core_hours >= 10_000:
+        return "<1" if 0 < value <= 0.5 else f"{value:,.0f}"
     return "<0.1" if 0 < value < 0.05 else f"{value:,.1f}"
 
 

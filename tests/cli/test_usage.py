@@ -71,7 +71,7 @@ def test_the_table_has_totals_and_says_what_is_estimated(own):
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert lines[0] == "Site cedar, by its own records"
     assert lines[1].startswith(f"From {BEFORE} 00:00 until ")
-    assert f"cedar main {BEFORE} 1 4.0 1.0 0.0 0%" in lines
+    assert f"main {BEFORE} 1 4.0 1.0 0.0 0%" in lines
     assert {"Total 2 20.0 4.0 6.0 25%", "Total 4.0 2.0 2.0 8.0 4.0"} <= set(lines)
     assert "4.0 of the charged core-hours are estimates" in text
     assert "2 completed, 1 killed" in text
