@@ -101,7 +101,7 @@ class Service:
         self.router = Router(
             settings, self.sites, self.coordinator.downtimes, self.statistics, self.predictors
         )
-        self.forwarders = start_forwarders(settings)
+        self.forwarders = start_forwarders(settings, self.accounting.totals)
         self._subscribe()
         self._follow_role()
 
@@ -138,6 +138,7 @@ class Service:
             router=self.router,
             status=self._status,
             standby=self.standby,
+            usage=self.accounting.totals,
             store=self.store,
         )
         dashboard = Dashboard(

@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import hours
 from parts import (
     Json,
     address,
@@ -41,6 +42,7 @@ DEMAND = f"{ROOT}._pool.demand"
 NOT_THE_POOL = {"regex": "/^(?!_pool$).+/"}  # the demand's series stand beside the sites'
 SITE = found("site", f"{ROOT}.*", "One site") | NOT_THE_POOL
 SCOPE = preset("scope", "custom", ["jobs", "glideins"], "The whole queue, or our glideins alone")
+SITES = found("site", f"{ROOT}.*", "The sites to show and add up", many=True) | NOT_THE_POOL
 HOLD = preset(
     "hold",
     "custom",
@@ -164,12 +166,15 @@ def overview() -> Json:
         reporting(f"{QUEUE}.running"),
     )
     by_site = [leading_to_site(panel) for panel in compared(f"{ROOT}.$site.total", "site")]
-    chosen = found("site", f"{ROOT}.*", "The sites to show and add up", many=True) | NOT_THE_POOL
     return dashboard(
         "overview",
         "The queues and capacity of all sites, and the pool's demand.",
-        [chosen, SCOPE, HOLD],
-        [link("Site", address("site", "scope", "hold")), link("Job", address("job"))],
+        [SITES, SCOPE, HOLD],
+        [
+            link("Site", address("site", "scope", "hold")),
+            link("Job", address("job")),
+            link("Usage", address("usage", "site")),
+        ],
         [
             [leading_to_site(sites)],
             headline(),
@@ -194,13 +199,13 @@ def site() -> Json:
     submitted = bars("Submitted", SUBMITTED, submissions(f"{QUEUE}.submitted_total", "$site"))
     useful = chart(
         "Useful share of glideins",
-        "The share of ended glideins' CPU time in which they ran jobs, whatever the scope.",
+        "The share of ended glideins' CPU time in which they ran jobs, even jobs that were killed.",
         "percentunit",
         one(f"{ROOT}.$site.total.glideins.useful_share", "useful"),
     )
     by_partition = compared(PARTITION, "partition")
     partitions = found(
-        "partition", f"{ROOT}.$site.partitions.*", "For the last two rows", many=True
+        "partition", f"{ROOT}.$site.partitions.*", "The partitions to compare", many=True
     )
     return dashboard(
         "site",
@@ -209,16 +214,30 @@ def site() -> Json:
         [
             link("Overview", address("overview", "scope", "hold")),
             link("Job", address("job", "site")),
+            link("Usage", address("usage", "site")),
         ],
         [
             headline(),
             [queue(), waits],
-            [submitted, useful],
+            [submitted, useful, hours.shares()],
             resources(),
             by_partition[:3],
             by_partition[3:],
+            hours.budgets_now(),
+            hours.budgets(),
         ],
     )
+
+
+def usage() -> Json:
+    page = dashboard(
+        "usage",
+        "What the sites' glideins were charged, and what they delivered, by whole UTC days.",
+        [SITES],
+        [link(page.capitalize(), address(page)) for page in ("overview", "site", "job")],
+        [hours.headline(), [hours.parts()], hours.by_site()],
+    )
+    return page | {"time": {"from": "now-30d", "to": "now"}, "timezone": "utc"}
 
 
 def over_nodes(metric: str, name: str, how: str = "average") -> str:
@@ -291,7 +310,11 @@ def job() -> Json:
             found("cluster", f"{ROOT}.$site.jobs.*", "The Slurm cluster"),
             found("job", f"{ROOT}.$site.jobs.$cluster.*", "The job's id, highest first", sort=4),
         ],
-        [link("Overview", address("overview")), link("Site", address("site", "site"))],
+        [
+            link("Overview", address("overview")),
+            link("Site", address("site", "site")),
+            link("Usage", address("usage", "site")),
+        ],
         [summary, [cpus, memory], [by_node, io], [gpus, gpu_memory]],
     )
 
@@ -299,5 +322,5 @@ def job() -> Json:
 if __name__ == "__main__":
     deployed = Path(__file__).parents[2] / "deploy" / "grafana" / "dashboards"
     folder = Path(sys.argv[1]) if sys.argv[1:] else deployed
-    for page in (overview, site, job):
+    for page in (overview, site, usage, job):
         (folder / f"{page.__name__}.json").write_text(json.dumps(page(), indent=2) + "\n")

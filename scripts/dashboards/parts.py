@@ -67,9 +67,9 @@ def chart(title: str, about: str, unit: str, *targets: str, **style: object) -> 
     return panel("timeseries", title, about, list(targets), options, field)
 
 
-def bars(title: str, about: str, target: str) -> Json:
+def bars(title: str, about: str, *targets: str) -> Json:
     style = {"drawStyle": "bars", "barAlignment": 1, "fillOpacity": 80, "showPoints": "never"}
-    stacked = chart(title, about, "short", target, stacking={"mode": "normal"}, **style)
+    stacked = chart(title, about, "short", *targets, stacking={"mode": "normal"}, **style)
     return stacked | {"maxDataPoints": 60}
 
 

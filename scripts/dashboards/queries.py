@@ -63,3 +63,13 @@ def reporting(path: str) -> str:
     never = f"filterSeries(isNonNull({path}), 'max', '=', 0)"
     both = f"group(isNonNull({held(path)}), {never})"
     return by_name(merged(f"groupByNodes({both}, 'max', -4, -3)", "last"), "$site.total", "$site")
+
+
+def over_days(daily: str) -> str:
+    """The running sum of the days that begin in the range.
+
+    Graphite leaves out a point at the very start of a range, which the shift brings in. For a range
+    without any point it gives the next one, which a window of one point takes out.
+    """
+    within = f"movingWindow({daily}, 1, 'sum')"
+    return f"integral(sumSeries(timeShift({within}, '1s', false)))"

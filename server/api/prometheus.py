@@ -20,8 +20,10 @@ from glideway.server.api.methods.status import StatusMethods
 from glideway.server.problems.codes import OF_SERVER, known_code
 from glideway.server.sinks.budgets import budget_metrics
 from glideway.server.sinks.demand import DemandMetrics
+from glideway.server.sinks.usage import METRICS
 from glideway.server.sites.state import state_of
 from glideway.server.storage.store import SiteRecord, Store
+from glideway.server.usage.totals import Totals
 
 Labels = dict[str, str]
 Samples = Iterable[tuple[Labels, float]]
@@ -61,6 +63,7 @@ class MetricsHandler(GuardedHandler):
     """`/metrics`: the numbers of the server and of all sites, for a reader's token."""
 
     status: StatusMethods
+    usage: Totals
 
     async def get(self) -> None:
         self.caller.require_reader()
@@ -86,6 +89,7 @@ class MetricsHandler(GuardedHandler):
             _demand_families(demand),
             problem_families(status.problems, source.problems.of_all(status.time)),
             site_families(source.sites.copy(), source.sites.expected(), status.time),
+            usage_families(self.usage, status.time),
         )
 
 
@@ -192,6 +196,21 @@ def site_families(
     for level, sections in (("site", totals), ("partition", partitions)):
         for number in _section_metrics():
             yield family(f"{level}_{number.name}", number.meaning, _samples(number, sections))
+
+
+def usage_families(totals: Totals, now: float) -> Iterator[Metric]:
+    """Yields the glideins' time so far. These are gauges, since a correction can lower them."""
+    sites = {site: totals.of_site(site, now) for site in totals.sites()}
+    for field, meaning in METRICS.items():
+        name, read = field.replace("_hours", "_seconds"), attrgetter(field)
+        of_sites = (({"site": site}, sum(map(read, rows)) * _HOUR) for site, rows in sites.items())
+        yield family(f"site_{name}", meaning, of_sites)
+        of_kinds = (
+            ({"site": site, "kind": row.kind or ""}, read(row) * _HOUR)
+            for site, rows in sites.items()
+            for row in rows
+        )
+        yield family(f"kind_{name}", meaning, of_kinds)
 
 
 def _budget_families(records: Iterable[SiteRecord]) -> Iterator[Metric]:

@@ -19,6 +19,7 @@ from glideway.server.ranking.router import Router
 from glideway.server.settings import ServerSettings
 from glideway.server.standby import Standby
 from glideway.server.storage.store import StoreThread
+from glideway.server.usage.totals import Totals
 
 
 class _PostTo(PathMatches):
@@ -38,6 +39,7 @@ def api_routes(
     status: StatusMethods,
     standby: Standby,
     store: StoreThread,
+    usage: Totals,
 ) -> list[Rule]:
     """Returns the routes, each with its handler and the parts that the handler needs."""
     rpc = {"auth": auth, "methods": methods}
@@ -50,7 +52,11 @@ def api_routes(
         Rule(_PostTo("/+jsonrpc/*"), RpcPost, rpc | pyglidein),
         Rule(PathMatches("/jsonrpc/?"), RpcSocket, rpc | {"connections": connections}),
         Rule(_PostTo("/+process_data/*"), ProcessDataPost, tpv),
-        Rule(PathMatches("/metrics"), MetricsHandler, {"auth": auth, "status": status}),
+        Rule(
+            PathMatches("/metrics"),
+            MetricsHandler,
+            {"auth": auth, "status": status, "usage": usage},
+        ),
         Rule(PathMatches("/health"), HealthHandler, {"standby": standby}),
         Rule(PathMatches("/ready"), ReadyHandler, {"standby": standby, "disk": DiskProbe(store)}),
     ]

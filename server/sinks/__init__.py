@@ -14,6 +14,7 @@ from glideway.server.settings import ServerSettings
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.forwarder import Forwarder
 from glideway.server.storage.store import Store
+from glideway.server.usage.totals import Totals
 
 __all__ = ["Forwarder", "findings", "names", "start_forwarders"]
 
@@ -26,11 +27,12 @@ def names(settings: ServerSettings) -> list[str]:
     return list(dict.fromkeys([*SINKS.built_in, *settings.tables]))
 
 
-def start_forwarders(settings: ServerSettings) -> list[Forwarder]:
+def start_forwarders(settings: ServerSettings, totals: Totals | None = None) -> list[Forwarder]:
     """Starts a forwarder for each configured sink, or starts none and raises."""
     sinks = {name: sink for name in names(settings) if (sink := _create(name, settings))}
     return [
-        Forwarder(name, sink, Store(settings.state_dir)).start() for name, sink in sinks.items()
+        Forwarder(name, sink, Store(settings.state_dir), totals).start()
+        for name, sink in sinks.items()
     ]
 
 

@@ -6,7 +6,7 @@ Other packages may rely on the names in `__all__`.
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +15,7 @@ from glideway.common.checks import Finding, examine
 from glideway.common.messages.report import Report, numbers
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.demand import DemandMetrics
+from glideway.server.sinks.usage import SiteUsage
 from glideway.server.storage.store import LoggedReport
 
 __all__ = ["LoggedReport", "Sink", "report_metrics"]
@@ -60,6 +61,12 @@ class Sink(ABC):
 
     def send_demand(self, demand: DemandMetrics, now: float) -> None:  # noqa: B027
         """Passes on the pool's demand. It is called every few seconds while that is current."""
+
+    def send_usage(self, usage: Iterable[SiteUsage], now: float) -> None:  # noqa: B027
+        """Passes on the glideins' hours, about once a minute. Only the built-in sinks may use it.
+
+        The hours are read as the sink iterates, so they cost nothing if it does not.
+        """
 
     def doctor_check(self) -> str | None:
         """Checks the sink's set-up for `glideway doctor`, and changes nothing.

@@ -14,7 +14,9 @@ from glideway.common.messages.status import SinkStatus
 from glideway.common.retry import Backoff
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.demand import DemandMetrics
+from glideway.server.sinks.usage import UsageFeed
 from glideway.server.storage.store import Store
+from glideway.server.usage.totals import Totals
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,8 @@ BATCH_REPORTS = 100
 FIRST_RETRY_SECONDS = 1.0  # at most; Backoff shortens each pause by up to half
 LONGEST_RETRY_SECONDS = 15.0
 DEMAND_SECONDS = 5.0  # half of Graphite's finest step, so that each step gets a point
+USAGE_SECONDS = 50.0  # so that each step of a minute gets a point
+_USAGE_SHARE = 0.02  # the most of our time that sending usage may take
 _GATHER_SECONDS = 0.1  # so that a busy server sends batches, not single reports
 _IDLE_SECONDS = 1.0
 _STOP_SECONDS = 2.0
@@ -30,7 +34,7 @@ _STOP_SECONDS = 2.0
 class Forwarder:
     """A thread that sends the stored reports to one sink. It closes the sink and the store."""
 
-    def __init__(self, name: str, sink: Sink, store: Store) -> None:
+    def __init__(self, name: str, sink: Sink, store: Store, totals: Totals | None = None) -> None:
         self.name = name
         self._sink = sink
         self._store = store
@@ -42,6 +46,9 @@ class Forwarder:
         self._retry_at = 0.0
         self._demand: DemandMetrics | None = None
         self._demand_due = 0.0
+        self._totals = totals
+        self._usage: UsageFeed | None = None
+        self._usage_due = 0.0
         self._woken = threading.Event()
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name=f"sink-{name}", daemon=True)
@@ -90,6 +97,7 @@ class Forwarder:
             more = self._send_batch()
             self._save_confirmed()
             self._send_demand()
+            self._send_usage()
         except Exception as error:  # even a bug must show in the status, and be retried
             self._fail(error)
             return False
@@ -123,6 +131,17 @@ class Forwarder:
             self._sink.send_demand(demand, time.time())
             self._demand_due = time.monotonic() + DEMAND_SECONDS
 
+    def _send_usage(self) -> None:
+        began, now = time.monotonic(), time.time()
+        if self._sink.standby or began < self._usage_due:
+            return
+        if self._totals and self._totals.sites():
+            self._usage = self._usage or UsageFeed(self._store, self._totals)
+            self._usage_due = began + USAGE_SECONDS  # if it fails, the reports go on meanwhile
+            self._sink.send_usage(self._usage.updates(now), now)
+            took = time.monotonic() - began
+            self._usage_due = began + max(USAGE_SECONDS, took / _USAGE_SHARE)
+
     def _save_confirmed(self) -> None:
         position = self._sink.confirm(self._sent)
         if position > self._confirmed:
@@ -141,6 +160,7 @@ class Forwarder:
             )
         self._close_sink()
         self._sent, self._error = self._confirmed, cause
+        self._usage = None  # what it sent last may be lost
         self._retry_at = time.monotonic() + self._backoff.pause()
 
     def _close_sink(self) -> None:

@@ -6,9 +6,11 @@ import zlib
 
 import msgspec
 
+from glideway.common.messages.budgets import BudgetStatus
 from glideway.common.messages.jobwatch import Request, Sample, Trace
 from glideway.common.messages.report import Report, Section
 from glideway.server.sinks.demand import DemandMetrics
+from tests.server.sinks.support import glidein
 
 START = int(time.time() - 1800) // 7200 * 7200  # a step of every archive begins here
 MINUTES = range(-1, 20)
@@ -20,6 +22,11 @@ ODD_MINUTE, SWING = 12, 900  # the longest wait rises and the shortest falls, on
 BUSY_MINUTES = range(8, 20)  # jobs are submitted in these
 NODES = {"n1": 1, "n2.example.org": 2}  # with their share of the job
 PEAK = 5000
+DAY = 86400
+TODAY = START // DAY * DAY
+KINDS = [None, "gpu.big"]  # that have budgets; None is the whole site
+UNITS = ["core_hours", "gpu_hours"]
+AMOUNTS = ["total", "spent", "reserved", "left"]
 
 
 def level(site, section, metric):
@@ -54,7 +61,28 @@ def site_report(site, minute, partitions=PARTITIONS):
         time=START + 60 * minute + SITES[site],
         total=section(site, "total", minute),
         partitions={name: section(site, name, minute) for name in partitions},
+        budgets=[budget(site, kind, unit) for kind in KINDS for unit in UNITS],
     )
+
+
+def budget(site, kind, unit):
+    numbers = {name: level(site, kind, f"{unit}.{name}") for name in [*AMOUNTS, "runs_out"]}
+    return BudgetStatus(kind=kind, unit=unit, **numbers)
+
+
+def usage_rounds():
+    """The records that reach the server before each time that it sends the usage.
+
+    The second round corrects an estimate that spanned three days, and brings a record 20 days late.
+    """
+    first = [
+        (site, glidein(f"g{days}", TODAY - days * DAY + 20 * 3600, hours))
+        for site, hours in SITES.items()
+        for days in (3, 9, 45, 400)
+    ]
+    guess = glidein("guess", TODAY - 12 * DAY, 60, estimate=True)
+    second = [glidein("guess", TODAY - 12 * DAY, 1), glidein("late", TODAY - 20 * DAY, 5)]
+    return [[*first, ("cedar", guess)], [("cedar", record) for record in second]]
 
 
 def demand(at):

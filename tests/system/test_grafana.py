@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import subprocess
 import sys
@@ -11,14 +12,16 @@ import yaml
 
 from glideway.common.config.units import parse_address
 from glideway.common.messages.names import escape
+from glideway.common.messages.usage import UsageQuery
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.graphite.sink import GraphiteSink
+from glideway.server.sinks.usage import UsageFeed
 from glideway.server.storage.store import Store
-from tests.server.sinks.support import append, report
+from tests.server.sinks.support import UsageBook, append, report
 from tests.support import ROOT, eventually
 from tests.system import grafana_pool as pool
 from tests.system.grafana import ALL, DASHBOARDS, FOLDER, Grafana, panel, schema_errors, variables
-from tests.system.grafana_pool import END, MINUTES, PARTITIONS, SITES, START, level
+from tests.system.grafana_pool import END, MINUTES, PARTITIONS, SITES, START, TODAY, level
 from tests.system.graphite import deployed  # noqa: F401
 
 DAY = 86400
@@ -28,6 +31,7 @@ OUTAGE = range(6, 15)  # of PARIS in the troubled pool, where NUMBERED ends as i
 HEARD = {CEDAR: MINUTES, PARIS: sorted({*MINUTES} - {*OUTAGE}), NUMBERED: range(-1, OUTAGE[0])}
 DEMAND_TIMES = range(START, END, 10)
 JOB = {"site": CEDAR, "cluster": "alpha", "job": "101"}
+DAILY_SHARES = "Completed share of glideins"
 VIEWS = {  # since, width, scope, sites, partitions
     "10s": (START + 200, 10_000, "jobs", ALL, ALL),
     "10s-merged": (START + 200, 5, "glideins", [PARIS, NUMBERED], PARTITIONS),
@@ -50,7 +54,22 @@ def send(graphite, folder, prefix, reports, demand_times=()):
 
 
 @pytest.fixture(scope="module")
-def grafana(deployed, tmp_path_factory):  # noqa: F811
+def book(deployed, tmp_path_factory):  # noqa: F811
+    """The usage, which Graphite has been sent in two rounds a minute apart."""
+    sink = GraphiteSink(ServerSettings(carbon=parse_address(deployed.carbon.address)))
+    store = Store(tmp_path_factory.mktemp("usage"))
+    with contextlib.closing(store), contextlib.closing(sink):
+        book = UsageBook(store)
+        feed = UsageFeed(store, book.totals)
+        for now, records in zip((START, START + 60), pool.usage_rounds(), strict=True):
+            for site, record in records:
+                book.add(site, record, now)
+            sink.send_usage(feed.updates(now), now)
+        yield book
+
+
+@pytest.fixture(scope="module")
+def grafana(deployed, book, tmp_path_factory):  # noqa: F811
     steady = {site: [pool.site_report(site, minute) for minute in MINUTES] for site in SITES}
     steady[CEDAR][-1] = pool.jobs_report()
     troubled = {site: [pool.site_report(site, at, []) for at in HEARD[site]] for site in SITES}
@@ -173,6 +192,26 @@ def site_panels(scope, sites, partitions):
         },
         "Submitted": {escape(site): (summed, submitted)},
         "Useful share of glideins": {"useful": (always, 0.75)},
+        **budget_panels(site),
+    }
+
+
+def budget_panels(site):
+    def amount(unit, name, kind=None):
+        return getattr(pool.budget(site, kind, unit), name)
+
+    words, kind = {"core_hours": "core-hours", "gpu_hours": "GPU-hours"}, pool.KINDS[1]
+    first = min(amount(unit, "runs_out", each) for unit in words for each in pool.KINDS)
+    return {
+        **{f"Budget left in {w}": {"left": (SHOWN, amount(u, "left"))} for u, w in words.items()},
+        "Budget runs out": {"runs out": (SHOWN, 1000 * first)},
+        **{
+            f"Budget in {w}": {name: (always, amount(unit, name)) for name in pool.AMOUNTS}
+            for unit, w in words.items()
+        },
+        "Budget left by kind": {
+            f"{escape(kind)}.{unit}": (always, amount(unit, "left", kind)) for unit in words
+        },
     }
 
 
@@ -202,7 +241,7 @@ def values(points):
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("page", DASHBOARDS)
+@pytest.mark.parametrize("page", EXPECTED)
 def test_every_query_gives_the_expected_values(grafana, page, view):
     since, width, scope, site_choice, partition_choice = VIEWS[view]
     sites = list(SITES) if site_choice == ALL else site_choice
@@ -210,7 +249,8 @@ def test_every_query_gives_the_expected_values(grafana, page, view):
     site = escaped(site_choice) if page == "overview" else escape(sites[0])
     chosen = {"site": site, "scope": scope, "partition": escaped(partition_choice)}
     expected = EXPECTED[page](scope, sites, partitions)
-    assert sorted(each["title"] for each in DASHBOARDS[page]["panels"]) == sorted(expected)
+    titles = [each["title"] for each in DASHBOARDS[page]["panels"]]
+    assert sorted(title for title in titles if title != DAILY_SHARES) == sorted(expected)
 
     for title, series in expected.items():
         shown = panel(page, title)
@@ -226,12 +266,79 @@ def test_every_query_gives_the_expected_values(grafana, page, view):
                 assert None not in values(drawn[legend]), (title, legend)
 
 
+@pytest.mark.parametrize(
+    ("since", "until", "sites"),
+    [
+        (TODAY - 30 * DAY - 1, END, list(SITES)),
+        (TODAY - 20 * DAY, TODAY - 8 * DAY - 1, [CEDAR]),
+        (TODAY - 9 * DAY - 3600, TODAY - 2 * DAY, [PARIS, NUMBERED]),
+        (TODAY - 700 * DAY, END, list(SITES)),
+    ],
+    ids=["a-month", "from-midnight", "until-midnight", "years"],
+)
+def test_the_usage_is_that_of_the_days_that_begin_in_the_range(grafana, book, since, until, sites):
+    days = UsageQuery(math.ceil(since / DAY) * DAY, math.ceil(until / DAY) * DAY)
+    rows = [row for row in book.rows(days, END) if row.site in sites]
+
+    def hours(metric):
+        return sum(getattr(row, f"{metric}_hours") for row in rows)
+
+    def by_site(metric):
+        return {escape(row.site): getattr(row, f"{metric}_hours") for row in rows}
+
+    parts = ("completed", "killed", "starting", "idle", "unknown")
+    expected = {
+        "Charged core-hours": {"hours": hours("charged_core")},
+        "Charged GPU-hours": {"hours": hours("charged_gpu")},
+        "Busy core-hours": {"hours": hours("busy_core")},
+        "Completed core-hours": {"hours": hours("completed_core")},
+        "Killed core-hours": {"hours": hours("killed_core")},
+        "Completed share": {"completed": hours("completed_core") / hours("charged_core")},
+        "Where the core-hours went": {part: hours(f"{part}_core") for part in parts},
+        "Charged core-hours by site": by_site("charged_core"),
+        "Charged GPU-hours by site": by_site("charged_gpu"),
+        "Completed core-hours by site": by_site("completed_core"),
+    }
+    assert [each["title"] for each in DASHBOARDS["usage"]["panels"]] == list(expected)
+    for title, wanted in expected.items():
+        if panel("usage", title)["type"] == "stat":
+            read, window = REDUCERS["lastNotNull"], (since, until, 5)
+        else:  # bars begin after the range's start, and include its end
+            read, window = summed, (int(days.since) - 1, min(END, int(days.until) - 1))
+        drawn = grafana.draw("usage", title, {"site": escaped(sites)}, *window)
+        found = {legend: read(values(points)) for legend, points in drawn.items()}
+        assert found == pytest.approx(wanted, abs=0.001), title
+
+
+def test_a_range_in_which_no_day_begins_has_unknown_hours(grafana):
+    evening = TODAY - 3 * DAY - 7200
+    for title in ("Charged core-hours", "Completed share"):
+        drawn = grafana.draw("usage", title, {}, evening, evening + 3600)
+        assert {value for points in drawn.values() for value in values(points)} <= {None}
+
+
+def test_the_completed_share_stands_beside_the_busy_one(grafana):
+    drawn = grafana.draw("site", DAILY_SHARES, {"site": CEDAR}, END - 14 * DAY, END)
+    known = {name: [v for v in values(each) if v is not None] for name, each in drawn.items()}
+    assert known == {"busy": [0.75] * 3, "completed": [0.5] * 3}  # a day without hours has none
+
+
+@pytest.mark.usefixtures("grafana")
+def test_a_corrected_total_stays_corrected_in_the_coarsest_archive(deployed, book):  # noqa: F811
+    path = f"stats.gauges.glideway.{CEDAR}.total.glideins.usage.charged_core_hours"
+    (row,) = book.rows(UsageQuery(site=CEDAR), END)
+    before, after = values(deployed.points(path, since=START - DAY))
+    assert before > after == row.charged_core_hours
+    assert values(deployed.points(path, since=START - 40 * DAY)) == [after]
+
+
 def test_every_variable_lists_what_exists(grafana):
     sites = set(escaped(SITES))
     expected = {
         ("overview", "site"): sites,
         ("site", "site"): sites,
         ("site", "partition"): set(escaped(PARTITIONS)),
+        ("usage", "site"): sites,
         ("job", "site"): sites,
         ("job", "cluster"): {"alpha", "beta"},
         ("job", "job"): {"101", "1010"},

@@ -11,15 +11,19 @@ import pytest
 
 from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
+from glideway.common.messages.budgets import BudgetStatus
 from glideway.common.messages.calls import DemandCall, Receipt, ReportCall
 from glideway.common.messages.glideins import Need, Shape
 from glideway.common.messages.problems import Problem
+from glideway.common.messages.usage import RecordsCall, UsageQuery, UsageTable
 from tests.full_report import ODD_NAMES, full_report
+from tests.server.sinks.support import glidein
 from tests.support import ROOT, Server, eventually, free_port, glideway
 from tests.system.graphite import Service
 
 DEPLOY = ROOT / "deploy" / "prometheus"
 SITE = 'Zürich, "main" site'
+KINDS = [None, *ODD_NAMES]  # None is the whole site
 
 
 def promtool(*arguments, **options):
@@ -44,7 +48,13 @@ def server(tmp_path_factory):
         for name, age in ((SITE, 0), ("silent", 3600)):
             report = full_report(ODD_NAMES, time=time.time() - age)
             report.problems = [Problem("pool_token", "expired"), Problem("made up", "text")]
-            call(add_token(server, name, "site"), "report", ReportCall(name, report), Receipt)
+            report.problems += [Problem("budget_low", "nearly spent")] * (name == SITE)
+            hours = {"total": 100, "spent": 90, "reserved": 8, "left": 2, "runs_out": 2e9}
+            report.budgets = [BudgetStatus(kind=k, unit="gpu_hours", **hours) for k in KINDS]
+            client = add_token(server, name, "site")
+            call(client, "report", ReportCall(name, report), Receipt)
+            records = [glidein(kind, time.time() - 86400, 3, kind=kind) for kind in ODD_NAMES]
+            call(client, "add_records", RecordsCall(name, records), object)
         demand = DemandCall([Need(Shape(cpus=4, gpus=2), 12, age=90)])
         call(add_token(server, "root", "admin"), "set_demand", demand, object)
         server.token_file = add_token(server, "prometheus", "reader").token_file
@@ -108,6 +118,21 @@ def test_values_and_odd_names_come_back_right(query):
     assert latest("glideway_sink_backlog_reports", "sink") == {"graphite": 2}
 
 
+def test_usage_and_budgets_are_what_the_commands_show(query, server):
+    def hours(series, label="site"):
+        return query(f"last_over_time({series}[5m]) / 3600", label)
+
+    reader = ClientSettings(server=server.url, token_file=server.token_file)
+    rows = call(reader, "usage", UsageQuery(), UsageTable).rows
+    assert len(rows) == 2
+    for part in ("charged", "busy", "completed", "killed", "starting", "idle"):
+        shown = {row.site: getattr(row, f"{part}_core_hours") for row in rows}
+        assert hours(f"glideway_site_{part}_core_seconds") == pytest.approx(shown)
+    assert hours("glideway_kind_charged_gpu_seconds", "kind") == dict.fromkeys(ODD_NAMES, 3)
+    assert hours('glideway_site_budget_left_seconds{resource="gpu"}') == {SITE: 2, "silent": 2}
+    assert hours("glideway_kind_budget_spent_seconds", "kind") == dict.fromkeys(ODD_NAMES, 90)
+
+
 def test_the_alerts_conditions_match_what_the_server_exports(query):
     def pending(alert, label="site"):
         return set(query(f'ALERTS{{alertname="{alert}"}}', label))
@@ -115,6 +140,7 @@ def test_the_alerts_conditions_match_what_the_server_exports(query):
     eventually(lambda: pending("GlidewaySiteSilent") == {"silent"}, timeout=60)
     eventually(lambda: pending("GlidewayGlideinsFailing") == {SITE})
     eventually(lambda: pending("GlidewaySiteProblem") == {SITE})
+    eventually(lambda: pending("GlidewayBudgetLow") == {SITE})
     eventually(lambda: pending("GlidewaySinkBehind", "sink") == {"graphite"})
 
 

@@ -1,4 +1,4 @@
-"""The Graphite series of a report and of the pool's demand: the path of each number."""
+"""The Graphite series of reports, of usage and of the pool's demand: the path of each number."""
 
 import re
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from glideway.common.messages.names import PYGLIDEIN_SITE, escape
 from glideway.common.messages.report import Report, numbers
 from glideway.server.sinks.budgets import budget_metrics
 from glideway.server.sinks.demand import DemandMetrics
+from glideway.server.sinks.usage import SiteUsage
 from glideway.server.storage.store import LoggedReport
 
 Point = tuple[str, float, float]  # path, value, time
@@ -52,6 +53,17 @@ def gauges(prefix: str, site: str, report: Report) -> Iterator[tuple[str, float]
 def demand_gauges(prefix: str, demand: DemandMetrics) -> Iterator[tuple[str, float]]:
     """Yields the demand's numbers. No site has a level `demand`, not even one named `_pool`."""
     return numbers(f"{prefix}._pool.demand", demand)
+
+
+def usage_gauges(prefix: str, usage: SiteUsage) -> Iterator[tuple[str, float]]:
+    for name, hours in usage.total.items():
+        yield f"{prefix}.{escape(usage.site)}.total.glideins.usage.{name}", hours
+
+
+def daily_points(prefix: str, usage: SiteUsage) -> Iterator[Point]:
+    for midnight, day in usage.days.items():
+        for name, hours in day.items():
+            yield f"{prefix}.{escape(usage.site)}.total.glideins.daily.{name}", hours, midnight
 
 
 def pyglidein_gauges(namespace: str, site: str, report: Report) -> Iterator[tuple[str, float]]:

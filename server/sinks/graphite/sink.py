@@ -8,7 +8,8 @@ import math
 import socket
 import time
 from collections import OrderedDict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 from glideway.common.checks import Advice, Finding, examine
 from glideway.common.errors import SinkError
@@ -21,12 +22,15 @@ from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.sinks.graphite.carbon import Carbon
 from glideway.server.sinks.graphite.series import (
     Point,
+    daily_points,
     demand_gauges,
     gauges,
     job_points,
     pyglidein_gauges,
+    usage_gauges,
 )
 from glideway.server.sinks.graphite.statsd import Statsd
+from glideway.server.sinks.usage import SiteUsage
 from glideway.server.storage.store import LoggedReport
 
 log = logging.getLogger(__name__)
@@ -36,6 +40,7 @@ SETTLE_SECONDS = 20.0  # statsd's default time between flushes, plus one storage
 STATSD_RETRY_SECONDS = 5.0
 _CURRENT_SECONDS = 60.0  # without Carbon, a report stays fresh for up to this much longer
 _LOSS_LOG_SECONDS = 600.0
+_BATCH_POINTS = 5000  # so that Carbon reads each batch well within the time-out
 
 
 class GraphiteSink(Sink):
@@ -85,6 +90,20 @@ class GraphiteSink(Sink):
             self._carbon.send((path, value, now) for path, value in levels)
         elif self._statsd:
             self._statsd.send(levels)
+
+    def send_usage(self, usage: Iterable[SiteUsage], now: float) -> None:
+        """Sends the totals at the present time, and each day's hours at that day's time."""
+        self._check_clients()
+        prefix, sites = self.settings.prefix, list(usage)
+        totals = [gauge for site in sites for gauge in usage_gauges(prefix, site)]
+        if self._carbon:
+            self._carbon.send((path, value, now) for path, value in totals)
+            days = (point for site in sites for point in daily_points(prefix, site))
+            while batch := list(islice(days, _BATCH_POINTS)):
+                self._carbon.send(batch)
+        elif self._statsd:
+            self._statsd.send(totals)
+            self._log_loss("each day's usage is left out of Graphite")
 
     def confirm(self, sent: int) -> int:
         """Confirms a report once both services have stayed up for SETTLE_SECONDS after it.

@@ -8,7 +8,11 @@ import uuid
 
 from glideway.common.config.units import Address
 from glideway.common.messages.report import QueueMetrics, Report, Section
+from glideway.common.messages.usage import Activity, GlideinRecord, Work
+from glideway.common.storage.usage import UsageTables
+from glideway.common.usage import booking, queries
 from glideway.server.storage.store import SiteRecord
+from glideway.server.usage.totals import Totals
 from tests.support import free_port
 
 
@@ -27,6 +31,39 @@ def report(age=0, partitions=None, **metrics):
 
 def append(store, site, *reports):
     store.append([(SiteRecord(site, each), each) for each in reports], time.time())
+
+
+def glidein(name, started, hours, **fields):
+    """It has 4 CPUs and a GPU. Of its core-hours, 1/2 complete, 1/4 are killed and 1/10 start it.
+
+    With `hours` of None, it still runs.
+    """
+    fields = {"kind": "cpu", "cpus": 4, "gpus": 1, "walltime": 3 * 86400, **fields}
+    record = GlideinRecord(id=name, submitted=started, started=started, **fields)
+    if hours is not None:
+        length = hours * 3600
+        work = [Work(length / 2, length, 4, "completed"), Work(length / 4, length / 2, 4, "killed")]
+        record.ended, record.activity = started + length, Activity(length / 10, work)
+    return record
+
+
+class UsageBook:
+    """A server's usage tables and totals, at times that the test chooses."""
+
+    def __init__(self, store):
+        self.store = store
+        with store.transaction() as database:
+            self.totals = Totals(UsageTables(database))
+
+    def add(self, site, record, now):
+        with self.store.transaction() as database:
+            done = booking.add_records(UsageTables(database), site, [record], now, 0)
+        assert not done.notes
+        self.totals.update(done)
+
+    def rows(self, query, now):
+        with self.store.transaction() as database:
+            return queries.usage_table(UsageTables(database), query, now).rows
 
 
 class Listener:
