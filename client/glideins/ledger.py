@@ -81,8 +81,8 @@ class Charge(Struct, array_like=True):
     gpu_seconds: float = 0
 
 
-class Run(Struct, array_like=True, omit_defaults=True, gc=False):
-    """What one glidein is charged for. The file holds its fields by position."""
+class Run(Struct, omit_defaults=True, gc=False):
+    """What one glidein is charged for."""
 
     started: float | None  # its latest start; None if it left the queue without running
     cpus: int
@@ -114,6 +114,7 @@ class Bill(Struct, omit_defaults=True, gc=False):
     confirmed: bool = True  # the scheduler is known to have accepted the submission
     adopted_at: float = 0  # if it is older than its bill, when the bill was opened
     asked_at: float = 0  # when the scheduler's history was last asked about it
+    failures: int = 0  # how often asking has failed
     gone_by: float | None = None  # when `glideway stop` had surely ended all of it
 
 

@@ -23,7 +23,9 @@ from glideway.common.messages.glideins import Shape
 from glideway.common.retry import ErrorLatch
 
 LAG = 900  # seconds by which a scheduler's history, or a log, may lag behind a glidein's end
-_LONGEST_FAILURE = 86400  # of the history, after which an estimate stands
+# While the history fails, an estimate stands only after both this time and this many tries.
+_FAILING_SECONDS = 86400
+_FAILING_TRIES = 10
 _MARGIN = 120  # seconds of history from before the reading that last showed a glidein
 _KEPT_WHILE_LISTED = 3700  # seconds; more than a clock may be set back
 _TIME_TO_END = 300  # seconds that a scheduler may take to end a job that it was told to remove
@@ -159,6 +161,8 @@ class Bookkeeper:
             answer, found = _Answer.PARTIAL, partial.jobs
         except SchedulerError as error:
             self._history_error.update(f"some glideins' times stay estimates for now: {error}")
+            for bill in bills:
+                bill.failures += 1
             return _Answer.MISSING, {}
         self._history_error.update(None)
         history = defaultdict(list)
@@ -170,7 +174,9 @@ class Bookkeeper:
         """Lets the estimates stand that nothing will correct. Returns the guesses' new names."""
 
         def stands(run: Run) -> bool:
-            return self._age(run) >= (_LONGEST_FAILURE if answer is _Answer.MISSING else LAG)
+            if answer is _Answer.MISSING:
+                return self._age(run) >= _FAILING_SECONDS and bill.failures >= _FAILING_TRIES
+            return self._age(run) >= LAG
 
         for run in bill.runs.values():
             if run.gap and not run.requeued and not run.settled and stands(run):

@@ -125,7 +125,8 @@ def test_the_history_is_asked_for_a_bounded_while(tmp_path, fault):
     assert len(world.cluster.asked) == 1
     world.cycles(20)
     assert 3 < len(world.cluster.asked) < 10 and bool(world.saved().bills) == bool(fault)
-    world.cycle(wait=DAY)
+    for _ in range(5):
+        world.cycle(wait=DAY / 5)
     world.cluster.asked = []
     world.cycle()
     assert (world.cluster.asked, world.saved().bills, world.charged()) == ([], {}, 3 * 120)
