@@ -133,9 +133,9 @@ class Forwarder:
 
     def _send_usage(self) -> None:
         began, now = time.monotonic(), time.time()
-        if self._sink.standby or began < self._usage_due:
+        if began < self._usage_due or not self._totals:
             return
-        if self._totals and self._totals.sites():
+        if self._totals.sites() and not self._sink.standby:
             self._usage = self._usage or UsageFeed(self._store, self._totals)
             self._usage_due = began + USAGE_SECONDS  # if it fails, the reports go on meanwhile
             self._sink.send_usage(self._usage.updates(now), now)
