@@ -131,6 +131,10 @@ def test_usage_and_budgets_are_what_the_commands_show(query, server):
     assert hours("glideway_kind_charged_gpu_seconds", "kind") == dict.fromkeys(ODD_NAMES, 3)
     assert hours('glideway_site_budget_left_seconds{resource="gpu"}') == {SITE: 2, "silent": 2}
     assert hours("glideway_kind_budget_spent_seconds", "kind") == dict.fromkeys(ODD_NAMES, 90)
+    flags = ["--server", server.url, "--token-file", server.token_file, "--site", "silent"]
+    (silent,) = json.loads(glideway("status", "--json", *flags).stdout)["sites"]
+    assert [(each["kind"], each["left"]) for each in silent["budgets"]] == [(k, 2) for k in KINDS]
+    assert "silent (last known)" in glideway("status", *flags).stdout
 
 
 def test_the_alerts_conditions_match_what_the_server_exports(query):
