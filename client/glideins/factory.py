@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from glideway.client.glideins import ledger, pool, problems, stop, tracking
 from glideway.client.glideins.accounting.bookkeeper import Bookkeeper
+from glideway.client.glideins.activity import outlasting
 from glideway.client.glideins.backoff import REFUSED, BackoffRules
 from glideway.client.glideins.cancellations import Cancellations
 from glideway.client.glideins.hooks import calling
@@ -91,6 +92,7 @@ class Factory:
         counted = {job.id for job in self._others}
         self._others += [job for job in self._doubtful if job.id not in counted]
         self.failures = self._backoff.note_endings(ended)
+        outlasting.note_kills(self.ledger, [(entry, ending.outlasted) for entry, ending in ended])
         self.check()
         self._fit_kinds(snapshot)
         holdings = Holdings(self.ledger, self._fits)
@@ -115,6 +117,7 @@ class Factory:
         if stop.is_resumed(self._client.state_dir):
             self._resumed = True
             self.ledger.clear_backoffs()
+            self.ledger.kills = {}
             forget_excess(self.ledger, self._settings)
 
     def problems(self) -> list[Problem]:
@@ -127,6 +130,7 @@ class Factory:
             found.append(problem(Code.UNKNOWN_POOL, stop.describe_doubtful(self._doubtful)))
         found += [fit.problem for fit in self._fits.values() if fit.problem]
         found += problems.on_hold(self.ledger) + problems.not_in_queue(self.ledger)
+        found += outlasting.problems(self.ledger, self._settings.partitions)
         return found + problems.backoffs(self.ledger, self._settings.partitions)
 
     def supply(self) -> Supply:

@@ -74,6 +74,17 @@ class Given(Struct):
     at: float
 
 
+class Kills(Struct, array_like=True, gc=False):
+    """How often glideins of one kind have killed one pool job because their time was up."""
+
+    count: int
+    at: float  # this and the next three are of the latest time
+    walltime: int
+    seconds: float  # that the job had run
+    stated: bool  # the job has a MaxRuntime
+    repeated: bool = False  # often enough to be a problem
+
+
 class Charge(Struct, array_like=True):
     """What glideins have been charged."""
 
@@ -150,6 +161,8 @@ class Ledger(Struct):
         The first release adopted every pool's glideins, so its adoptions prove nothing.
         """
         return {tag for tag, entry in self.entries.items() if pool_of(tag) or not entry.adopted}
+
+    kills: dict[str, dict[str, Kills]] = {}  # by kind and by pool job
 
     def clear_backoffs(self) -> None:
         self.health, self.refusals = [], {}

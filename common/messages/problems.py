@@ -25,6 +25,7 @@ class Code(StrEnum):
     NEVER_STARTS = "never_starts"
     MAINTENANCE = "maintenance"
     NOT_IN_QUEUE = "not_in_queue"
+    OUTLASTED = "outlasted"
     NO_ALLOCATION = "no_allocation"
     GLIDEIN_ERROR = "glidein_error"
     UNKNOWN_POOL = "unknown_pool"

@@ -20,6 +20,7 @@ _LESSER: dict[str, Severity] = {
     Code.POOL_TOKEN_EXPIRES: "warning",
     Code.UNSERVABLE_JOBS: "warning",
     Code.NOT_IN_QUEUE: "warning",
+    Code.OUTLASTED: "warning",
     Code.UNKNOWN_POOL: "warning",
     Code.BUDGET_LOW: "warning",
     Code.BUDGET_SPENT: "warning",

@@ -93,8 +93,9 @@ def _fault(job: Situation, site: OpenSite, offer: Offer, size: Shape) -> str:
     """What keeps the kind from starting a glidein of this size, caps apart, or ""."""
     if offer.kind in site.closed:
         return f"its glideins would run into the {site.closed[offer.kind]}"
-    # Maintenance only shortens the glideins of an offered kind. The other two may also pause it.
-    harmless = [Code.MAINTENANCE, *([Code.ON_HOLD, Code.NOT_IN_QUEUE] if offer.room else [])]
+    # Maintenance only shortens the glideins of an offered kind. The last two may also pause it.
+    harmless = [Code.OUTLASTED, Code.MAINTENANCE]
+    harmless += [Code.ON_HOLD, Code.NOT_IN_QUEUE] if offer.room else []
     own = [each for each in _own(site, offer) if each.code not in harmless]
     of_sizes = [
         each

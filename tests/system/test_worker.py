@@ -90,6 +90,7 @@ def test_shuts_down_with_a_job_that_would_outlast_it(site):
     ending = site.start(shape=replace(SHAPE, walltime=25), idle_exit=PATIENT).end()
     assert (ending.outcome, ending.code) == ("worked", 0)
     assert ending.seconds >= usable_time(25)
+    assert [work.fate for work in ending.activity.work] == ["outlasted"]
     eventually(lambda: not running())
 
 
@@ -187,7 +188,11 @@ def test_an_image_hides_the_client(site):
     seen = output()
     assert advertised("OpSysAndVer", "Checked") == [["AlmaLinux9", "true"]]
     site.wait_until_worked()
-    assert glidein.stop().outcome == "worked"
+    ending = glidein.stop()
+    assert (ending.outcome, [work.fate for work in ending.activity.work]) == (
+        "worked",
+        ["completed"],
+    )
     secrets[1].unlink()
     assert "gw_secret" not in seen + glidein.log
     assert seen.count("No such file or directory") >= 2
