@@ -23,7 +23,7 @@ from glideway.common.allocation.demand_file import read_needs
 from glideway.common.config.loader import load
 from glideway.common.config.pulsar import read_pulsar_config
 from glideway.common.errors import GlidewayError, SchedulerError
-from glideway.common.messages import calls, statistics
+from glideway.common.messages import calls, statistics, usage
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode, ReportCall
 from glideway.common.messages.glideins import AllocationCall
 from glideway.common.messages.ranking import RankCall
@@ -187,6 +187,9 @@ METHODS = {
     "add_jobs": statistics.JobsCall,
     "import_times": statistics.TimesImport,
     "import_queue": statistics.QueueImport,
+    "add_records": usage.RecordsCall,
+    "usage": usage.UsageQuery,
+    "records": usage.RecordsQuery,
     "promote": calls.NoParameters,
     "get_state": calls.NoParameters,
     "monitoring": pyglidein.Monitoring,

@@ -102,9 +102,11 @@ class Timeline:
         first, last = self._log_time(first), self._log_time(last)
         gpus_a_core = record.gpus / record.cpus if record.cpus else 0
         for start, end, cores, work in self._spans:
+            jobs = min(work.jobs, _MAX_JOBS) * (since <= min(self.start + end, self.end) < until)
+            if not jobs and (end < first or start > last):
+                continue
             done = min(max(first, start), end) - start, min(max(last, start), end) - start
             busy = _ticks(cores, *done)
-            jobs = min(work.jobs, _MAX_JOBS) * (since <= min(self.start + end, self.end) < until)
             completed = work.fate == "completed"
             fate, count = (COMPLETED, COMPLETED_JOBS) if completed else (KILLED, KILLED_JOBS)
             whole[fate] += busy
