@@ -24,6 +24,7 @@ COMMANDS = {
     "stop": "glideway.cli.commands.stop:stop",
     "retire": "glideway.cli.commands.stop:retire",
     "resume": "glideway.cli.commands.stop:resume",
+    "budget": "glideway.cli.commands.budget:budget",
     "demand": "glideway.cli.commands.demand:demand",
     "why": "glideway.cli.commands.why:why",
     "usage": "glideway.cli.usage.command:usage",

@@ -13,6 +13,9 @@ from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.delivery.transports import Endpoint
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins import ledger, problems, stop
+from glideway.client.glideins.budgets import copies
+from glideway.client.glideins.budgets.enforcer import BudgetEnforcer
+from glideway.client.glideins.budgets.spending import budgets_of
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.limits.fitting import Fit, fit_all, smallest_glidein
 from glideway.client.glideins.limits.holdings import Holdings
@@ -57,6 +60,8 @@ def findings(settings: ClientSettings, save: Path | None = None) -> Iterator[Fin
         yield examine("job monitoring", lambda: drop.check(drop_dir))
     if glideins := settings.glideins:
         yield examine("glideins", lambda: _glideins(settings, glideins))
+        if budgets_of(glideins) and settings.site:
+            yield examine("budget", lambda: _budgets(settings))
 
 
 def _site(settings: ClientSettings) -> str:
@@ -177,6 +182,20 @@ def _glideins(settings: ClientSettings, glideins: GlideinSettings) -> str:
         check_private(glideins.pool_token_file)
     count = sum(entry.size for entry in known.entries.values())
     return f"{count} in the ledger; `client --dry-run` shows the plan"
+
+
+def _budgets(settings: ClientSettings) -> str:
+    enforcer = BudgetEnforcer(Reader(settings).scheduler, known := copies.load_ledger(settings))
+    enforcer.take_notes()
+    summary = ". ".join(enforcer.describe())
+    found = [p.message for p in enforcer.problems() if known.time or p.code != Code.BUDGET_UNKNOWN]
+    if found:
+        raise Advice(". ".join([*found, summary]))
+    try:
+        check_folder(copies.folders(settings)[1])
+    except GlidewayError as error:
+        raise Advice(f"no copy of the ledger can be kept: {error}. {summary}") from None
+    return summary
 
 
 def _server_finding(settings: ClientSettings, url: str) -> Finding:

@@ -4,6 +4,7 @@ import math
 import re
 import string
 from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated
@@ -56,11 +57,44 @@ def _template(value: str) -> str:
     return value
 
 
+def _day(value: object) -> date:
+    try:
+        day = date.fromisoformat(
+            str(value).strip().removesuffix("+00:00").removesuffix(" 00:00:00")
+        )
+    except ValueError:
+        raise ValueError(f"{str(value)!r} is not a day; write it as 2027-01-31") from None
+    if not 1970 < day.year < 5000:
+        raise ValueError(f"{day} is out of range; use a year from 1971 to 4999")
+    return day
+
+
 Line = Annotated[str, _line]
 Variable = Annotated[str, _variable]
 Cap = Annotated[int, between(0, 1e9)]
 Size = Annotated[Megabytes, between(1, 1e9)]
 Start = Annotated[str, check_start]
+Day = Annotated[date, _day]
+Hours = Annotated[float, between(0, 1e12)]
+
+
+@dataclass(frozen=True)
+class BudgetSettings:
+    """The table `budget`, of the site or of a kind: the most hours that glideins are charged."""
+
+    core_hours: Hours | None = None
+    gpu_hours: Hours | None = None
+    from_: Day | None = None
+    until: Day | None = None  # the first day after the period
+    pace: bool = False
+
+    def __post_init__(self) -> None:
+        if self.core_hours is None and self.gpu_hours is None:
+            raise ValueError("needs `core_hours` or `gpu_hours`")
+        if self.from_ and self.until and self.until <= self.from_:
+            raise ValueError("`until` is the first day after the period, so put it after `from`")
+        if self.pace and not self.until:
+            raise ValueError("`pace` spreads the hours over a period, so it needs `until`")
 
 
 @dataclass(frozen=True)
@@ -99,6 +133,7 @@ class Kind:
     environment: dict[Variable, Line] = field(default_factory=dict)
     attributes: Annotated[Attributes, check_attributes] = field(default_factory=dict)
     start: Start = ""
+    budget: BudgetSettings | None = None
 
     def __post_init__(self) -> None:
         if (self.cpus is None) != (self.memory is None) or (self.gpus and not self.cpus):
@@ -189,6 +224,7 @@ class GlideinSettings:
     health_interval: Annotated[Seconds, between(1, 86400)] | None = None  # None: check only once
     wrapper: list[Line] = field(default_factory=list)
     pool: Line | None = None  # names the pool in tags, in place of its addresses
+    budget: BudgetSettings | None = None
 
     def __post_init__(self) -> None:
         if not 0 < len(self.partitions) <= MAX_KINDS:

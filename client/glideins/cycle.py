@@ -86,6 +86,9 @@ class GlideinCycle:
             text = f"managing glideins failed with {type(error).__name__}; see the client's log"
             report.problems.append(problem(Code.GLIDEIN_ERROR, text))
         report.problems += factory.problems()
+        report.budgets = factory.budgets.statuses()
+        if note := factory.budgets.copy_error.problem:
+            report.add_note(note)
         if snapshot:
             self._add_to(report, decisions, clock_gap=report.time - snapshot.time)
 

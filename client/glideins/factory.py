@@ -10,6 +10,8 @@ from glideway.client.glideins import ledger, pool, problems, stop, tracking
 from glideway.client.glideins.accounting.bookkeeper import Bookkeeper
 from glideway.client.glideins.activity import outlasting
 from glideway.client.glideins.backoff import REFUSED, BackoffRules
+from glideway.client.glideins.budgets import copies
+from glideway.client.glideins.budgets.enforcer import BudgetEnforcer
 from glideway.client.glideins.cancellations import Cancellations
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Entry
@@ -51,7 +53,7 @@ class Factory:
         assert client.glideins
         self._settings, self._site = client.glideins, client.required_site()
         self._workers = describe_workers(self._settings, self._site)
-        self.ledger = ledger.load(client.state_dir)
+        self.ledger = copies.load_ledger(client)
         self._owner = pool.owner_of(client)
         self.logs = Logs(log_folder(client), self._owner, self.ledger.own_tags())
         problems.check_scheduler(client, self.ledger)
@@ -59,6 +61,7 @@ class Factory:
         self._fits = {name: Fit(kind) for name, kind in self._settings.partitions.items()}
         self._nodes: list[Node] | None = None  # as they were last read
         self._backoff = BackoffRules(self.ledger, self._settings, client.interval)
+        self.budgets = BudgetEnforcer(scheduler, self.ledger)
         self._jobs: dict[str, list[Job]] = {}
         self._others: list[Job] = []
         self._doubtful: list[Job] = []  # glideins that may be ours or another pool's
@@ -84,6 +87,7 @@ class Factory:
             for tag in stop.take_removed_tags(self._client.state_dir):
                 if entry := self.ledger.entries.get(tag):
                     entry.seen = entry.removed = True
+        is_first = not self.ledger.time
         self._elapsed = max(0, snapshot.time - self.ledger.time)
         ended = tracking.reconcile(self.ledger, snapshot, self._settings, self._owner, self.logs)
         self._jobs = tracking.our_jobs(snapshot, self._owner, self.ledger.entries)
@@ -99,6 +103,8 @@ class Factory:
         holdings.observe(self._jobs)
         tags = {*self.ledger.entries, *self.ledger.bills}
         books.update(tracking.our_jobs(snapshot, self._owner, tags), holdings, dry_run=dry_run)
+        self._fits = self.budgets.observe(self._fits, self._jobs, self._owner, is_first=is_first)
+        self._workers = describe_workers(self._settings, self._site, self._fits)
         if not dry_run:
             self.logs.tidy(self.ledger.entries)
         for tag, entry in self.ledger.entries.items():
@@ -110,6 +116,7 @@ class Factory:
         """Takes up the admin's commands, and checks the token and files. It needs no queue."""
         now, shared = time.time(), self._scheduler.shares_files
         self._unconfirmed = []
+        self.budgets.take_notes()
         self._blockers = problems.blockers(self._client, now)
         self._warnings = problems.token_warnings(
             self._settings, self.ledger, now, shares_files=shared
@@ -128,6 +135,7 @@ class Factory:
             found.append(problem(Code.RETIRING, stop.describe_unreachable(deaf)))
         if self._doubtful:
             found.append(problem(Code.UNKNOWN_POOL, stop.describe_doubtful(self._doubtful)))
+        found += self.budgets.problems()
         found += [fit.problem for fit in self._fits.values() if fit.problem]
         found += problems.on_hold(self.ledger) + problems.not_in_queue(self.ledger)
         found += outlasting.problems(self.ledger, self._settings.partitions)
@@ -253,7 +261,6 @@ class Factory:
         if snapshot.nodes is not None:
             self._nodes = snapshot.nodes
         self._fits = fit_all(self._scheduler, replace(snapshot, nodes=self._nodes))
-        self._workers = describe_workers(self._settings, self._site, self._fits)
 
     def _note_hopeless(self, kind: str, shape: Shape, reason: str) -> None:
         """Pauses a shape, which cancels its waiting glideins. A known cause needs no pause."""
@@ -343,11 +350,12 @@ class Factory:
         )
 
     def _caps(self) -> Caps:
-        return Caps(self._settings, self.ledger, self._others, self._fits)
+        return Caps(self._settings, self.ledger, self._others, self._fits, self.budgets.balances())
 
     def _save(self) -> None:
         self._check_lock()
         ledger.save(self.ledger, self._client.state_dir)
+        self.budgets.save_copies()
         if self._serving and self._owner.since is None:
             self._owner = pool.note_serving(self._client, self.ledger.time)
         if self._resumed:

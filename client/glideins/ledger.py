@@ -13,6 +13,7 @@ from msgspec import Struct, field
 
 from glideway.common.allocation.tags import pool_of
 from glideway.common.errors import StateError
+from glideway.common.messages.budgets import Unit
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.usage import Activity, GlideinRecord
 from glideway.common.storage.sqlite import explained, sync
@@ -92,6 +93,9 @@ class Charge(Struct, array_like=True):
     gpu_seconds: float = 0
 
 
+Charges = dict[str, dict[int, Charge]]  # by kind, and by day since 1970 in UTC
+
+
 class Run(Struct, omit_defaults=True, gc=False):
     """What one glidein is charged for."""
 
@@ -129,6 +133,29 @@ class Bill(Struct, omit_defaults=True, gc=False):
     gone_by: float | None = None  # when `glideway stop` had surely ended all of it
 
 
+class Correction(Struct):
+    """What a budget had spent beyond the ledger's charges, by the figure that an admin entered."""
+
+    kind: str | None  # None is the whole site
+    unit: Unit
+    start: float | None  # of the budget's period
+    day: int  # since 1970
+    amount: float  # core-seconds or GPU-seconds; negative if the figure was lower
+
+
+class BudgetState(Struct, omit_defaults=True):
+    """What the budgets need to know besides the ledger's charges."""
+
+    began: float = 0  # the reading from which the charges are whole
+    had_predecessor: bool = False  # there are signs of an earlier ledger that was lost
+    recovered: bool = False  # `earlier` has been filled in
+    earlier: Charges = {}  # the charges from before `began`
+    corrections: list[Correction] = []  # the oldest first
+    notes_taken: list[str] = []  # the admin's files that `corrections` has taken in
+    kind_lists: list[list[str]] = []  # the kinds that have stood in the settings together
+    usual_sizes: dict[str, tuple[Shape, float]] = {}  # by kind: its latest glidein, and when seen
+
+
 class Ledger(Struct):
     """Everything about a site's glideins that must survive a restart of the client."""
 
@@ -149,11 +176,11 @@ class Ledger(Struct):
     token_lifetime: float | None = None  # how long it was then valid for, if it replaced another
     given: dict[str, list[Given]] = {}  # by kind, if a glidein got more than was foreseen
     scheduler: str = ""  # the one that the glideins were submitted to
-    # By kind and by day since 1970, in UTC. Running glideins count up to `time`.
-    charges: dict[str, dict[int, Charge]] = {}
+    charges: Charges = {}  # running glideins count up to `time`
     outbox: dict[str, GlideinRecord] = {}  # by id: new or changed, and not yet in the spool
     bills: dict[str, Bill] = {}  # by tag
     billed_until: float = 0  # the reading that `bills` and `charges` last took in
+    budgets: BudgetState = field(default_factory=BudgetState)
 
     def own_tags(self) -> set[str]:
         """The tags of the entries that are surely this client's.

@@ -81,6 +81,7 @@ def describe_supply(
                 worker=workers[name] if workers else None,
                 cap=cap,
                 cut_by=fit.cut_by,
+                budget_room=caps.budget_room(name),
             )
         )
     now, lately = ledger.time, ledger.time - settings.join_timeout

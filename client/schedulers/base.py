@@ -69,6 +69,8 @@ class Scheduler(ABC):
     # Whether a waiting job may get a node that `read` does not list, as through an autoscaler. If
     # not, no glidein is submitted that is larger than every node of its partition.
     gains_nodes = False
+    # The seconds to whose multiple a job's walltime is rounded up. Budgets reserve that much.
+    walltime_step = 60
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:
         self.settings = settings

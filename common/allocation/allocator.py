@@ -77,6 +77,7 @@ class _Site:
                     weight=_weight(delay),
                     rate=1 / turnover,
                     cohorts=own,
+                    budget_room=offer.budget_room and replace(offer.budget_room),
                 )
 
     def runs(self, kind: str) -> ClassSet:

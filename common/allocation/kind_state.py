@@ -25,22 +25,28 @@ class KindState:
     kept: dict[Shape, int] = field(default_factory=dict)
     probe: bool = False  # one glidein of `start` or `kept` is a probe
     too_slow_for: ClassSet = 0  # the classes whose open jobs other sites will start sooner
+    budget_room: Headroom | None = None
 
     def has_room(self) -> bool:
         return min(self.room, self.site_room.glideins, self.site_room.cpus) > 0
 
     def room_for(self, shape: Shape) -> int:
-        room = self.site_room
-        most = min(self.room, room.glideins, room.cpus // shape.cpus)
-        return min(most, room.gpus // shape.gpus) if shape.gpus else most
+        most = min(self.room, _how_many(self.site_room, shape))
+        return min(most, _how_many(self.budget_room, shape)) if self.budget_room else most
 
     def grant(self, shape: Shape, count: int) -> None:
         self.start[shape] = self.start.get(shape, 0) + count
         self.room -= count
-        self.site_room.glideins -= count
-        self.site_room.cpus -= count * shape.cpus
-        self.site_room.gpus -= count * shape.gpus
+        for room in filter(None, (self.site_room, self.budget_room)):
+            room.glideins -= count
+            room.cpus -= count * shape.cpus
+            room.gpus -= count * shape.gpus
 
     def allowed(self, shape: Shape) -> int | None:
         """How many glideins of a shape may wait while it backs off, or None if it does not."""
         return self.cohorts[shape].allowed if shape in self.cohorts else None
+
+
+def _how_many(room: Headroom, shape: Shape) -> int:
+    most = min(room.glideins, room.cpus // shape.cpus)
+    return min(most, room.gpus // shape.gpus) if shape.gpus else most

@@ -1,5 +1,6 @@
 """Describes the glidein loop's messages in words, for logs, tables and pages."""
 
+import re
 from collections.abc import Sequence
 
 from glideway.common.allocation.sizing import DISK_STEP
@@ -24,6 +25,7 @@ _CAPS = {
     "the site's max_total",
     "the site's max_idle",
 }
+_BUDGET = re.compile(r"the .*budget.* for (core|GPU)-hours")
 
 
 def describe_shape(shape: Shape, *, whole: bool = False) -> str:
@@ -66,7 +68,7 @@ def _reason(decision: Decision) -> str:
     limit = decision.limit
     if decision.backing_off:
         return f"because earlier ones failed ({limit})"
-    if limit in _CAPS:
+    if limit in _CAPS or _BUDGET.fullmatch(limit):
         return f"because {limit} " + ("is exceeded" if decision.cancel else "allows no more")
     if limit != DEMAND:  # a pause or a refusal, which comes in words
         return f"for this reason: {limit}"
@@ -99,7 +101,7 @@ def _what_was_counted(decision: Decision, jobs: Counted) -> str:
     if parts := [f"{what} cover {number}" for what, number in covers.items() if number]:
         reason += ": " + ", ".join(parts)
     elif not decision.start and not jobs.too_slow:
-        reason += ", but the site's caps or a back-off allow no glidein of their size"
+        reason += ", but the site's caps, its budget or a back-off allow no glidein of their size"
     if jobs.too_slow and not decision.start:
         reason += "; other sites will start the rest sooner than this site's queue could"
     if jobs.probe:

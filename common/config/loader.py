@@ -7,6 +7,7 @@ not a setting: it collects the tables that are named after those plugins.
 
 import dataclasses
 import difflib
+import keyword
 import os
 import re
 import tomllib
@@ -86,14 +87,18 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 
 def field_name(key: str) -> str:
-    """Returns the dataclass field for a key, which may have capitals and hyphens."""
-    return key.lower().replace("-", "_")
+    """Returns the dataclass field for a key, which may have capitals and hyphens.
+
+    The field of a key such as `from` ends in an underscore.
+    """
+    name = key.lower().replace("-", "_")
+    return f"{name}_" if keyword.iskeyword(name) else name
 
 
 def setting_names(kind: type) -> list[str]:
     """Returns the keys that a settings dataclass reads, with the tables of its plugins."""
     hints, plugins = _hints(kind)
-    return [*hints, *(plugins or ())]
+    return [*(name.removesuffix("_") for name in hints), *(plugins or ())]
 
 
 def _hints(kind: type) -> tuple[dict[str, Any], Plugins | None]:

@@ -79,7 +79,7 @@ class Sizing(Struct, frozen=True, cache_hash=True, gc=False):
 
 
 class Headroom(Struct):
-    """How many more glideins, CPUs and GPUs the caps of a whole site allow."""
+    """How many more glideins, CPUs and GPUs a site's caps, or a kind's budgets, allow."""
 
     glideins: Count
     cpus: Count
@@ -118,6 +118,7 @@ class Offer(Struct):
     cap: Text = ""  # the name of the cap that sets `room`
     # By a setting such as "max_cpus", what has made `sizing` narrower than the setting says.
     cut_by: Annotated[dict[Name, Text], Meta(max_length=10)] = {}
+    budget_room: Headroom | None = None  # what the site's budgets still pay for, if it has any
 
 
 class Starting(Struct, array_like=True, gc=False):

@@ -93,9 +93,10 @@ def _fault(job: Situation, site: OpenSite, offer: Offer, size: Shape) -> str:
     """What keeps the kind from starting a glidein of this size, caps apart, or ""."""
     if offer.kind in site.closed:
         return f"its glideins would run into the {site.closed[offer.kind]}"
-    # Maintenance only shortens the glideins of an offered kind. The last two may also pause it.
-    harmless = [Code.OUTLASTED, Code.MAINTENANCE]
-    harmless += [Code.ON_HOLD, Code.NOT_IN_QUEUE] if offer.room else []
+    # These at most shorten the glideins of an offered kind. The others may also pause it.
+    harmless = [Code.OUTLASTED, Code.MAINTENANCE, Code.BUDGET_LOW]
+    if offer.room:
+        harmless += [Code.ON_HOLD, Code.NOT_IN_QUEUE, Code.BUDGET_SPENT, Code.BUDGET_UNKNOWN]
     own = [each for each in _own(site, offer) if each.code not in harmless]
     of_sizes = [
         each
@@ -125,6 +126,8 @@ def _cap(site: OpenSite, offer: Offer, size: Shape) -> str:
     if room.cpus < size.cpus or room.gpus < size.gpus:
         cap = "max_total_cpus" if room.cpus < size.cpus else "max_total_gpus"
         return f"{cap} leaves no room for a glidein of the job's size for now"
+    if (paid := offer.budget_room) and (paid.cpus < size.cpus or paid.gpus < size.gpus):
+        return "the budget leaves no room for a glidein of the job's size for now"
     return ""
 
 

@@ -190,7 +190,7 @@ def test_each_kind_is_told_what_was_counted():
             0,
             Counted(9, 9),
             "because 9 idle jobs can run on this kind, "
-            "but the site's caps or a back-off allow no glidein of their size",
+            "but the site's caps, its budget or a back-off allow no glidein of their size",
         ),
         (
             0,

@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from glideway.client.glideins.ledger import Charge, Ledger, Run
+from glideway.client.glideins.ledger import Charge, Charges, Ledger, Run
 
 DAY = 86400
 _NOTHING = 1e-3  # seconds; what rounding may leave of a refunded charge
@@ -16,11 +16,11 @@ def span(run: Run, now: float) -> tuple[float, float]:
 
 
 def charge(ledger: Ledger, kind: str, run: Run) -> None:
-    _add(ledger, kind, *span(run, ledger.billed_until), run.cpus, run.gpus)
+    add_time(ledger.charges, kind, *span(run, ledger.billed_until), run.cpus, run.gpus)
 
 
 def refund(ledger: Ledger, kind: str, run: Run) -> None:
-    _add(ledger, kind, *span(run, ledger.billed_until), -run.cpus, -run.gpus)
+    add_time(ledger.charges, kind, *span(run, ledger.billed_until), -run.cpus, -run.gpus)
 
 
 def advance(ledger: Ledger, now: float) -> None:
@@ -34,12 +34,12 @@ def advance(ledger: Ledger, now: float) -> None:
     )
     for (kind, start, end, cpus, gpus), count in alike.items():
         times = count if start < end else -count
-        _add(ledger, kind, min(start, end), max(start, end), times * cpus, times * gpus)
+        add_time(ledger.charges, kind, min(start, end), max(start, end), times * cpus, times * gpus)
     ledger.billed_until = now
 
 
-def _add(ledger: Ledger, kind: str, start: float, end: float, cpus: int, gpus: int) -> None:
-    days = ledger.charges.setdefault(kind, {})
+def add_time(charges: Charges, kind: str, start: float, end: float, cpus: int, gpus: int) -> None:
+    days = charges.setdefault(kind, {})
     while start < end:
         day = int(start // DAY)
         until = min(end, (day + 1) * DAY)
@@ -50,4 +50,4 @@ def _add(ledger: Ledger, kind: str, start: float, end: float, cpus: int, gpus: i
             del days[day]
         start = until
     if not days:
-        del ledger.charges[kind]
+        del charges[kind]

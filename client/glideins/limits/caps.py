@@ -8,8 +8,9 @@ import copy
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
+from typing import Protocol, Self
 
-from glideway.client.glidein_settings import GlideinSettings
+from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins.backoff import with_remedy
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.limits.fitting import Fit, smallest_glidein
@@ -19,6 +20,18 @@ from glideway.client.snapshot import Job, State
 from glideway.common.messages.glideins import Headroom, Shape
 
 _NO_CAP = 10**9
+
+
+class BudgetLimits(Protocol):
+    """The part of `budgets.balances.Balances` that limits glideins as the caps do."""
+
+    def copy(self) -> Self: ...
+
+    def limits(self, kind: str, shape: Shape) -> dict[str, int]: ...
+
+    def take(self, kind: str, shape: Shape, count: int) -> None: ...
+
+    def headroom(self, name: str, kind: Kind) -> Headroom | None: ...
 
 
 def other_pilots(jobs: Iterable[Job], settings: GlideinSettings, ledger: Ledger) -> list[Job]:
@@ -105,8 +118,9 @@ class Caps:
         ledger: Ledger,
         others: Iterable[Job] = (),
         fits: Mapping[str, Fit] | None = None,
+        budgets: BudgetLimits | None = None,
     ) -> None:
-        self._settings = settings
+        self._settings, self._budgets = settings, budgets
         self.fits = fits or {name: Fit(kind) for name, kind in settings.partitions.items()}
         self._expected = Holdings(ledger, self.fits).expected
         self._site: Counter[str] = Counter()
@@ -130,17 +144,20 @@ class Caps:
         twin = copy.copy(self)
         twin._site = self._site.copy()
         twin._kinds = {name: used.copy() for name, used in self._kinds.items()}
+        twin._budgets = self._budgets and self._budgets.copy()
         return twin
 
     def limits(self, kind: str, shape: Shape | None = None) -> dict[str, int]:
-        """How many more glideins each cap allows, by its name. Negative if it is exceeded.
+        """How many more glideins each cap or budget allows, by name. Negative if it is exceeded.
 
         Without `shape`, it is for the kind's smallest glideins. A paused kind has one more entry,
         which maps the reason to 0.
         """
         own, used, room = self._settings.partitions[kind], self._kinds[kind], self._site_room()
-        held = self._expected(kind, shape or smallest_glidein(self.fits[kind].kind))
+        shape = shape or smallest_glidein(self.fits[kind].kind)
+        held = self._expected(kind, shape)
         limits = {
+            **(self._budgets.limits(kind, shape) if self._budgets else {}),
             "max_total": own.max_total - used["total"],
             "max_idle": own.max_idle - used["idle"],
             "max_per_cycle": own.max_per_cycle - used["new"],
@@ -163,14 +180,22 @@ class Caps:
         left = {name: max(0, amount) for name, amount in self._site_room().items()}
         return Headroom(min(left["total"], left["idle"]), left["cpus"], left["gpus"])
 
+    def budget_room(self, kind: str) -> Headroom | None:
+        """What the budgets still pay for of one kind, or None if none applies to it."""
+        return self._budgets.headroom(kind, self.fits[kind].kind) if self._budgets else None
+
     def take(self, kind: str, shape: Shape, count: int) -> None:
         """Counts glideins that are about to be submitted."""
         self._add_waiting(kind, shape, count)
         self._kinds[kind]["new"] += count
+        if self._budgets:
+            self._budgets.take(kind, shape, count)
 
     def give_back(self, kind: str, shape: Shape, count: int) -> None:
         """Stops counting waiting glideins that are about to be cancelled."""
         self._add_waiting(kind, shape, -count)
+        if self._budgets:
+            self._budgets.take(kind, shape, -count)
 
     def _own(self, kind: str) -> list[str]:
         """The kinds that a glidein counts against: all, if its own was renamed or removed."""

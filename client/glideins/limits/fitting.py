@@ -110,7 +110,7 @@ def fit(
     sizes = _distinct(_size(node, kind) for node in nodes or snapshot.nodes or ())
     if not kind.check_limits:
         return Fit(kind, limits=limits, sizes=sizes)
-    asked = [setting for setting in _SIZES if _asks_for(kind, setting)]
+    asked = [setting for setting in _SIZES if asks_for(kind, setting)]
     checked = asked if nodes and not gains_nodes else []
     try:
         _check_access(queue, partitions, limits, snapshot)
@@ -133,7 +133,7 @@ def fit(
     return _before_maintenance(name, found, nodes, snapshot.time, interval)
 
 
-def _asks_for(kind: Kind, setting: str) -> bool:
+def asks_for(kind: Kind, setting: str) -> bool:
     """Whether the scheduler is told of a size or the walltime, as `size_directives` may omit it."""
     templates = kind.size_directives
     return templates is None or any(f"{{{setting}" in line for line in templates)
@@ -173,7 +173,7 @@ def _check_access(queue: str, partitions: set[str], limits: Limits, snapshot: Sn
 
 def _check_walltime(kind: Kind, limits: Limits) -> None:
     most = limits.max_walltime
-    if most and _asks_for(kind, "walltime") and int(kind.walltime) > most.amount:
+    if most and asks_for(kind, "walltime") and int(kind.walltime) > most.amount:
         raise _NeverStartsError(
             f"their walltime is {format_duration(kind.walltime)}, and {most.name} is "
             f"{format_duration(most.amount)}; lower `walltime`"
@@ -267,7 +267,7 @@ def _before_maintenance(
         return found
     when = f" from {format_time(begins)}" if begins > now else ""
     cause = f"the nodes of {name} are in maintenance or reserved{when}"
-    if walltime and _asks_for(kind, "walltime"):
+    if walltime and asks_for(kind, "walltime"):
         text = f"{cause}, so its glideins are shortened to {format_duration(walltime)}"
         kind = replace(kind, walltime=walltime)
         found = replace(found, kind=kind, cut_by=found.cut_by | {"walltime": "coming maintenance"})

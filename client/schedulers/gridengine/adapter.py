@@ -94,6 +94,7 @@ class GridEngine(CommandScheduler):
     """Reads with qstat, qconf, qhost, qrstat and qacct. Runs glideins with qsub and its kin."""
 
     settings_class = GridEngineSettings
+    walltime_step = 1
     options: GridEngineSettings
     commands = ("qstat", "qconf", "qhost", "qrstat", "qacct", "qsub", "qhold", "qrls", "qdel")
     vocabulary = """

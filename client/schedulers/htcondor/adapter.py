@@ -63,6 +63,7 @@ class HTCondor(Scheduler):
     """Reads one schedd and the slots of its pool, and submits glideins to that schedd."""
 
     settings_class = HTCondorSettings
+    walltime_step = 1
     options: HTCondorSettings
     fixed_options = ("schedd", "collector")
     shares_files = False

@@ -65,6 +65,7 @@ class Kubernetes(Scheduler):
     """Reads the pods and nodes of a cluster, and runs each glidein as one pod."""
 
     settings_class = KubernetesSettings
+    walltime_step = 1
     options: KubernetesSettings
     vocabulary = _VOCABULARY
     commands = ("kubectl",)

@@ -43,6 +43,7 @@ class Local(Scheduler):
     """Shows the local queue as a cluster of one node and one partition."""
 
     settings_class = LocalSettings
+    walltime_step = 1
     options: LocalSettings
 
     def __init__(self, settings: ClientSettings, runner: Runner) -> None:

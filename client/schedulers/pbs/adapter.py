@@ -35,6 +35,7 @@ class PbsFamily(CommandScheduler):
     # Glideins are single jobs. In PBS an array's tasks must be rerunnable and cannot be held, and
     # Torque appends a task's number to the name of its log.
     has_arrays = False
+    walltime_step = 1
     vocabulary = """
         t f x a v json tm ge B C E F H M Q R S T U W X u n
         Jobs Job Job_Id Job_Name Job_Owner job_state Hold_Types queue project array max_run_subjobs

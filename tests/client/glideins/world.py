@@ -51,14 +51,14 @@ class Cluster(Scheduler):
     def render(self, launch):
         return launch.body
 
-    def submit(self, launch):
+    def new_job(self, launch):
         size = {"cpus": launch.shape.cpus, "gpus": launch.shape.gpus, "memory_mb": launch.memory_mb}
-        jobs = [
-            job(
-                label=launch.tag, own=True, partitions=[launch.queue], submitted_at=self.now, **size
-            )
-            for _ in range(launch.count)
-        ]
+        return job(
+            label=launch.tag, own=True, partitions=[launch.queue], submitted_at=self.now, **size
+        )
+
+    def submit(self, launch):
+        jobs = [self.new_job(launch) for _ in range(launch.count)]
         with self._call() as fault:
             if fault == "rejected":
                 raise RejectedError("invalid account")
@@ -125,13 +125,16 @@ class Cluster(Scheduler):
 
 
 class World:
+    cluster_class = Cluster
+
     def __init__(self, folder, kinds=None, site="cedar", **glideins):
         folder.mkdir(exist_ok=True)
         (folder / "start.sh").touch()
         glideins = {"start_script": folder / "start.sh"} | glideins
         kinds = kinds or {"main": Kind(max_total=50, max_idle=5, max_per_cycle=5)}
         glideins = GlideinSettings(kinds, **glideins)
-        self.cluster = Cluster(ClientSettings(site=site, state_dir=folder, glideins=glideins))
+        settings = ClientSettings(site=site, state_dir=folder, glideins=glideins)
+        self.cluster = self.cluster_class(settings)
         self.needs, self.claimed, self.failures = {}, [], []
         self.restart()
 

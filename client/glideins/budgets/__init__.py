@@ -1,0 +1,1 @@
+"""Keeps the hours that glideins are charged within the budgets. See docs/site/budgets.md."""
