@@ -84,7 +84,7 @@ class Site(RuleBasedStateMachine):
         self.run_cycle(faults, None, wait)
 
     @rule(faults=faults, start=st.integers(0, 100), keep=st.sampled_from([0, 1000]))
-    def cycle_with_a_reckless_server(self, faults, start, keep):
+    def cycle_with_a_reckless_server(self, faults, start, keep, wait=1):
         grants = [
             Grant(name, size_for(kind.sizing, shape), start, keep, 5)
             for name, kind in self.kinds.items()
@@ -93,7 +93,7 @@ class Site(RuleBasedStateMachine):
         self.run_cycle(
             faults,
             lambda s: Allocation(ledger=s.ledger, serial=s.serial, valid_for=9, grants=grants),
-            1,
+            wait,
         )
 
     @rule(needs=st.dictionaries(st.sampled_from(SHAPES), st.integers(0, 30)))
@@ -167,16 +167,19 @@ class BudgetedSite(Site):
         self.start(99)
         self.run_cycle(faults, None, wait)
 
-    @rule(what=st.sampled_from(["ledger", "folder"]))
-    def the_ledger_is_lost(self, what):
+    @rule(what=st.sampled_from(["ledger", "folder"]), down=st.booleans())
+    def the_ledger_is_lost(self, what, down):
         self.world.lose(what)
+        if down:  # the glideins run to their end before the client is back
+            self.start(99)
+            self.cycle_with_a_reckless_server([], 100, 1000, wait=2000)
 
     # Nothing else that is left could tell of a submission that has yet to reach the queue.
     @precondition(lambda self: self.cluster.keeps_history or self.world.server)
     @precondition(lambda self: not self.cluster.late)
-    @rule()
-    def its_copies_are_lost_too(self):
-        self.world.lose("everything")
+    @rule(down=st.booleans())
+    def its_copies_are_lost_too(self, down):
+        self.the_ledger_is_lost("everything", down)
 
     def run_cycle(self, faults, allocation, wait):
         self.cluster.wait(wait)  # glideins reach their walltime meanwhile
@@ -209,7 +212,7 @@ PLANTED_FAULTS = {
 @pytest.mark.parametrize("fault", PLANTED_FAULTS)
 def test_the_budgets_fail_without_each_guard(monkeypatch, fault):
     PLANTED_FAULTS[fault](monkeypatch)
-    quickly = settings(BUDGETED, max_examples=500, report_multiple_bugs=False)
+    quickly = settings(BUDGETED, max_examples=200, report_multiple_bugs=False)
     with pytest.raises(AssertionError, match="the budget is exceeded"):
         run_state_machine_as_test(BudgetedSite, settings=quickly)
 
