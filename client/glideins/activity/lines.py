@@ -25,7 +25,7 @@ from glideway.common.messages.usage import MAX_WORK, Activity, Work
 
 OPEN_END = 1e9  # of jobs that ran when a glidein was killed; its record says when that was
 _MAX_WORDS = 5000  # the worker prints fewer from one `all` line to the next
-_MAX_OUTLASTED = 200
+_MAX_REPEATED = 300  # of the words of each sort that every line lists
 _MAX_CORES = 1e6
 
 _ANY_LINE = re.compile(r"^\n?glideway-jobs .*\n?", re.MULTILINE)
@@ -72,13 +72,13 @@ def read_activity(text: str, seconds: float | None) -> tuple[Activity | None, li
     words = " ".join(line[3] or "" for line in lines).split(maxsplit=_MAX_WORDS)[:_MAX_WORDS]
     latest = (lines[-1][3] or "").split()[:_MAX_WORDS]
     ended = [_ended(*fields, limit=end) for fields in _matching(_ENDED, words)]
-    running = [_running(*fields, end=end) for fields in _matching(_RUNNING, latest)]
+    running = [_running(*fields, end=end) for fields in _matching(_RUNNING, latest)[:_MAX_REPEATED]]
     running = merge(running, max(MAX_WORK - len(ended), MAX_WORK // 2), same_end=True)
     work = [_work(row) for row in merge(ended, MAX_WORK - len(running)) + running]
     starts = [each.start for each in work] + ([min(int(lines[-1][2]), end)] if lines[-1][2] else [])
     outlasted = {
         job: OutlastedJob(job, min(int(ran), end), int(earlier), stated == "1")
-        for job, ran, earlier, stated in _matching(_OUTLASTED, latest)[:_MAX_OUTLASTED]
+        for job, ran, earlier, stated in _matching(_OUTLASTED, latest)[:_MAX_REPEATED]
     }
     return Activity(min(starts, default=None), work), list(outlasted.values())
 

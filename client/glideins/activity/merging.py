@@ -26,7 +26,8 @@ def merge(rows: list[Row], limit: int, *, same_end: bool = False) -> list[Row]:
     few enough. Only if there are too many users do the smallest lose their names. With `same_end`,
     a merged row keeps the sum of the cores, so its end can be moved later on.
     """
-    rows, period = _name_only_largest(rows, limit), 1
+    rows = _name_only_largest(rows, limit)
+    period = max((row.end for row in rows), default=0) // 256 + 1
     while len(rows) > limit:
         alike = defaultdict(list)
         for row in rows:
