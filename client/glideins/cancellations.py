@@ -1,13 +1,15 @@
 """Chooses the glideins to cancel in one cycle: surplus, stuck and overdue ones."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
 
 from glideway.client.glideins.accounting import removals
+from glideway.client.glideins.budgets.spending import budgets_of
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Entry, Ledger
-from glideway.client.glideins.tracking import is_waiting, note_cancelled
+from glideway.client.glideins.tracking import has_started, is_waiting, note_cancelled
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import Job, State
 from glideway.common.errors import SchedulerError
@@ -87,10 +89,35 @@ class Cancellations:
                 if jobs:
                     with calling(hook):
                         getattr(scheduler, hook)(jobs)
-                    removals.note(scheduler.settings.state_dir, self._ledger.time, jobs)
+                    gone = self._surely_gone(scheduler, jobs) if jobs is self._pending else jobs
+                    removals.note(scheduler.settings.state_dir, self._ledger.time, gone)
             except SchedulerError as error:
                 failure = error
         return failure
+
+    def _surely_gone(self, scheduler: Scheduler, cancelled: list[Job]) -> list[Job]:
+        """The cancelled glideins that are charged nothing.
+
+        One that started just in time may run unseen until the next reading. A budget must pay for
+        it, so a site that has one reads the queue again.
+        """
+        glideins = scheduler.settings.glideins
+        if not glideins or not budgets_of(glideins):
+            return cancelled
+        with calling("read"):
+            after = scheduler.read(None).jobs
+        before = {job.id for jobs in self._jobs.values() for job in jobs if has_started(job)}
+        started: Counter[str] = Counter()
+        for job in after:
+            if job.own and has_started(job) and job.id not in before:
+                started[job.label] += job.count
+        gone = []
+        for job in cancelled:
+            spared = min(job.count, started[job.label])
+            started[job.label] -= spared
+            if spared < job.count:
+                gone.append(replace(job, count=job.count - spared))
+        return gone
 
 
 def _held(jobs: list[Job]) -> list[Job]:

@@ -123,6 +123,15 @@ def test_a_lowered_budget_cancels_the_waiting_glideins_that_do_not_fit(make):
     assert world.cluster.charged() == 6
 
 
+def test_a_glidein_that_starts_as_it_is_cancelled_is_paid_for(make):
+    world = make(core_hours=100)
+    world.cycle()
+    world.needs, world.cluster.before_cancel = {}, lambda: world.cluster.start(1)
+    world.cycle()
+    world.cycle(wait=3 * HOUR)
+    assert world.balance().spent == world.cluster.charged() == 2
+
+
 def test_nothing_runs_outside_the_period_and_the_next_one_starts_afresh(make):
     world = make(core_hours=1000, from_=day(1), until=day(2))
     world.cycle()

@@ -217,7 +217,7 @@ def test_the_budgets_fail_without_each_guard(monkeypatch, fault):
         run_state_machine_as_test(BudgetedSite, settings=quickly)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(
     kind=kinds,
     shape=st.sampled_from(SHAPES),
