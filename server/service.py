@@ -27,6 +27,7 @@ from glideway.server.api.routes import api_routes
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.dashboard.base import Dashboard
 from glideway.server.dashboard.routes import page_routes
+from glideway.server.history.clock import PruningClock
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.matching.matchmaker import Matchmaker
 from glideway.server.matching.seen_workers import SeenWorkers
@@ -72,6 +73,7 @@ class Service:
         self._page_store = StoreThread(Store(settings.state_dir))
         self._archive_store = StoreThread(Store(settings.state_dir))
 
+        self.clock = PruningClock()
         self.auth = Authenticator(settings, self._token_store)
         self.statistics_store = StatisticsStore(settings, store)
         self.statistics = self.statistics_store.statistics
@@ -120,7 +122,9 @@ class Service:
             SiteMethods(self.sites, self.auth, self.standby),
             self._status,
             WhyMethods(settings, self.sites, self.coordinator, self.problems),
-            GlideinMethods(settings, self.coordinator, self.store, self.sites, self.auth),
+            GlideinMethods(
+                settings, self.coordinator, self.store, self.sites, self.auth, self.clock
+            ),
             RankMethods(self.router),
             StatisticsMethods(settings, self.statistics_store, self.store, self.sites),
             UsageMethods(self.accounting),
@@ -162,9 +166,9 @@ class Service:
         tasks = [
             self.sites.run(),
             self.coordinator.run(),
-            self.statistics_store.run(self.store),
+            self.statistics_store.run(self.store, self.clock.now),
             self.predictors.keep_saved(self.store),
-            self.accounting.run(),
+            self.accounting.run(self.clock.now),
             self.pulsar.run(),
             self.standby.run(),
             self.connections.close_dead(),
@@ -251,5 +255,5 @@ class Service:
             await asyncio.sleep(0.05 if more_to_prune else 0.5)
 
     def _prune(self, store: Store) -> int:
-        self.watched_jobs.prune(store, time.time())
-        return store.prune(time.time() - self.settings.retention, self.settings.history_limit << 20)
+        self.watched_jobs.prune(store, now := self.clock.now())
+        return store.prune(now - self.settings.retention, self.settings.history_limit << 20)

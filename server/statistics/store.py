@@ -5,7 +5,7 @@ import logging
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 
@@ -43,12 +43,12 @@ class StatisticsStore:
         self.statistics = Statistics()
         self._load(store)
 
-    async def run(self, thread: StoreThread) -> None:
+    async def run(self, thread: StoreThread, clock: Callable[[], float]) -> None:
         """Drops old statistics at the start, and then every hour."""
         errors = ErrorLatch(log, "old statistics can be dropped again")
         while True:
             try:
-                await self.slide(thread, time.time())
+                await self.slide(thread, clock())
                 errors.update(None)
             except StateError as error:
                 errors.update(str(error))

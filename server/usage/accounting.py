@@ -51,7 +51,8 @@ class Accounting:
         """Returns once the records are on disk, with notes on those that were not taken whole."""
 
         def add(store: Store) -> list[str]:
-            return self._book(store, lambda new: new.add(site, records, clock_offset)).notes
+            now = time.time()
+            return self._book(store, lambda new: new.add(site, records, clock_offset), now).notes
 
         return await self._writer.run(site, add)
 
@@ -73,12 +74,12 @@ class Accounting:
         page.notes += self._on_unknown(query.site)
         return page
 
-    async def run(self) -> None:
+    async def run(self, clock: Callable[[], float]) -> None:
         """Closes overdue glideins, and prunes the records that are past `retention`."""
         error = ErrorLatch(log, "old records are pruned again")
         while True:
             try:
-                more = await self._writer.thread.run(self._tidy)
+                more = await self._writer.thread.run(lambda store: self._tidy(store, clock()))
                 error.update(None)
             except StateError as cause:
                 more = False
@@ -99,15 +100,15 @@ class Accounting:
             return []
         return [f"no site named {site!r} has reported, or has run a glidein"]
 
-    def _tidy(self, store: Store) -> bool:
+    def _tidy(self, store: Store, now: float) -> bool:
         """Does a batch of the work, and says whether there may be more."""
-        closed = self._book(store, Booking.close_overdue)
+        closed = self._book(store, Booking.close_overdue, now)
         with store.lasting_transaction() as database:
-            return bool(prune(UsageTables(database), time.time(), self._retention) or closed.rows)
+            return bool(prune(UsageTables(database), now, self._retention) or closed.rows)
 
-    def _book(self, store: Store, enter: Callable[[Booking], None]) -> Booking:
+    def _book(self, store: Store, enter: Callable[[Booking], None], now: float) -> Booking:
         with store.transaction() as database:
-            enter(booking := Booking(UsageTables(database), time.time()))
+            enter(booking := Booking(UsageTables(database), now))
         if booking.rows:
             with store.lasting_transaction():
                 booking.save()

@@ -12,6 +12,7 @@ from glideway.server.api.methods.pyglidein import require_drainable
 from glideway.server.api.methods.sites import require_known
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
+from glideway.server.history.clock import PruningClock
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.registry import Sites
 from glideway.server.storage.store import StoreThread
@@ -26,6 +27,7 @@ class GlideinMethods:
     store: StoreThread
     sites: Sites
     auth: Authenticator
+    clock: PruningClock
 
     async def allocation(self, caller: Caller, call: AllocationCall) -> Allocation:
         caller.require_site(call.site)
@@ -53,7 +55,7 @@ class GlideinMethods:
         if plan.end is not None and plan.end <= max(now, plan.start):
             problem = "the end must be after the start, and in the future"
             raise RpcError(ErrorCode.INVALID_PARAMS, problem)
-        plans = downtimes.upcoming(self.coordinator.downtimes.get(call.site, []), now)
+        plans = downtimes.upcoming(self.coordinator.downtimes.get(call.site, []), self.clock.now())
         plans = [each for each in plans if (each.start, each.end) != (plan.start, plan.end)]
         if len(plans) >= downtimes.MAX_PER_SITE:
             problem = f"a site can have at most {len(plans)} downtimes"

@@ -1,0 +1,1 @@
+"""What the server keeps of the past: roll-ups of the reports, and the limits on both."""
