@@ -128,7 +128,7 @@ class Site(_Role):
         self.fail_glideins()  # so that none outlives the test
         super().__exit__(*error)
 
-    def start(self, version, transport="auto", env=None):
+    def start(self, version, transport="auto", env=None, glideins=""):
         settings = f"""
             server = "{self._server.url}"
             token_file = "{self._server.token_file("site")}"
@@ -140,6 +140,7 @@ class Site(_Role):
             local = {{ cpus = 2, memory = "8 GB" }}
             [glideins]
             start_script = "start.sh"
+            {glideins}
             [glideins.partitions.main]
             max_idle = 3
         """

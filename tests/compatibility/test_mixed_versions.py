@@ -55,6 +55,14 @@ def test_records_wait_for_an_old_server_to_be_upgraded(release, server, site):
     eventually(lambda: [row["glideins"] for row in server.call("usage")["rows"]] == [2], PATIENCE)
 
 
+def test_a_budget_holds_with_an_old_server(release, server, site):
+    server.start(release)
+    site.start(CURRENT, glideins="budget = { core_hours = 60.1 }")  # three glideins of 20 hours
+    server.set_demand(100)
+    server.wait_for_glideins(running=2, idle=1)
+    eventually(lambda: "budget for core-hours allows no more" in site.daemon.log, PATIENCE)
+
+
 def test_an_old_release_reads_the_classes_that_demand_prints(release, server, tmp_path):
     server.start(CURRENT)
     server.set_demand(7)

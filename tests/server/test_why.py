@@ -117,6 +117,8 @@ def test_what_keeps_a_job_away(case, words):
     ("case", "words"),
     [
         ({"kind": offer(room=0)}, "max_idle allows no more"),
+        ({"kind": replace(offer(), budget_room=Headroom(1, 0, 0))}, "the budget leaves no room"),
+        ({"problems": [Problem("budget_low", "", "main")]}, "no glidein"),
         ({"cohorts": [Cohort("main", GLIDEIN, ((120, 2),))]}, "should start in about 8m"),
         ({"cohorts": [Cohort("main", GLIDEIN, (), (Starting("t", 1, 1),))]}, "will join"),
         ({"cohorts": [Cohort("main", GLIDEIN, (), (Starting("joined", 1, 1),))]}, "no glidein"),

@@ -7,6 +7,8 @@ from enum import Enum, auto
 from functools import cached_property
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from glideway.client.glideins import tracking
 from glideway.client.glideins.accounting import charges, removals
 from glideway.client.glideins.accounting.billing import Billing
@@ -14,7 +16,7 @@ from glideway.client.glideins.accounting.log_match import find_logs
 from glideway.client.glideins.accounting.records import UNNAMED, to_record
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Bill, Entry, Ledger, Run
-from glideway.client.glideins.limits.holdings import Holdings
+from glideway.client.glideins.limits.holdings import Holdings, enforced_walltime
 from glideway.client.glideins.logs import Logs
 from glideway.client.schedulers.base import PartialHistoryError, Scheduler
 from glideway.client.snapshot import Job
@@ -58,6 +60,8 @@ class Bookkeeper:
             if tag in own and tag not in self._ledger.bills:
                 self._ledger.bills[tag] = bill = _bill_for(entry, self._before)
                 bill.waiting = entry.waiting
+                walltime = enforced_walltime(self._scheduler, entry.kind, entry.shape.walltime)
+                bill.shape = replace(entry.shape, walltime=walltime)
                 self._inherited[tag] = entry.started
 
     def update(self, jobs: Mapping[str, list[Job]], holdings: Holdings, *, dry_run: bool) -> None:

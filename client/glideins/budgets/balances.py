@@ -5,6 +5,7 @@ import copy
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from msgspec import structs
@@ -13,7 +14,7 @@ from glideway.client.glidein_settings import Kind
 from glideway.client.glideins.budgets.spending import Budget, Spending, budgets_of
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.limits.fitting import Fit, smallest_glidein
-from glideway.client.glideins.limits.holdings import Holdings
+from glideway.client.glideins.limits.holdings import Holdings, enforced_walltime
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import Job
 from glideway.common.messages.glideins import Headroom, Shape
@@ -58,7 +59,8 @@ class Balances:
         assert settings
         self.now, self.interval = now, scheduler.settings.interval
         self.spending = Spending(settings, ledger)
-        self._kinds, self._step = settings.partitions, scheduler.walltime_step
+        self._kinds = settings.partitions
+        self._enforced = partial(enforced_walltime, scheduler)
         self._expected = Holdings(ledger, fits).expected
         self.all = [self._opening(budget) for budget in budgets_of(settings)]
         for tag, entry in ledger.entries.items() if self.all else ():
@@ -159,9 +161,3 @@ class Balances:
         for each in self.of_kind(entry.kind) if remaining else ():
             rate = each.budget.rate
             each.reserved += rate(shape) * sum(remaining) + rate(extra) * max(remaining)
-
-    def _enforced(self, kind: str, walltime: int) -> int:
-        """The walltime after which the scheduler ends a glidein."""
-        templates = (self._kinds[kind].size_directives if kind in self._kinds else None) or ()
-        step = 60 if any("{walltime_minutes" in line for line in templates) else self._step
-        return math.ceil(walltime / step) * step

@@ -10,6 +10,7 @@ from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.ledger import Given, Ledger
 from glideway.client.glideins.limits.fitting import Fit
 from glideway.client.glideins.tracking import has_started, is_live
+from glideway.client.schedulers.base import Scheduler
 from glideway.client.snapshot import Job
 from glideway.common.allocation.sizing import jobs_that_fit, round_up
 from glideway.common.messages.glideins import Shape
@@ -92,6 +93,15 @@ class Holdings:
             gpus = max(shape.gpus, pick(size.gpus for size in sizes))
             return Shape(pick(size.cpus for size in sizes), gpus=gpus)
         return Shape(fit.cpus_for(shape), gpus=shape.gpus)
+
+
+def enforced_walltime(scheduler: Scheduler, kind: str, walltime: int) -> int:
+    """The seconds after which the scheduler ends a glidein that asks for this walltime."""
+    assert scheduler.settings.glideins
+    own = scheduler.settings.glideins.partitions.get(kind)
+    templates = (own.size_directives if own else None) or ()
+    in_minutes = any("{walltime_minutes" in line for line in templates)
+    return walltime and round_up(walltime, 60 if in_minutes else scheduler.walltime_step)
 
 
 def forget_excess(ledger: Ledger, settings: GlideinSettings) -> None:

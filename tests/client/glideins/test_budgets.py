@@ -132,6 +132,13 @@ def test_a_glidein_that_starts_as_it_is_cancelled_is_paid_for(make):
     assert world.balance().spent == world.cluster.charged() == 2
 
 
+def test_a_glidein_that_ran_unseen_is_charged_the_rounded_walltime(make):
+    world = make({"main": replace(MAIN, walltime=HOUR - 59)}, core_hours=100)
+    world.run(1)
+    world.cycle(wait=2 * HOUR)
+    assert world.balance().spent == world.cluster.charged() == 5
+
+
 def test_nothing_runs_outside_the_period_and_the_next_one_starts_afresh(make):
     world = make(core_hours=1000, from_=day(1), until=day(2))
     world.cycle()
