@@ -123,6 +123,7 @@ class Snapshot(Struct, kw_only=True):
     default_partition: str = ""  # where a job goes that names none, if known; "*" is anywhere
     alternates: dict[str, str] = {}  # by partition, another that gets the jobs submitted to it
     lists_all_partitions: bool = False  # a partition that `partitions` lacks does not exist
+    ended_whole_since: float = 0  # `jobs` surely has every job that ran and ended since then
 
     def partition_names(self) -> set[str]:
         """Returns every partition that is listed, or that a job or a node names."""

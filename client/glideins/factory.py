@@ -79,7 +79,7 @@ class Factory:
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
         """Updates the ledger from a reading of the queue. A dry run touches no logs."""
-        books = Bookkeeper(self.ledger, self._scheduler, self.logs, snapshot.time, self._history)
+        books = Bookkeeper(self.ledger, self._scheduler, self.logs, snapshot, self._history)
         books.open_bills()
         if not dry_run:
             self._tidy_up(snapshot)

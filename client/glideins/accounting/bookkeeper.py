@@ -19,7 +19,7 @@ from glideway.client.glideins.ledger import Bill, Entry, Ledger, Run
 from glideway.client.glideins.limits.holdings import Holdings, enforced_walltime
 from glideway.client.glideins.logs import Logs
 from glideway.client.schedulers.base import PartialHistoryError, Scheduler
-from glideway.client.snapshot import Job
+from glideway.client.snapshot import Job, Snapshot
 from glideway.common.errors import SchedulerError
 from glideway.common.messages.glideins import Shape
 from glideway.common.retry import ErrorLatch
@@ -43,14 +43,20 @@ class _Answer(Enum):
 
 
 class Bookkeeper:
-    """Takes in one reading, at `now`: `open_bills` before `tracking.reconcile`, `update` after."""
+    """Takes in one reading: `open_bills` before `tracking.reconcile`, `update` after."""
 
     def __init__(
-        self, ledger: Ledger, scheduler: Scheduler, logs: Logs, now: float, errors: ErrorLatch
+        self,
+        ledger: Ledger,
+        scheduler: Scheduler,
+        logs: Logs,
+        snapshot: Snapshot,
+        errors: ErrorLatch,
     ) -> None:
         self._history_error = errors
-        self._ledger, self._scheduler, self._logs, self._now = ledger, scheduler, logs, now
-        self._before = ledger.billed_until or ledger.time
+        self._ledger, self._scheduler, self._logs = ledger, scheduler, logs
+        self._now, self._before = snapshot.time, ledger.billed_until or ledger.time
+        self._lists_all_runs = 0 < snapshot.ended_whole_since <= self._before <= self._now
         self._inherited: dict[str, list[float]] = {}  # by tag: the starts of running glideins
 
     def open_bills(self) -> None:
@@ -76,6 +82,8 @@ class Bookkeeper:
             billing.guess_running(self._inherited.get(tag, ()))
             if tag not in jobs and self._may_arrive(bill, self._before):
                 billing.stretch()
+            if tag in jobs and self._lists_all_runs:  # Slurm shows a cancelled array as one job
+                cancelled[tag] = max(cancelled[tag], bill.waiting)
             billing.follow(jobs.get(tag, []), cancelled[tag])
             if bill.missed is not None:
                 bill.missed += 1
@@ -197,6 +205,9 @@ class Bookkeeper:
             if not bill.confirmed and answer is _Answer.WHOLE:  # it never reached the scheduler
                 charges.refund(self._ledger, bill.kind, guess)
                 guess.started, guess.outcome = None, "lost"
+            elif answer is _Answer.WHOLE and bill.missed is None and _only_waited(guess):
+                charges.refund(self._ledger, bill.kind, guess)  # qacct lists only what ran
+                guess.started, guess.outcome = None, "cancelled"
             named.add(name := f"{UNNAMED}{number + len(named) + 1}")
             bill.runs[name] = guess
         return named
@@ -232,6 +243,11 @@ def _bill_for(entry: Entry, now: float) -> Bill:
     else:
         bill.missed, bill.confirmed = 0, bool(entry.accepted_as)
     return bill
+
+
+def _only_waited(guess: Run) -> bool:
+    """Whether no reading showed it running, so that its start is only that of the gap."""
+    return guess.gap is not None and guess.started == guess.gap[0]
 
 
 def _doubts(bill: Bill) -> list[Run]:

@@ -101,6 +101,7 @@ class Slurm(CommandScheduler):
             nodes=None,
             all_users=not (controller.hides("jobs") or self.settings.own_jobs_only),
             notes=[*notes, *_notes(controller, ended_since)],
+            ended_whole_since=controller.lists_ended_since,
         )
         rules = ClusterReader(self, controller, snapshot).read(occupancy(rows))
         # Only the nodes tell how much a glidein holds, so without them the older rules are better.

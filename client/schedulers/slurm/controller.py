@@ -26,6 +26,11 @@ class Controller(NamedTuple):
         return int(self.settings["MinJobAge"].split()[0])
 
     @property
+    def lists_ended_since(self) -> int:
+        """The time from which every ended job is still listed. It is never 0, which is unknown."""
+        return self.time - self.keeps_ended_for if self.keeps_ended_for else 1
+
+    @property
     def has_database(self) -> bool:
         return self.has("AccountingStorageType", "accounting_storage/slurmdbd")
 

@@ -258,6 +258,36 @@ def test_a_submission_that_never_arrives(tmp_path, lag, charged):
     assert world.saved().bills == {}
 
 
+@pytest.mark.parametrize(("lag", "charged"), [(0, 0), (None, 60)])
+def test_a_waiting_glidein_that_a_whole_history_lacks_never_ran(tmp_path, lag, charged):
+    world = TrueWorld(tmp_path, lag=lag)
+    (job,) = world.submit()
+    world.cycle()
+    world.cluster.jobs.remove(job)  # as by qdel, which leaves no record of a waiting job
+    world.cycles(20)
+    assert (world.charged(), world.saved().bills) == (charged, {})
+    assert (world.only_record().started is None) == (charged == 0)
+
+
+@pytest.mark.parametrize(("keeps", "charged"), [(300, 0), (50, 2 * 60)])
+def test_a_cancelled_array_that_shows_as_one_job_is_free_if_no_run_is_missed(
+    tmp_path, keeps, charged
+):
+    def read(ended_since):
+        return replace(usual(ended_since), ended_whole_since=cluster.now - keeps)
+
+    world = TrueWorld(tmp_path, keeps=keeps)
+    cluster, usual = world.cluster, world.cluster.read
+    cluster.read = read
+    world.submit(3)
+    world.cycle()
+    del cluster.jobs[1:]
+    cluster.jobs[0].count = 1
+    cluster.finish(cluster.jobs[0], "cancelled", cluster.now + 30)
+    world.cycle()
+    assert (world.charged(), len(world.records)) == (charged, 3)
+
+
 def test_a_partial_history_gives_times_but_proves_no_absence(tmp_path):
     world = TrueWorld(tmp_path, arrays=False)
     world.cluster.faults = [None, "timeout before"]
