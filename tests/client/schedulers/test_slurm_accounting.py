@@ -1,7 +1,7 @@
 """The limits of associations and QOS.
 
-The testbed has no accounting database. sacctmgr's output here was recorded from Slurm 24.11 with
-one, and that Slurm started a job at each of these limits, and none beyond.
+sacctmgr's output here was recorded from Slurm 24.11, and that Slurm started a job at each of these
+limits, and none beyond.
 """
 
 import pytest
