@@ -1,5 +1,6 @@
 """A real pool, a server and sites. Import `loop` with the fixtures `pool` and `slurm_queue`."""
 
+import json
 import shutil
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from glideway.common.allocation.tags import prefix_of, tag_prefix
 from tests.support import eventually, glideway, glideway_json
 from tests.system.htcondor import USER, as_user, condor, condor_q
+
+USUAL = 'queue = "main"\nmax_total = 4\nmax_idle = 3\nwalltime = "30m"'  # for every kind
 
 
 class Loop:
@@ -24,12 +27,12 @@ class Loop:
         shutil.chown(file, USER)
         return file
 
-    def add_site(self, site, scheduler, kinds, *settings, idle_exit=12):
+    def add_site(self, site, scheduler, kinds, *settings, idle_exit=12, usual=USUAL, setup=()):
         """Writes a site's settings. `kinds` has each kind's own lines, by its name."""
         token = glideway("token", "add", site, "--state-dir", self.server.state_dir).stdout
         self.write(f"{site}.token", token)
         self.write(f"{site}.started", "")
-        usual = 'queue = "main"\nmax_total = 4\nmax_idle = 3\nwalltime = "30m"'
+        setup = [f"echo $$ $GLIDEWAY_TAG >> {self.pool.folder}/{site}.started", *setup]
         tables = [f"[glideins.partitions.{name}]\n{usual}\n{own}" for name, own in kinds.items()]
         glideins = "\n".join([*settings, *tables])
         self.configs[site] = self.write(
@@ -48,7 +51,7 @@ class Loop:
             idle_exit = {idle_exit}
             join_timeout = 90
             condor_config = {{ NETWORK_INTERFACE = "127.0.0.1" }}
-            setup = ["echo $$ $GLIDEWAY_TAG >> {self.pool.folder}/{site}.started"]
+            setup = {json.dumps(setup)}
             {glideins}
             """,
         )

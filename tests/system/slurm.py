@@ -27,7 +27,6 @@ LogFile=/var/log/slurmdbd.log
 WITH_DATABASE = """\
 AccountingStorageType=accounting_storage/slurmdbd
 AccountingStorageHost=127.0.0.1
-PartitionName=billed Nodes=testbed DefMemPerCPU=1000 TRESBillingWeights="CPU=3.25"
 """
 
 
@@ -97,10 +96,7 @@ def restored():
 
 @contextlib.contextmanager
 def accounting_database():
-    """Slurm with slurmdbd and an empty MariaDB, and as it was afterwards.
-
-    The partition `billed` bills more than a job's CPUs, as many sites do.
-    """
+    """Slurm with slurmdbd and an empty MariaDB, and as it was afterwards."""
     original = CONFIG.read_text()
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as undo:
 
