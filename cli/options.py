@@ -6,9 +6,18 @@ from typing import TypeVar
 
 import click
 
+from glideway.common.config.postgres_url import PostgresUrl
 from glideway.common.messages.names import check_name
 
 Command = TypeVar("Command", bound=Callable[..., None])
+
+
+def url_without_password(text: str) -> PostgresUrl:
+    """Reads a database's URL from the command line, which every user of the machine can see."""
+    if (url := PostgresUrl(text)).has_password:
+        raise ValueError("other users can see a password here; put it in ~/.pgpass, with mode 600")
+    return url
+
 
 config = click.option(
     "--config",
@@ -19,6 +28,12 @@ config = click.option(
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 state_dir = click.option(
     "--state-dir", metavar="DIR", help="The state folder.  [default: in ~/.local/state/glideway]"
+)
+database = click.option(
+    "--database",
+    type=url_without_password,
+    metavar="URL",
+    help="A postgresql:// URL without a password.  [default: SQLite in the state folder]",
 )
 server_url = click.option(
     "--server",

@@ -7,7 +7,7 @@ from contextlib import closing
 from glideway.common.allocation.wording import describe_needs
 from glideway.common.checks import Advice, Finding, check_folder, check_private, examine
 from glideway.common.config.units import Address, is_loopback
-from glideway.common.errors import ConfigError, StateError
+from glideway.common.errors import ConfigError
 from glideway.common.text import counted
 from glideway.server import sinks
 from glideway.server.auth import tokens
@@ -42,11 +42,10 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
 
 def _database(settings: ServerSettings) -> str:
     site_count = token_count = 0
-    if (settings.state_dir / Store.FILE_NAME).exists():
-        store = Store(settings.state_dir, migrate=False)
+    if settings.database or (settings.state_dir / Store.FILE_NAME).exists():
+        store = Store.open(settings, migrate=False)
         with closing(store), store.transaction() as database:
-            if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
-                raise StateError(f"{store.file} is damaged ({verdict}); restore a backup")
+            database.check()
             site_count, token_count = len(store.sites()), len(tokens.by_digest(store))
     if not token_count and not settings.no_auth:
         raise Advice("no token exists, so nobody can connect; run: glideway token add SITE")

@@ -65,13 +65,13 @@ class Service:
         self.pool = Pool(settings) if settings.collector else None
         self.connections = Connections()
 
-        store = Store(settings.state_dir)  # used directly only here, before any task runs
+        store = Store.open(settings)  # used directly only here, before any task runs
         self.store = StoreThread(store)
         # Each has its own database connection, so commits, token checks and charts do not queue
         # behind each other.
-        self._token_store = StoreThread(Store(settings.state_dir))
-        self._page_store = StoreThread(Store(settings.state_dir))
-        self._archive_store = StoreThread(Store(settings.state_dir))
+        self._token_store = StoreThread(Store.open(settings))
+        self._page_store = StoreThread(Store.open(settings))
+        self._archive_store = StoreThread(Store.open(settings))
 
         self.clock = PruningClock()
         self.auth = Authenticator(settings, self._token_store)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from glideway.common.config.loader import between, default_state_dir
 from glideway.common.config.machine_reports import MachineReportSettings
+from glideway.common.config.postgres_url import PostgresUrl
 from glideway.common.config.units import Address, HostPort, HttpUrl, Megabytes, Seconds, is_loopback
 from glideway.common.messages.names import check_name
 from glideway.server.plugins import SINKS
@@ -64,6 +65,7 @@ class ServerSettings:
 
     listen: HostPort = Address("127.0.0.1", 11001)  # noqa: RUF009
     state_dir: Path = field(default_factory=lambda: default_state_dir("server"))
+    database: Annotated[PostgresUrl, PostgresUrl] | None = None  # None means SQLite
     standby_for: HttpUrl | None = None
     no_auth: bool = False
     public_pages: bool = False

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support import Daemon, Server
 
+pytest_plugins = ["tests.databases"]
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -5,6 +5,7 @@ import socket
 import subprocess
 import sys
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
@@ -59,9 +60,23 @@ def is_gone(pid):
         return True
 
 
+def database_of(folder):
+    """Returns the URL that stands for a state folder, or None. tests/databases.py replaces it."""
+
+
+def command_line(arguments):
+    """Returns the command. One that opens a server's database gets that of this run."""
+    words = list(map(str, arguments))
+    if words[:1] in (["server"], ["token"], ["backup"]) or words[:2] == ["doctor", "server"]:
+        folders = [after for word, after in pairwise(words) if word == "--state-dir"]
+        if folders and "--database" not in words and (url := database_of(folders[-1])):
+            words += ["--database", url]
+    return [*GLIDEWAY, *words]
+
+
 def glideway(*arguments, check=True, **options):
     result = subprocess.run(
-        [*GLIDEWAY, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options
+        command_line(arguments), capture_output=True, text=True, timeout=120, **options
     )
     assert "Traceback" not in result.stderr, result.stderr
     assert not check or result.returncode == 0, result.stderr
@@ -88,7 +103,7 @@ class Daemon:
 
     def start(self):
         with self.log_file.open("a") as log:
-            command = [*GLIDEWAY, *map(str, self.arguments)]
+            command = command_line(self.arguments)
             self.process = subprocess.Popen(command, stdout=log, stderr=log, **self.options)
         return self
 

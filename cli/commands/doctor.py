@@ -19,6 +19,7 @@ _COLOURS = {"ok": "green", "warning": "yellow", "failed": "red"}
 @click.argument("role", type=click.Choice(["site", "server"]), required=False)
 @options.config
 @options.state_dir
+@options.database
 @options.server_url
 @options.site
 @options.scheduler

@@ -14,6 +14,7 @@ from glideway.server.settings import ServerSettings
 @options.config
 @options.listen
 @options.state_dir
+@options.database
 @options.statsd
 @options.carbon
 @options.collector

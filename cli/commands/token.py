@@ -33,18 +33,20 @@ def token() -> None:
 )
 @options.config
 @options.state_dir
+@options.database
 def add(name: str, role: tokens.Role, config: Path | None, **flags: object) -> None:
     """Create a token and print it.
 
     The server keeps only its hash, so it cannot be shown again.
     """
-    with closing(Store(load(ServerSettings, config, flags).state_dir, migrate=False)) as store:
+    with closing(Store.open(load(ServerSettings, config, flags), migrate=False)) as store:
         click.echo(tokens.add(store, name, role))
 
 
 @token.command("list")
 @options.config
 @options.state_dir
+@options.database
 @options.as_json
 def list_tokens(config: Path | None, as_json: bool, **flags: object) -> None:
     """List the names and roles of the tokens."""
@@ -61,6 +63,7 @@ def list_tokens(config: Path | None, as_json: bool, **flags: object) -> None:
 @click.argument("name")
 @options.config
 @options.state_dir
+@options.database
 def revoke(name: str, config: Path | None, **flags: object) -> None:
     """Revoke a token, and close its connections."""
     with _existing_store(config, flags) as store:
@@ -68,5 +71,7 @@ def revoke(name: str, config: Path | None, **flags: object) -> None:
 
 
 def _existing_store(config: Path | None, flags: dict[str, object]) -> closing[Store]:
-    folder = load(ServerSettings, config, flags).state_dir
-    return closing(Store(Store.existing_file(folder).parent, migrate=False))
+    settings = load(ServerSettings, config, flags)
+    if not settings.database:
+        Store.existing_file(settings.state_dir)
+    return closing(Store.open(settings, migrate=False))

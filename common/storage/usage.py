@@ -1,8 +1,9 @@
 """The tables of accounting, which the server's database and a client's spool both have."""
 
-import sqlite3
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
+
+from glideway.common.storage.statements import Statements, marks, upsert
 
 # Part of format 2 of both files, so it never changes once that is released. The amounts are whole
 # numbers, kept as doubles so that no sum can overflow.
@@ -15,7 +16,7 @@ USAGE_TABLES = """
     CREATE INDEX usage_records_by_age ON usage_records (kept_from);
     CREATE INDEX usage_records_running ON usage_records (site) WHERE running = 1;
     CREATE TABLE usage_pruned (digest BIGINT PRIMARY KEY) WITHOUT ROWID;
-    CREATE TABLE usage_horizon AS SELECT -1.0 AS ended;
+    CREATE TABLE usage_horizon AS SELECT CAST(-1 AS REAL) AS ended;
     CREATE TABLE usage_days (
         day INTEGER NOT NULL, site TEXT NOT NULL, kind TEXT NOT NULL, month INTEGER NOT NULL,
         glideins DOUBLE PRECISION NOT NULL, charged DOUBLE PRECISION NOT NULL,
@@ -61,7 +62,7 @@ class UsageTables:
     A `site` of None means all sites. A range of days or times leaves out its end.
     """
 
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: Statements) -> None:
         self._database = database
 
     def freeze(self) -> None:
@@ -136,7 +137,7 @@ class UsageTables:
         columns = ", ".join([*keys, "min(site), max(site)", _SUMS])
         grouping = f"GROUP BY {', '.join(keys)}" if keys else "GROUP BY month"
         query = f"SELECT {columns} FROM usage_days WHERE {where} {grouping}"
-        return self._database.execute(query, values)
+        return iter(self._database.execute(query, values))
 
     def users(self, first: int, end: int, site: str | None) -> Iterator[tuple[int, str, bytes]]:
         """Yields each day and site with the shares of its users."""
@@ -145,7 +146,7 @@ class UsageTables:
         else:
             where, values = _of_site(_DAYS, [first, end], site)
         query = f"SELECT day, site, body FROM usage_users WHERE {where}"
-        return self._database.execute(query, values)
+        return iter(self._database.execute(query, values))
 
     def save_users(self, rows: Iterable[tuple[int, str, bytes]]) -> None:
         self._upsert("usage_users", ("day", "site"), ("body",), rows)
@@ -160,13 +161,7 @@ class UsageTables:
     def _upsert(
         self, table: str, key: Sequence[str], rest: Sequence[str], rows: Iterable[Sequence[object]]
     ) -> None:
-        marks = ", ".join("?" * (len(key) + len(rest)))
-        changes = ", ".join(f"{name} = excluded.{name}" for name in rest)
-        self._database.executemany(
-            f"INSERT INTO {table} VALUES ({marks})"
-            f" ON CONFLICT ({', '.join(key)}) DO UPDATE SET {changes}",
-            rows,
-        )
+        self._database.executemany(upsert(table, key, rest, marks(len(key) + len(rest))), rows)
 
 
 def _of_site(where: str, values: list[object], site: str | None) -> tuple[str, list[object]]:

@@ -7,6 +7,7 @@ import msgspec
 from glideway.common.allocation.wording import describe_downtime
 from glideway.common.messages.glideins import Downtime, Supply
 from glideway.server.storage.store import Store
+from glideway.server.storage.tables import downtimes as table
 
 MAX_PER_SITE = 20
 
@@ -35,10 +36,9 @@ def apply(supply: Supply, plans: Sequence[Downtime], now: float) -> tuple[Supply
 
 def load(store: Store) -> dict[str, list[Downtime]]:
     with store.transaction() as database:
-        rows = database.execute("SELECT site, plans FROM downtimes")
-        return {site: msgspec.json.decode(plans, type=list[Downtime]) for site, plans in rows}
+        return table.load(database)
 
 
 def save(store: Store, site: str, plans: list[Downtime]) -> None:
     with store.transaction() as database:
-        database.execute("REPLACE INTO downtimes VALUES (?, ?)", (site, msgspec.json.encode(plans)))
+        table.save(database, site, plans)

@@ -14,9 +14,9 @@ from glideway.common.config.loader import suggest
 from glideway.common.errors import ConfigError
 from glideway.common.messages.names import check_name
 from glideway.server.storage.store import Store
+from glideway.server.storage.tables import tokens as table
 
 Role = Literal["site", "reader", "admin"]
-_COUNT_CHANGE = "UPDATE token_version SET changes = changes + 1"
 
 
 class Token(Struct, frozen=True):
@@ -40,31 +40,27 @@ def add(store: Store, name: str, role: Role) -> str:
         raise ConfigError(str(error)) from None
     secret = f"gw_{secrets.token_urlsafe(32)}"
     with store.transaction() as database:
-        row = (name, role, digest(secret), time.time())
-        if not database.execute("INSERT OR IGNORE INTO tokens VALUES (?, ?, ?, ?)", row).rowcount:
+        if not table.insert(database, name, role, digest(secret), time.time()):
             raise ConfigError(f"`{name}` has a token already; to replace it, revoke it first")
-        database.execute(_COUNT_CHANGE)
     return secret
 
 
 def revoke(store: Store, name: str) -> None:
     names = [token.name for token in by_digest(store).values()]
     if name not in names:
-        fix = suggest(name, names) if names else f"{store.file} holds no tokens"
+        fix = suggest(name, names) if names else f"{store.database.name} holds no tokens"
         raise ConfigError(f"no token is named {name!r}; {fix}")
     with store.transaction() as database:
-        database.execute("DELETE FROM tokens WHERE name = ?", (name,))
-        database.execute(_COUNT_CHANGE)
+        table.delete(database, name)
 
 
 def by_digest(store: Store) -> dict[str, Token]:
     """Returns all tokens, by the hash of their secrets."""
     with store.transaction() as database:
-        rows = database.execute("SELECT digest, name, role, created FROM tokens ORDER BY name")
-        return {key: Token(*fields) for key, *fields in rows}
+        return {key: Token(*fields) for key, *fields in table.rows(database)}
 
 
 def version(store: Store) -> int:
     """Returns a number that changes whenever a token is added or revoked."""
     with store.transaction() as database:
-        return int(database.execute("SELECT changes FROM token_version").fetchone()[0])
+        return table.version(database)

@@ -11,7 +11,6 @@ import msgspec
 from glideway.common.messages.glideins import Decision
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.report import QueueMetrics
-from glideway.common.storage.sqlite import explained
 from glideway.server.storage.store import Store
 
 Point = tuple[float, float]  # time and value
@@ -88,7 +87,7 @@ class ChartDataCache:
         if not history or good_until < started:
             if len(self._cache) >= _CACHED:
                 self._cache.clear()
-            with explained(store.file):
+            with store.database.explained():
                 history = read(store, site, partition, scope, time.time() - span, time.time())
             self._cache[key] = started + _REUSE_FACTOR * (time.monotonic() - started), history
         return history

@@ -1,6 +1,5 @@
 """Stores the samples of watched jobs, within limits."""
 
-import sqlite3
 import time
 from collections.abc import Iterable
 
@@ -11,7 +10,9 @@ from msgspec.structs import astuple, replace
 from glideway.common.messages.jobwatch import MAX_SAMPLES, Request, Sample, Trace
 from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 from glideway.server.jobwatch.efficiency import Consumption, Efficiency, efficiency, total
+from glideway.server.storage.dialects.base import Database
 from glideway.server.storage.store import Store
+from glideway.server.storage.tables import watched_jobs as table
 
 RETENTION = 14 * 86400  # after a job's last sample
 MAX_JOBS = 500  # of a site
@@ -19,8 +20,6 @@ MAX_NODES = 128  # of a job
 MAX_KEPT_SAMPLES = 720  # of a job
 MAX_CHARTED_A_DAY = 100  # pairs of a job and a node that get series in Graphite, for each site
 SILENCE = 900  # seconds without a sample that end a job, since a killed sampler cannot say so
-
-_JOB = "site = ? AND cluster = ? AND id = ?"
 
 
 class WatchedJob(Struct):
@@ -52,11 +51,7 @@ class WatchedJobs:
     def recent(self, store: Store, site: str, limit: int) -> list[WatchedJob]:
         """Returns a site's watched jobs, those with the latest samples first."""
         with store.transaction() as database:
-            rows = database.execute(
-                "SELECT cluster, id, state FROM watched_jobs WHERE site = ?"
-                " ORDER BY last DESC LIMIT ?",
-                (site, limit),
-            )
+            rows = table.recent(database, site, limit)
             return [_describe(site, cluster, id, _decode_job(state)) for cluster, id, state in rows]
 
     def load(
@@ -82,30 +77,24 @@ class WatchedJobs:
                 room -= len(trace.samples)
                 if charted := _add_trace(database, site, trace, report.time, now):
                     report.watched.append(charted)
-            database.execute(
-                "DELETE FROM watched_jobs WHERE rowid IN (SELECT rowid FROM watched_jobs"
-                " WHERE site = ? ORDER BY last DESC LIMIT -1 OFFSET ?)",
-                (site, MAX_JOBS),
-            )
+            table.keep_latest(database, site, MAX_JOBS)
 
     def prune(self, store: Store, now: float) -> None:
         with store.transaction() as database:
-            database.execute("DELETE FROM watched_jobs WHERE last < ?", (now - self._retention,))
+            table.drop_before(database, now - self._retention)
 
 
 _decode_job = msgspec.json.Decoder(_Job).decode
 _decode_samples = msgspec.json.Decoder(list[Sample]).decode
 
 
-def _read(
-    database: sqlite3.Connection, key: tuple[str, str, str]
-) -> tuple[_Job, dict[int, Sample]] | None:
-    row = database.execute(f"SELECT state, samples FROM watched_jobs WHERE {_JOB}", key).fetchone()
+def _read(database: Database, key: tuple[str, str, str]) -> tuple[_Job, dict[int, Sample]] | None:
+    row = table.read(database, key)
     return row and (_decode_job(row[0]), {each.time: each for each in _decode_samples(row[1])})
 
 
 def _add_trace(
-    database: sqlite3.Connection, site: str, trace: Trace, reported: float, now: float
+    database: Database, site: str, trace: Trace, reported: float, now: float
 ) -> Trace | None:
     """Stores one node's samples. Returns the new ones, if the node has series in Graphite."""
     key = (site, trace.cluster, trace.id)
@@ -125,10 +114,7 @@ def _add_trace(
     usage.requested, usage.ended = trace.requested, trace.ended or (usage.ended and not fresh)
     samples = _thin(job, _merge(kept, fresh))
     last = max(each.last for each in job.nodes.values())
-    database.execute(
-        "INSERT OR REPLACE INTO watched_jobs VALUES (?, ?, ?, ?, ?, ?)",
-        (*key, last, msgspec.json.encode(job), msgspec.json.encode(samples)),
-    )
+    table.save(database, key, last, msgspec.json.encode(job), msgspec.json.encode(samples))
     return replace(trace, samples=fresh) if fresh and usage.charted else None
 
 
@@ -152,15 +138,9 @@ def _thin(job: _Job, samples: list[Sample]) -> list[Sample]:
         job.step *= 2
 
 
-def _may_chart(database: sqlite3.Connection, site: str, now: float) -> bool:
+def _may_chart(database: Database, site: str, now: float) -> bool:
     """Counts a job's new node, and returns whether the site's daily limit allows it series."""
-    database.execute(
-        "INSERT INTO charted_jobs VALUES (?, ?, 1) ON CONFLICT (site) DO UPDATE"
-        " SET count = CASE WHEN day = excluded.day THEN count + 1 ELSE 1 END, day = excluded.day",
-        (site, int(now // 86400)),
-    )
-    (count,) = database.execute("SELECT count FROM charted_jobs WHERE site = ?", (site,)).fetchone()
-    return bool(count <= MAX_CHARTED_A_DAY)
+    return table.count_charted(database, site, int(now // 86400)) <= MAX_CHARTED_A_DAY
 
 
 def _describe(site: str, cluster: str, job_id: str, job: _Job) -> WatchedJob:

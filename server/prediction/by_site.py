@@ -16,11 +16,11 @@ from glideway.server.prediction.predictor import AMPLE, Budget, Predictor
 from glideway.server.settings import Destination
 from glideway.server.statistics.rules import place_of
 from glideway.server.storage.store import SiteRecord, Store, StoreThread
+from glideway.server.storage.tables import predictors as table
 
 log = logging.getLogger(__name__)
 
 Place = tuple[str, str]  # a site, and a partition or "" for the whole
-_Row = tuple[str, str, bytes, bytes | None]  # a place, and the states of its two predictors
 SAVE_SECONDS = 600
 SHARED = Budget(history_bytes=300_000_000, starts_per_report=10_000)  # for all predictors together
 _SAVE_AT_ONCE = 10  # few, since encoding them holds up the event loop
@@ -42,10 +42,7 @@ class Predictors:
         self.accounts: dict[Place, AccountPredictor] = {}
         self._unsaved: set[Place] = set()
         with store.transaction() as database:
-            for site, partition, state, account in database.execute(
-                "SELECT site, partition, predictors.state, account_predictors.state"
-                " FROM predictors LEFT JOIN account_predictors USING (site, partition)"
-            ):
+            for site, partition, state, account in table.load(database):
                 try:
                     predictor = self.by_place[site, partition] = Predictor.load(state)
                     if account:
@@ -125,12 +122,12 @@ class Predictors:
         account = self.accounts.get(place)
         return self.by_place[place].history_bytes + (account.history_bytes if account else 0)
 
-    def _take(self, count: int) -> list[_Row]:
+    def _take(self, count: int) -> list[table.Row]:
         """Returns the rows of up to `count` unsaved predictors, and marks those as saved."""
         places = [self._unsaved.pop() for _ in range(min(count, len(self._unsaved)))]
         return [self._row(place) for place in places if place in self.by_place]
 
-    def _row(self, place: Place) -> _Row:
+    def _row(self, place: Place) -> table.Row:
         account = self.accounts.get(place)
         return *place, self.by_place[place].dump(), account.dump() if account else None
 
@@ -148,11 +145,6 @@ def share_of(predictors: int, used_bytes: int) -> Budget:
     )
 
 
-def _save(store: Store, rows: list[_Row]) -> None:
+def _save(store: Store, rows: list[table.Row]) -> None:
     with store.transaction() as database:
-        for *place, state, account in rows:
-            database.execute("REPLACE INTO predictors VALUES (?, ?, ?)", (*place, state))
-            if account:
-                database.execute(
-                    "REPLACE INTO account_predictors VALUES (?, ?, ?)", (*place, account)
-                )
+        table.save(database, rows)

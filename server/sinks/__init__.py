@@ -31,8 +31,7 @@ def start_forwarders(settings: ServerSettings, totals: Totals | None = None) -> 
     """Starts a forwarder for each configured sink, or starts none and raises."""
     sinks = {name: sink for name in names(settings) if (sink := _create(name, settings))}
     return [
-        Forwarder(name, sink, Store(settings.state_dir), totals).start()
-        for name, sink in sinks.items()
+        Forwarder(name, sink, Store.open(settings), totals).start() for name, sink in sinks.items()
     ]
 
 

@@ -1,10 +1,15 @@
 """The schema of the server's database.
 
 The Nth migration makes format N. One that has been released never changes.
+
+They are written for SQLite. For PostgreSQL, `dialects/postgres_schema.py` renames the types, and
+leaves out each statement that holds SQLITE_ONLY. That suits statements that convert the rows of
+format 1, which PostgreSQL never has. No row gets its key from the database.
 """
 
 from glideway.common.storage.usage import USAGE_TABLES
 
+SQLITE_ONLY = "/* SQLite only */"
 MIGRATIONS = [
     """
     CREATE TABLE tokens (
@@ -41,18 +46,21 @@ MIGRATIONS = [
     """,
     # Format 1 kept the disk probe and the periods of machine reports among the sinks' cursors.
     """
-    CREATE TABLE disk_probe AS SELECT 0 AS writes;
+    CREATE TABLE disk_probe AS SELECT CAST(0 AS INTEGER) AS writes;
     CREATE TABLE machine_report_periods (
         sink TEXT NOT NULL, site TEXT NOT NULL, start INTEGER NOT NULL, PRIMARY KEY (sink, site));
-    INSERT INTO machine_report_periods
+    INSERT INTO machine_report_periods /* SQLite only */
         SELECT substr(sink, 1, instr(sink, '/') - 1), substr(sink, instr(sink, '/') + 1), position
         FROM cursors WHERE instr(sink, '/') > 1;
-    DELETE FROM cursors WHERE instr(sink, '/');
+    DELETE FROM cursors WHERE instr(sink, '/') /* SQLite only */;
     CREATE TABLE account_predictors (
         site TEXT NOT NULL, partition TEXT NOT NULL, state BLOB NOT NULL,
         PRIMARY KEY (site, partition));
     CREATE TABLE seen_workers (site TEXT PRIMARY KEY, kinds BLOB NOT NULL);
-    CREATE TABLE lasting_size AS SELECT 0 AS bytes;
+    CREATE TABLE lasting_size AS SELECT CAST(0 AS INTEGER) AS bytes;
+    CREATE TABLE log_end AS SELECT CAST(0 AS INTEGER) AS position;
+    UPDATE log_end /* SQLite only */
+        SET position = coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'reports'), 0);
     """
     + USAGE_TABLES,
 ]

@@ -2,31 +2,29 @@
 
 import asyncio
 import os
-import sqlite3
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import msgspec
 
+from glideway.common.config.postgres_url import PostgresUrl
 from glideway.common.errors import ConfigError
 from glideway.common.messages.glideins import Failure
 from glideway.common.messages.report import Report
-from glideway.common.storage.sqlite import explained, open_database
-from glideway.server.storage.migrations import MIGRATIONS
+from glideway.server.settings import ServerSettings
+from glideway.server.storage.dialects.base import Database
+from glideway.server.storage.dialects.choice import open_postgres
+from glideway.server.storage.dialects.sqlite import SqliteDatabase
 
 T = TypeVar("T")
 _PRUNE_ROWS = 500
 _PAGE_BYTES = 512 * 1024
-_BULK_ROWS = 100
 _KNOWN_REPORTS = (
-    "SELECT site, id FROM (VALUES {}) CROSS JOIN reports ON site = column1 AND id = column2"
-)
-_USED_BYTES = (
-    "SELECT (page_count - freelist_count) * page_size"
-    " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+    "SELECT site, id FROM (VALUES {}) AS sent CROSS JOIN reports"
+    " WHERE site = column1 AND id = column2"
 )
 _decode_report = msgspec.json.Decoder(Report).decode
 
@@ -56,17 +54,27 @@ class LoggedReport(msgspec.Struct):
 class Store:
     """A connection to the database, for one thread at a time.
 
-    Its methods block, and raise StateError. Only the server migrates the file. A command passes
+    Its methods block, and raise StateError. Only the server migrates it. A command passes
     `migrate=False`, since a server of an older release may still be using it, and then uses only
     the tables that every format has.
     """
 
     FILE_NAME = "server.db"
 
-    def __init__(self, state_dir: Path, *, migrate: bool = True) -> None:
-        self.file = state_dir / self.FILE_NAME
-        self._database = open_database(self.file, MIGRATIONS, migrate=migrate)
-        self._nested = False
+    def __init__(
+        self, state_dir: Path, url: PostgresUrl | None = None, *, migrate: bool = True
+    ) -> None:
+        self.file = state_dir / self.FILE_NAME  # unused with PostgreSQL
+        self.database: Database = (
+            open_postgres(url, migrate=migrate)
+            if url
+            else SqliteDatabase(self.file, migrate=migrate)
+        )
+
+    @classmethod
+    def open(cls, settings: ServerSettings, *, migrate: bool = True) -> "Store":
+        """Opens the database that the settings name."""
+        return cls(settings.state_dir, settings.database, migrate=migrate)
 
     @classmethod
     def existing_file(cls, state_dir: Path) -> Path:
@@ -80,29 +88,23 @@ class Store:
         return file
 
     def close(self) -> None:
-        self._database.close()
+        self.database.close()
 
-    @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self) -> AbstractContextManager[Database]:
         """Opens a transaction. One that is opened inside another becomes part of that one."""
-        outer, self._nested = self._nested, True
-        try:
-            with explained(self.file), nullcontext() if outer else self._database:
-                yield self._database
-        finally:
-            self._nested = outer
+        return self.database.transaction()
 
     @contextmanager
-    def lasting_transaction(self) -> Iterator[sqlite3.Connection]:
+    def lasting_transaction(self) -> Iterator[Database]:
         """Opens a transaction whose data does not count toward `history_limit`.
 
         What is kept for years would otherwise leave ever less room for the reports.
         """
         with self.transaction() as database:
-            database.execute("BEGIN IMMEDIATE")  # so that all growth is this transaction's
-            (before,) = database.execute(_USED_BYTES).fetchone()
+            database.begin_write()  # so that all growth is this transaction's
+            before = database.used_bytes()
             yield database
-            if grown := database.execute(_USED_BYTES).fetchone()[0] - before:
+            if grown := database.used_bytes() - before:
                 database.execute("UPDATE lasting_size SET bytes = bytes + ?", (grown,))
 
     def sites(self) -> list[SiteRecord]:
@@ -115,16 +117,19 @@ class Store:
         keys = [(record.name, report.id) for record, report in entries]
         added, reports, records = [], [], {}
         with self.transaction() as database:
-            # INSERT OR IGNORE would use up a position for each duplicate.
-            known = set(_in_bulk(database, _KNOWN_REPORTS, keys))
+            database.begin_write()
+            known = set(database.in_bulk(_KNOWN_REPORTS, keys))
+            position = database.value("SELECT position FROM log_end")
             for key, (record, report) in zip(keys, entries, strict=True):
                 added.append(key not in known)
                 if added[-1]:
                     known.add(key)
-                    reports.append((None, *key, report.time, now, msgspec.json.encode(report)))
+                    position += 1
+                    reports.append((position, *key, report.time, now, msgspec.json.encode(report)))
                     records[record.name] = msgspec.json.encode(record)
-            _in_bulk(database, "INSERT INTO reports VALUES {}", reports)
-            _in_bulk(database, "REPLACE INTO sites VALUES {}", list(records.items()))
+            database.in_bulk("INSERT INTO reports VALUES {}", reports)
+            database.execute("UPDATE log_end SET position = ?", (position,))
+            database.replace("sites", "name", "record", *records.items())
         return added
 
     def forget(self, site: str) -> None:
@@ -144,27 +149,27 @@ class Store:
 
     def save_seen_workers(self, by_site: dict[str, bytes]) -> None:
         with self.transaction() as database:
-            database.executemany("REPLACE INTO seen_workers VALUES (?, ?)", by_site.items())
+            database.replace("seen_workers", "site", "kinds", *by_site.items())
 
     def history(self, site: str, since: float, limit: int) -> list[msgspec.Raw]:
         """Returns a page of a site's reports as JSON. It ends early at `_PAGE_BYTES`."""
         page, size = [], 0
         with self.transaction() as database:
-            rows = database.execute(
+            rows = database.stream(
                 "SELECT body FROM reports WHERE site = ? AND time > ? ORDER BY time LIMIT ?",
                 (site, since, limit),
             )
-            while size < _PAGE_BYTES and (row := rows.fetchone()):
+            while size < _PAGE_BYTES and (row := next(rows, None)):
                 page.append(msgspec.json.decode(row[0], type=msgspec.Raw))  # checks the JSON
                 size += len(row[0])
-            rows.close()
+            del rows  # SQLite ends its read
         return page
 
     def bodies(self, site: str, since: float) -> Iterator[bytes]:
         """Yields all of a site's reports after `since` as JSON, the oldest first."""
         with self.transaction() as database:
             query = "SELECT body FROM reports WHERE site = ? AND time > ? ORDER BY time"
-            yield from (body for (body,) in database.execute(query, (site, since)))
+            yield from (body for (body,) in database.stream(query, (site, since)))
 
     def prune(self, received_before: float, max_bytes: int) -> int:
         """Deletes a batch of the oldest reports if they are past a limit, and returns how many.
@@ -172,9 +177,7 @@ class Store:
         Call it again until it returns 0.
         """
         with self.transaction() as database:
-            (used_bytes,) = database.execute(
-                f"SELECT ({_USED_BYTES}) - bytes FROM lasting_size"
-            ).fetchone()
+            used_bytes = database.used_bytes() - database.value("SELECT bytes FROM lasting_size")
             return database.execute(
                 "DELETE FROM reports WHERE (? OR received < ?)"
                 " AND position < (SELECT min(position) FROM reports) + ?",
@@ -198,8 +201,7 @@ class Store:
     def count_stored(self) -> int:
         """Returns how many reports were ever stored, those that have been pruned included."""
         with self.transaction() as database:
-            found = database.execute("SELECT seq FROM sqlite_sequence WHERE name = 'reports'")
-            return int((found.fetchone() or [0])[0])
+            return int(database.value("SELECT position FROM log_end"))
 
     def cursor(self, sink: str) -> int:
         """Returns the position of the last report that the sink has delivered, or 0."""
@@ -209,7 +211,7 @@ class Store:
 
     def save_cursor(self, sink: str, position: int) -> None:
         with self.transaction() as database:
-            database.execute("INSERT OR REPLACE INTO cursors VALUES (?, ?)", (sink, position))
+            database.replace("cursors", "sink", "position", (sink, position))
 
     def last_period(self, sink: str, site: str) -> int:
         """Returns the start of the last period whose machine report the sink has sent, or 0."""
@@ -219,28 +221,12 @@ class Store:
 
     def save_last_period(self, sink: str, site: str, start: int) -> None:
         with self.transaction() as database:
-            statement = "REPLACE INTO machine_report_periods VALUES (?, ?, ?)"
-            database.execute(statement, (sink, site, start))
+            database.replace("machine_report_periods", "sink site", "start", (sink, site, start))
 
     def probe_disk(self) -> None:
         """Commits a small change, and so raises StateError if the disk takes none."""
         with self.transaction() as database:
             database.execute("UPDATE disk_probe SET writes = writes + 1")
-
-
-def _in_bulk(
-    database: sqlite3.Connection, statement: str, rows: Sequence[tuple[object, ...]]
-) -> list[Any]:
-    """Runs the statement with the rows in place of its {}, and returns what it finds.
-
-    Python switches threads at each statement, which on a busy server costs more than the work.
-    """
-    found: list[Any] = []
-    for start in range(0, len(rows), _BULK_ROWS):
-        part = rows[start : start + _BULK_ROWS]
-        marks = ",".join([f"({','.join('?' * len(part[0]))})"] * len(part))
-        found += database.execute(statement.format(marks), [v for row in part for v in row])
-    return found
 
 
 class StoreThread:

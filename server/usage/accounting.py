@@ -42,8 +42,8 @@ class Accounting:
     ) -> None:
         self._retention, self._sites = settings.retention, sites
         self.totals = _read(store, Totals)
-        self._writer = Turns(Store(settings.state_dir))
-        self._reader = Turns(Store(settings.state_dir))
+        self._writer = Turns(Store.open(settings))
+        self._reader = Turns(Store.open(settings))
 
     async def add(
         self, site: str, records: Sequence[GlideinRecord], clock_offset: float = 0

@@ -153,7 +153,7 @@ class InfluxSink(Sink):
 
     def confirm(self, sent: int) -> int:
         """Confirms all that was sent, after writing the states and statistics that are due."""
-        store = self._store = self._store or Store(self.settings.state_dir)
+        store = self._store = self._store or Store.open(self.settings)
         now = time.monotonic()
         if now >= self._states_at:
             self._open_api().check()  # so that a fault shows even with nothing to write

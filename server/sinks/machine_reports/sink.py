@@ -71,7 +71,7 @@ class MachineReportSink(Sink):
 
     def send(self, reports: Sequence[LoggedReport]) -> None:
         if due := [(each, usage) for each in reports if (usage := each.report.usage)]:
-            with closing(Store(self.settings.state_dir)) as store:
+            with closing(Store.open(self.settings)) as store:
                 for logged, usage in due:
                     self._send_once(store, logged.site, usage, logged.report.time)
 

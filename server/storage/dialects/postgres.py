@@ -1,0 +1,164 @@
+"""The server's database in PostgreSQL."""
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, suppress
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import psycopg
+
+from glideway.common.config.postgres_url import PostgresUrl
+from glideway.common.errors import StateError
+from glideway.common.storage.statements import Rows, Values
+from glideway.server.storage.dialects import postgres_schema as schema
+from glideway.server.storage.dialects.base import Database
+from glideway.server.storage.dialects.postgres_link import (
+    STATEMENT_SECONDS,
+    Link,
+    NoAnswerError,
+    escaped,
+    explained,
+)
+from glideway.server.storage.migrations import MIGRATIONS
+
+T = TypeVar("T")
+LONG_SECONDS = 3600.0  # for a statement that migrates or copies a whole table
+_STREAM_ROWS = 200
+# A writer that freezes or is cut off must not keep the turn to write.
+_BEGIN_WRITE = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '15s';"
+    f"LOCK {schema.FORMAT_TABLE} IN EXCLUSIVE MODE; SELECT format FROM {schema.FORMAT_TABLE}"
+)
+_BEGIN_READ = (
+    "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
+    "SET LOCAL idle_in_transaction_session_timeout = '10min'"
+)
+
+
+class PostgresDatabase(Database):
+    """A connection that is made again when it is lost. An empty database gets the tables.
+
+    Without `migrate`, a database of an older format is opened as it is.
+    """
+
+    def __init__(self, url: PostgresUrl, *, migrate: bool = True) -> None:
+        super().__init__(str(url))
+        self._url = url
+        self._link: Link | None = None
+        self._begun = False
+        self._cursors = itertools.count()
+        try:
+            with self.explained():
+                self._format = self._prepare(migrate)
+        except BaseException:
+            self.close()
+            raise
+
+    def stream(self, query: str, values: Values = ()) -> Iterator[Any]:
+        if not self._begun:
+            self._begin(_BEGIN_READ)
+        name = f"rows{next(self._cursors)}"
+        self._execute(f"DECLARE {name} NO SCROLL CURSOR FOR {query}", values)
+        while True:
+            yield from (rows := self._execute(f"FETCH {_STREAM_ROWS} FROM {name}", ()).fetchall())
+            if len(rows) < _STREAM_ROWS:
+                return
+
+    def used_bytes(self) -> int:
+        return int(self.value(f"SELECT bytes FROM {schema.SIZE_TABLE}"))
+
+    def check(self) -> None:
+        self.used_bytes()  # PostgreSQL has no quick check of its own
+
+    def explained(self) -> AbstractContextManager[None]:
+        return explained(self._url)
+
+    def close(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = None
+
+    @property
+    def in_transaction(self) -> bool:
+        return self._begun
+
+    def _prepare(self, migrate: bool) -> int:
+        found = self._call(schema.read_format)
+        if not found or (migrate and found < len(MIGRATIONS)):
+            found = self._call(_migrate)
+        refuse_newer(self._url, found)
+        return found
+
+    def _begin(self, script: str) -> Rows:
+        result = self._call(lambda link: link.script(script))
+        self._begun = True
+        return result
+
+    def _begin_write(self) -> None:
+        if (found := self._begin(_BEGIN_WRITE).fetchone()[0]) != self._format:
+            refuse_newer(self._url, found)
+            raise StateError(f"{self.name} has changed to format {found}; start again")
+
+    def _execute(self, statement: str, values: Values) -> Rows:
+        if statement == "BEGIN":
+            return self._begin(_BEGIN_READ)
+        return self._call(lambda link: link.execute(_numbered(statement), values))
+
+    def _execute_many(self, statement: str, rows: Sequence[Values]) -> None:
+        def run(link: Link) -> None:
+            with link.watched():
+                link.connection.cursor().executemany(_numbered(statement), map(escaped, rows))
+
+        self._call(run)
+
+    def _commit(self) -> None:
+        if self._begun:
+            if self._call(lambda link: link.execute("COMMIT")).statusmessage != "COMMIT":
+                raise StateError(f"{self.name} undid a transaction in which a statement failed")
+            self._begun = False
+            self._cursors = itertools.count()
+
+    def _roll_back(self) -> None:
+        self._begun = False
+        if link := self._link:
+            with suppress(psycopg.Error), link.watched():
+                link.connection.rollback()
+            if link.connection.closed:
+                self.close()
+
+    def _call(self, work: Callable[[Link], T]) -> T:
+        """Runs `work`. Between transactions, a link that has died is replaced, once."""
+        if link := self._link:
+            try:
+                return work(link)
+            except psycopg.OperationalError as error:
+                if self._begun or not link.connection.closed or isinstance(error, NoAnswerError):
+                    raise
+                self.close()
+        self._link = Link(self._url)
+        return work(self._link)
+
+
+def refuse_newer(url: PostgresUrl, found: int) -> None:
+    if found > len(MIGRATIONS):
+        raise StateError(
+            f"{url} has format {found}, and this release reads up to {len(MIGRATIONS)}; "
+            "upgrade Glideway"
+        )
+
+
+def _migrate(link: Link) -> int:
+    link.set_timeout(LONG_SECONDS, "BEGIN")
+    if (found := schema.lock(link)) < len(MIGRATIONS):  # another server may have been first
+        schema.migrate(link, found)
+    link.set_timeout(STATEMENT_SECONDS, "COMMIT")
+    return max(found, len(MIGRATIONS))
+
+
+@lru_cache(maxsize=512)
+def _numbered(statement: str) -> str:
+    """Replaces each `?` with $1, $2 and so on."""
+    numbers = itertools.count(1)
+    return re.sub(r"\?", lambda _: f"${next(numbers)}", statement)

@@ -1,0 +1,125 @@
+"""The tables of the statistics. What their rows hold is up to `server/statistics/tables.py`."""
+
+from collections.abc import Iterable, Iterator
+
+from glideway.server.storage.dialects.base import Database
+
+Key = tuple[str, str]  # destination and tool
+_KEY = "destination = ? AND tool = ?"
+
+
+class StatisticsRows:
+    """The statements on these tables. Tallies, summaries and details are encoded."""
+
+    def __init__(self, database: Database) -> None:
+        self._database, self._run = database, database.execute
+
+    def has(self, key: Key) -> bool:
+        """Whether jobs have been reported under this key. Imports do not count."""
+        query = f"SELECT 1 FROM statistics WHERE {_KEY} AND source = 'reported'"
+        return bool(self._database.value(query, key))
+
+    def keys_before(self, day: int, limit: int) -> set[Key]:
+        found = "SELECT destination, tool FROM job_days WHERE day < ? LIMIT ?"
+        return set(self._run(found, (day, limit)))
+
+    def day_past(self, rows: int) -> int | None:
+        """Returns the newest day that does not fit if `job_days` keeps only so many rows."""
+        found = self._run("SELECT day FROM job_days ORDER BY day DESC LIMIT 1 OFFSET ?", (rows,))
+        return next((day for (day,) in found), None)
+
+    def is_new_job(self, digest: int) -> bool:
+        """Records a job's digest, and returns whether it was unknown."""
+        statement = (
+            "INSERT INTO job_ids VALUES ((SELECT coalesce(max(position), 0) + 1 FROM job_ids), ?)"
+            " ON CONFLICT DO NOTHING"
+        )
+        return self._run(statement, (digest,)).rowcount > 0
+
+    def keep_job_ids(self, latest: int) -> None:
+        last = "SELECT max(position) FROM job_ids"
+        self._run(f"DELETE FROM job_ids WHERE position <= ({last}) - ?", (latest,))
+
+    def destinations_after(self, name: str) -> Iterator[str]:
+        following = "SELECT min(destination) FROM statistics WHERE destination > ?"
+        while name := self._database.value(following, (name,)):
+            yield name
+
+    def drop_imports_before(self, time: float) -> bool:
+        """Deletes imports that were made before `time`, and returns whether there were any."""
+        old = list(self._run("SELECT query FROM imports WHERE time < ?", (time,)))
+        if ("times",) in old:
+            self._run("DELETE FROM statistics WHERE source = 'gxadmin'")
+        self._run("DELETE FROM imports WHERE time < ?", (time,))
+        return bool(old)
+
+    def note(self, destination: str, text: str, day: int) -> None:
+        row = (destination, text, day)
+        self._database.replace("statistics_notes", "destination note", "day", row)
+
+    def notes(self) -> list[tuple[str, str]]:
+        return list(self._run("SELECT destination, note FROM statistics_notes ORDER BY 1, 2"))
+
+    def drop_notes_before(self, day: int) -> None:
+        self._run("DELETE FROM statistics_notes WHERE day < ?", (day,))
+
+    def _tally(self, key: Key, day: int) -> Iterable[tuple[bytes]]:
+        return self._run(f"SELECT tally FROM job_days WHERE {_KEY} AND day = ?", (*key, day))
+
+    def _tallies(self, key: Key) -> Iterable[tuple[bytes]]:
+        return self._run(f"SELECT tally FROM job_days WHERE {_KEY}", key)
+
+    def _save_tally(self, key: Key, day: int, tally: bytes) -> None:
+        self._database.replace("job_days", "destination tool day", "tally", (*key, day, tally))
+
+    def _drop_tallies_before(self, key: Key, day: int) -> None:
+        self._run(f"DELETE FROM job_days WHERE {_KEY} AND day < ?", (*key, day))
+
+    def _reported(self, key: Key) -> Iterable[tuple[bytes]]:
+        return self._run(f"SELECT detail FROM statistics WHERE {_KEY} AND source = 'reported'", key)
+
+    def _save_reported(self, key: Key, summary: bytes, detail: bytes) -> None:
+        row = (*key, "reported", summary, detail)
+        self._database.replace("statistics", "destination tool source", "summary detail", row)
+
+    def _drop_reported(self, key: Key) -> None:
+        self._run(f"DELETE FROM statistics WHERE {_KEY} AND source = 'reported'", key)
+
+    def _summaries_of_key(self, key: Key) -> Iterable[tuple[str, bytes]]:
+        return self._run(f"SELECT source, summary FROM statistics WHERE {_KEY}", key)
+
+    def _summaries_of_source(self, source: str) -> Iterable[tuple[str, str, bytes]]:
+        query = "SELECT destination, tool, summary FROM statistics WHERE source = ?"
+        return self._run(query, (source,))
+
+    def _details_of_tool(self, destination: str, tool: str) -> Iterable[tuple[str, str, bytes]]:
+        query = f"SELECT tool, source, detail FROM statistics WHERE {_KEY}"
+        return self._run(query, (destination, tool))
+
+    def _details_after(
+        self, destination: str, after: str, only: str | None
+    ) -> Iterable[tuple[str, str, bytes]]:
+        """Yields the tool, source and detail of rows in order of tool. See `Tables.tools`."""
+        where, values = "tool > ?", [after]
+        if only:  # `|| ''` keeps the planner on the narrower range
+            where = "tool >= ? AND tool < ? AND (tool = ? OR tool > ?) AND tool || '' > ?"
+            values = [only, f"{only}0", only, f"{only}/", after]
+        return self._database.stream(
+            "SELECT tool, source, detail FROM statistics"
+            f" WHERE destination = ? AND {where} ORDER BY tool",
+            (destination, *values),
+        )
+
+    def _replace_imported(self, rows: list[tuple[str, str, str, bytes, bytes]], now: float) -> None:
+        self._run("DELETE FROM statistics WHERE source = 'gxadmin'")
+        self._database.in_bulk("INSERT INTO statistics VALUES {}", rows)
+        self._save_import("times", now, None)
+
+    def _imported(self, query: str) -> bytes | None:
+        body: bytes | None = self._database.value(
+            "SELECT body FROM imports WHERE query = ?", (query,)
+        )
+        return body
+
+    def _save_import(self, query: str, now: float, body: bytes | None) -> None:
+        self._database.replace("imports", "query", "time body", (query, now, body))
