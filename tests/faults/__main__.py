@@ -36,22 +36,39 @@ def run(world, chance, rounds):
     return count(world)
 
 
-@click.command()
-@click.option("--seed", default=1, help="Sets the faults' order, victims and moments.")
-@click.option("--rounds", default=3, type=click.IntRange(1, 20), help="Each has every fault once.")
-def main(seed, rounds):
-    """Run a real server and clients through faults, and count the harm. Exits with 1 on any."""
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+# Each has what makes its world from a folder and an ExitStack, and what runs and counts it.
+SCENARIOS = {
+    "one-server": (World, run),
+}
+
+
+def play(name, seed, rounds):
+    make_world, run_in = SCENARIOS[name]
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        world = World(Path(folder), stack)
+        world = make_world(Path(folder), stack)
         try:
-            seen, harm = run(world, random.Random(seed), rounds)
+            seen, harm = run_in(world, random.Random(seed), rounds)
             click.echo("".join(f"\n{n:>6} {what}" for what, n in [*seen.items(), *harm.items()]))
             assert not harm.total(), "harm was done"
         except AssertionError as error:
             for part in world.parts:
                 click.echo(f"--- {part.folder.name}\n{''.join(part.log[-100:])}", err=True)
             raise click.ClickException(str(error)) from None
+
+
+@click.command()
+@click.argument("scenarios", nargs=-1, type=click.Choice(list(SCENARIOS)))
+@click.option("--seed", default=1, help="Sets the faults' order, victims and moments.")
+@click.option("--rounds", default=3, type=click.IntRange(1, 20), help="Each has every fault once.")
+def main(scenarios, seed, rounds):
+    """Run a real server and clients through faults, and count the harm. Exits with 1 on any.
+
+    Without a name, it runs every scenario.
+    """
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    for name in scenarios or SCENARIOS:
+        click.echo(f"=== {name}")
+        play(name, seed, rounds)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has 
 
 
 def test_a_round_of_faults_does_no_harm_and_leaves_no_process(tmp_path):
-    command = [sys.executable, "-m", "tests.faults", "--rounds", "1"]
+    command = [sys.executable, "-m", "tests.faults", "one-server", "--rounds", "1"]
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
