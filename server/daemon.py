@@ -17,6 +17,8 @@ from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError
 from glideway.common.eventloop import until_signalled
 from glideway.common.storage.lock import FolderLock
+from glideway.server.api.links import Links
+from glideway.server.api.listener import Listener
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
 
@@ -65,14 +67,15 @@ async def _serve(
 ) -> None:
     _allow_many_sockets()
     with contextlib.closing(Service(settings)) as service:
-        server = HTTPServer(
+        server = Listener(
             service.application(),
             ssl_options=tls,
             max_body_size=_UNAUTHENTICATED_BODY_BYTES,
             idle_connection_timeout=60,
             body_timeout=60,
         )
-        server.add_sockets(sockets)
+        service.connections.links = Links(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+        server.accept_on(sockets, service.connections.links)
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _renew_tls, server, settings)
         address = Address(settings.listen.host, sockets[0].getsockname()[1])
         log.info("listening on %s://%s/jsonrpc", "wss" if tls else "ws", address)

@@ -1,6 +1,7 @@
 """`glideway stop`, `glideway retire` and `glideway resume`."""
 
 import contextlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import click
@@ -18,6 +19,27 @@ _RECORD_THE_ENDS = (
     "If no client runs, run `glideway client --once` when they have left the queue. Until their "
     "ends are recorded, `glideway usage` counts them as running."
 )
+
+
+@contextlib.contextmanager
+def _ordering(order: Callable[[Path, bool], None], state_dir: Path) -> Iterator[None]:
+    """Leaves an order for the client. If that fails, the block still runs, and then this raises."""
+    try:
+        order(state_dir, True)
+    except StateError as error:
+        unwritten = (
+            f"the order could not be written, so the client may start glideins again: {error}. "
+            "Run this again once that is fixed, or end the client"
+        )
+    else:
+        click.echo(f"The client of {state_dir} starts no glidein until `glideway resume`.")
+        yield
+        return
+    try:
+        yield
+    except (SchedulerError, StateError) as error:
+        raise StateError(f"{error}. Also, {unwritten}") from None
+    raise StateError(unwritten)
 
 
 @click.command()
@@ -39,18 +61,17 @@ def stop(config: Path | None, unknown_pool: bool, **flags: object) -> None:
     settings = load(ClientSettings, config, flags)
     site = settings.required_site()
     pool.check_state_dir(settings)
-    orders.set_stopped(settings.state_dir, True)
-    click.echo(f"The client of {settings.state_dir} starts no glidein until `glideway resume`.")
-    try:
-        with orders.reaching_all(scheduler := Reader(settings).scheduler):
-            done = orders.remove_all(scheduler, doubtful_too=unknown_pool)
-            click.echo(f"Removed {counted(done.removed, 'glidein')} of {site}.")
-            if done.doubtful:
-                click.echo(printable(f"But {orders.describe_doubtful(done.doubtful)}."))
-            if done.removed:
-                click.echo(_RECORD_THE_ENDS)
-    except SchedulerError as error:
-        raise SchedulerError(f"glideins may be left: {error}; run this again") from None
+    with _ordering(orders.set_stopped, settings.state_dir):
+        try:
+            with orders.reaching_all(scheduler := Reader(settings).scheduler) as ended:
+                done = orders.remove_all(scheduler, ended, doubtful_too=unknown_pool)
+                click.echo(f"Removed {counted(done.removed, 'glidein')} of {site}.")
+                if done.doubtful:
+                    click.echo(printable(f"But {orders.describe_doubtful(done.doubtful)}."))
+                if done.removed:
+                    click.echo(_RECORD_THE_ENDS)
+        except SchedulerError as error:
+            raise SchedulerError(f"glideins may be left: {error}; run this again") from None
 
 
 @click.command()
@@ -67,19 +88,20 @@ def retire(config: Path | None, **flags: object) -> None:
     settings = load(ClientSettings, config, flags)
     site = settings.required_site()
     pool.check_state_dir(settings)
-    orders.set_retiring(settings.state_dir, True)
-    click.echo(f"The client of {settings.state_dir} starts no glidein until `glideway resume`.")
-    try:
-        with orders.reaching_all(scheduler := Reader(settings).scheduler):
-            done = orders.retire_all(scheduler)
-    except SchedulerError as error:
-        raise SchedulerError(f"glideins may go on taking jobs: {error}; run this again") from None
-    click.echo(f"Cancelled {counted(done.cancelled, 'waiting glidein')} of {site}.")
-    click.echo(f"Asked {counted(done.asked, 'running glidein')} to take no more jobs.")
-    if done.unreachable:
-        click.echo(printable(f"But {orders.describe_unreachable(done.unreachable)}."))
-    if done.doubtful:
-        click.echo(printable(f"But {orders.describe_doubtful(done.doubtful)}."))
+    with _ordering(orders.set_retiring, settings.state_dir):
+        try:
+            with orders.reaching_all(scheduler := Reader(settings).scheduler) as ended:
+                done = orders.retire_all(scheduler, ended)
+        except SchedulerError as error:
+            raise SchedulerError(
+                f"glideins may go on taking jobs: {error}; run this again"
+            ) from None
+        click.echo(f"Cancelled {counted(done.cancelled, 'waiting glidein')} of {site}.")
+        click.echo(f"Asked {counted(done.asked, 'running glidein')} to take no more jobs.")
+        if done.unreachable:
+            click.echo(printable(f"But {orders.describe_unreachable(done.unreachable)}."))
+        if done.doubtful:
+            click.echo(printable(f"But {orders.describe_doubtful(done.doubtful)}."))
 
 
 @click.command()

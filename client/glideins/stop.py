@@ -85,13 +85,15 @@ def admins_order(state_dir: Path) -> Problem | None:
     return problem(Code.RETIRING, RETIRING) if is_retiring(state_dir) else None
 
 
-def remove_all(scheduler: Scheduler, *, doubtful_too: bool = False) -> Removal:
-    """Ends every glidein of the client, waiting or running."""
+def remove_all(
+    scheduler: Scheduler, ended: set[str] | None = None, *, doubtful_too: bool = False
+) -> Removal:
+    """Ends every glidein of the client, waiting or running. Adds their tags to `ended`."""
     time, known, jobs, doubtful = _find_all(scheduler)
     if doubtful_too:
         jobs, doubtful = jobs + doubtful, []
     if jobs:
-        _note_removed(scheduler.settings.state_dir, jobs)
+        _note_removed(scheduler.settings.state_dir, jobs, ended)
         with calling("remove"):
             scheduler.remove(jobs)
         emptied = {tag for tag, entry in known.items() if entry.seen} | {j.label for j in jobs}
@@ -99,10 +101,11 @@ def remove_all(scheduler: Scheduler, *, doubtful_too: bool = False) -> Removal:
     return Removal(_count(jobs), doubtful)
 
 
-def retire_all(scheduler: Scheduler) -> Retirement:
+def retire_all(scheduler: Scheduler, ended: set[str] | None = None) -> Retirement:
     """Cancels the site's waiting glideins, and asks the running ones to retire.
 
     The waiting ones are asked too, and first, since one may start before it is cancelled.
+    The tags of the cancelled ones are added to `ended`.
     """
     time, known, jobs, doubtful = _find_all(scheduler)
     waiting, deaf = list(filter(is_waiting, jobs)), unreachable(jobs, known)
@@ -112,7 +115,7 @@ def retire_all(scheduler: Scheduler) -> Retirement:
                 scheduler.ask_to_retire(jobs, log_folder(scheduler.settings))
     finally:
         if waiting:
-            _note_removed(scheduler.settings.state_dir, waiting)
+            _note_removed(scheduler.settings.state_dir, waiting, ended)
             with calling("cancel_pending"):
                 scheduler.cancel_pending(waiting)
             removals.note(scheduler.settings.state_dir, time, waiting)
@@ -155,15 +158,16 @@ def take_removed_tags(state_dir: Path) -> list[str]:
 
 
 @contextlib.contextmanager
-def reaching_all(scheduler: Scheduler) -> Iterator[None]:
+def reaching_all(scheduler: Scheduler) -> Iterator[set[str]]:
     """Goes around `remove_all` or `retire_all`, and raises if they cannot have found every glidein.
 
     That is so if the ledger has a submission that the queue does not show, and nothing says that it
     has ended. The command may be looking at the wrong scheduler, or run under the wrong account.
+    It yields the set to pass as `ended`, since a full disk takes no note of what was ended.
     """
     settings, owner = scheduler.settings, owner_of(scheduler.settings)
-    removed, before = _removed_tags(settings.state_dir), _saved_ledger(settings.state_dir)
-    yield
+    removed, before = set(_removed_tags(settings.state_dir)), _saved_ledger(settings.state_dir)
+    yield removed
     left = {
         tag: entry.size
         for tag, entry in before.entries.items()
@@ -217,9 +221,12 @@ def _find_all(scheduler: Scheduler) -> tuple[float, dict[str, Entry], list[Job],
     return snapshot.time, saved.entries, jobs, owner.doubtful(snapshot.jobs, known)
 
 
-def _note_removed(state_dir: Path, jobs: Iterable[Job]) -> None:
+def _note_removed(state_dir: Path, jobs: Iterable[Job], ended: set[str] | None) -> None:
+    tags = {job.label for job in jobs}
+    if ended is not None:
+        ended |= tags
     with contextlib.suppress(OSError), (state_dir / "removed").open("a") as note:
-        note.writelines(f"{tag}\n" for tag in {job.label for job in jobs})
+        note.writelines(f"{tag}\n" for tag in tags)
 
 
 def _ids(jobs: Sequence[Job]) -> str:

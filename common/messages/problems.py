@@ -41,6 +41,7 @@ class Code(StrEnum):
     BAD_POLICY = "bad_policy"
     # Found by the server, of itself and the pool.
     SINK = "sink"
+    OPEN_FILES = "open_files"
     NO_DEMAND = "no_demand"
     UNSERVABLE_JOBS = "unservable_jobs"
 

@@ -17,6 +17,7 @@ from glideway.common.errors import BusyError
 from glideway.common.storage.sqlite import explained, make_private_folder
 
 LEASE_SECONDS = 120
+_EMPTY_SECONDS = 5  # a lease that is still empty by then was never taken up
 _RELEASED = "released"
 
 
@@ -61,14 +62,19 @@ class FolderLock:
             raise self._busy(previous)
         self._number = previous + 1
         try:
-            with self._lease(self._number).open("x") as lease:
-                lease.write(f"process {os.getpid()} on {socket.gethostname()}")
+            lease = self._lease(self._number).open("x")
         except FileExistsError:
             raise self._busy(self._number) from None
+        try:
+            with lease:
+                for number in self._numbers():  # first, since a full disk has no other room
+                    if number < self._number:
+                        self._lease(number).unlink(missing_ok=True)
+                lease.write(f"process {os.getpid()} on {socket.gethostname()}")
+        except OSError:
+            os.utime(self._lease(self._number), (0, 0))  # to expire it takes no room
+            raise
         self.check()
-        for number in self._numbers():
-            if number < self._number:
-                self._lease(number).unlink(missing_ok=True)
 
     def _flock(self) -> bool:
         """Takes the file lock. Returns False if this file system has no locks."""
@@ -89,7 +95,8 @@ class FolderLock:
             return True
         os.utime(self._file.fileno())  # the file server's clock is the one that hosts share
         now = os.fstat(self._file.fileno()).st_mtime
-        return now - self._lease(number).stat().st_mtime > LEASE_SECONDS
+        lease = self._lease(number).stat()
+        return now - lease.st_mtime > (LEASE_SECONDS if lease.st_size else _EMPTY_SECONDS)
 
     def _renew(self) -> None:
         while not self._released.wait(LEASE_SECONDS / 12):

@@ -6,7 +6,9 @@ import time
 from typing import Protocol
 
 from glideway.common.messages.glideins import Allocation
+from glideway.common.messages.problems import Code, Problem, problem
 from glideway.server.api.jsonrpc import notification
+from glideway.server.api.links import Links
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
 
@@ -31,11 +33,16 @@ class Connection(Protocol):
 class Connections(set[Connection]):
     """The set of open WebSockets."""
 
+    links: Links | None = None  # all TCP connections, once the server listens
     _checked_tokens: object = None
 
     def sites(self) -> set[str | None]:
         """Returns the sites that are connected."""
         return {connection.caller.site for connection in self}
+
+    def problems(self) -> list[Problem]:
+        shortage = self.links.shortage if self.links else None
+        return [problem(Code.OPEN_FILES, shortage)] if shortage else []
 
     def push(self, allocations: dict[str, Allocation]) -> None:
         """Sends each allocation to the connections of its site."""
@@ -70,3 +77,4 @@ class Connections(set[Connection]):
             log.info("closing a connection of the revoked token %s", connection.caller.name)
             self.discard(connection)
             connection.close(POLICY_VIOLATION, "the token was revoked")
+        auth.end_revoked_shares()

@@ -11,9 +11,10 @@ from tornado.web import HTTPError, RequestHandler, stream_request_body
 
 from glideway.common.errors import RpcError, StateError
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode
-from glideway.server.api import jsonrpc
+from glideway.server.api import jsonrpc, links
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
+from glideway.server.auth.share import Share
 from glideway.server.settings import Network
 
 log = logging.getLogger(__name__)
@@ -29,11 +30,29 @@ _HTTP_STATUS: dict[int, int] = {
 }
 
 
-class GuardedHandler(RequestHandler):
+class MeteredHandler(RequestHandler):
+    """A handler whose work is charged to a share. Unlike calls, several can be in work at once."""
+
+    _metered: tuple[Share, float] | None = None
+
+    async def meter(self, share: Share) -> None:
+        """Waits until the share allows more work, or raises RpcError. Charges it from then on."""
+        began = await share.begin()
+        share.check()
+        self._metered = share, began
+
+    def on_finish(self) -> None:
+        if self._metered:
+            share, began = self._metered
+            share.charge(began)
+
+
+class GuardedHandler(MeteredHandler):
     """A handler that identifies its caller first. A subclass refuses by raising RpcError."""
 
     auth: Authenticator
     caller: Caller
+    takes_turns = False  # whether the handler does its work by `Share.in_turn`
 
     def initialize(self, **parts: object) -> None:
         """Sets the attributes that a subclass declares, from the values given in routes.py."""
@@ -41,6 +60,9 @@ class GuardedHandler(RequestHandler):
 
     async def prepare(self) -> None:
         self.caller = await self.auth.identify(self.request, self.caller_without_token)
+        links.hold(self.request, self.caller)
+        if not self.takes_turns:
+            await self.meter(self.caller.share)
 
     def caller_without_token(self, address: str) -> Caller | None:
         """Returns the caller that this route lets in by its address alone, if there is one."""
@@ -75,6 +97,7 @@ class GuardedHandler(RequestHandler):
 class GuardedPost(GuardedHandler):
     """A POST handler. It refuses an unknown caller or too large a body before reading the body."""
 
+    takes_turns = True
     body: bytearray | None = None  # None until the caller is let in
 
     def set_default_headers(self) -> None:
@@ -109,8 +132,9 @@ class RpcPost(GuardedPost):
     networks: Sequence[Network]  # from which pyglidein's clients call
 
     def caller_without_token(self, address: str) -> Caller | None:
-        rate = self.auth.rate_of_network(address, self.networks)
-        return Caller("site", "pyglidein", rate, pyglidein_only=True) if rate else None
+        if caller := self.auth.by_address(address, self.networks, "site", "pyglidein"):
+            caller.pyglidein_only = True
+        return caller
 
     async def post(self) -> None:
         if not self.caller.digest:

@@ -26,10 +26,12 @@ Method = Callable[..., Awaitable[Result]]
 Methods = dict[str, Method]
 MAX_DEPTH = 32
 MAX_BATCH = 100
+MAX_BATCH_BYTES = 4 << 20  # of answers, after which the rest of a batch is refused
 COSTS = {"rank": 1 / 50}  # against the rate limit, in calls; a router calls once for every job
 NO_DISK = "the server cannot use its disk; try later"  # callers are not told our paths
 SEE_LOG = "the server's log has the cause"
 _TOO_DEEP = f"nesting is limited to {MAX_DEPTH} levels"
+_BATCH_FULL = f"this batch's answers have reached {MAX_BATCH_BYTES >> 20} MiB; send this call again"
 _CONTAINERS = frozenset((dict, list))
 _TITLES = {
     ErrorCode.PARSE_ERROR: "Parse error",
@@ -104,19 +106,26 @@ def refusal(code: ErrorCode, cause: str) -> Method:
 
 async def respond(methods: Methods, caller: Caller, message: str | bytes) -> bytes | None:
     """Returns the reply to one message, or None if the message held only notifications."""
-    reply: object
     try:
-        content = _decode(message)
+        return await caller.share.in_turn(functools.partial(_respond, methods, caller, message))
     except RpcError as error:
         caller.rate.allows()  # bad messages use up the allowance too
-        reply = error_reply(error.code, str(error))
-    else:
-        answer = functools.partial(_answer, methods, caller)
-        if isinstance(content, list):
-            reply = [each for each in await asyncio.gather(*map(answer, content)) if each]
-        else:
-            reply = await answer(content)
-    return msgspec.json.encode(reply) if reply else None
+        return msgspec.json.encode(error_reply(error.code, str(error)))
+
+
+async def _respond(methods: Methods, caller: Caller, message: str | bytes) -> bytes | None:
+    if not isinstance(content := _decode(message), list):
+        reply = await _answer(methods, caller, content)
+        return msgspec.json.encode(reply) if reply else None
+    replies, size = [], 0
+    for request in content:
+        began = await caller.share.begin()
+        if reply := await _answer(methods, caller, request, is_full=size >= MAX_BATCH_BYTES):
+            replies.append(msgspec.json.encode(reply))
+            size += len(replies[-1])
+        caller.share.charge(began)
+        await asyncio.sleep(0)  # many methods never wait, and others' calls go in between
+    return b"[%b]" % b",".join(replies) if replies else None
 
 
 def _decode(message: str | bytes) -> Any:
@@ -145,7 +154,7 @@ def _decode(message: str | bytes) -> Any:
     raise RpcError(ErrorCode.INVALID_REQUEST, _TOO_DEEP)
 
 
-async def _answer(methods: Methods, caller: Caller, request: Any) -> object:
+async def _answer(methods: Methods, caller: Caller, request: Any, is_full: bool = False) -> object:
     """Checks one call, counts it against the rate limit, and returns its reply, if any."""
     try:
         checked = msgspec.convert(request, _Request)
@@ -153,6 +162,8 @@ async def _answer(methods: Methods, caller: Caller, request: Any) -> object:
         caller.rate.allows()
         return error_reply(ErrorCode.INVALID_REQUEST, str(error))
     try:
+        if is_full:
+            raise RpcError(ErrorCode.TOO_FAST, _BATCH_FULL)
         caller.spend(COSTS.get(checked.method, 1))
     except RpcError as error:
         return error_reply(error.code, str(error), checked.id) if "id" in request else None

@@ -60,11 +60,13 @@ class ProcessDataPost(GuardedPost):
     networks: Sequence[Network]
 
     def caller_without_token(self, address: str) -> Caller | None:
-        rate = self.auth.rate_of_network(address, self.networks)
-        return Caller("reader", "router", rate) if rate else None
+        return self.auth.by_address(address, self.networks, "reader", "router")
 
-    def post(self) -> None:
+    async def post(self) -> None:
         self.caller.require_reader()
+        await self.caller.share.in_turn(self._answer)
+
+    async def _answer(self) -> None:
         self.caller.spend(COSTS["rank"])
         try:
             names = sorted_destinations(self.router, bytes(self.body or b""))

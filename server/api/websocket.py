@@ -19,6 +19,7 @@ class RpcSocket(GuardedHandler, WebSocketHandler):
 
     methods: jsonrpc.Methods
     connections: Connections
+    takes_turns = True
     _notice: asyncio.Future[None] | None = None
 
     def check_origin(self, origin: str) -> bool:
@@ -41,6 +42,8 @@ class RpcSocket(GuardedHandler, WebSocketHandler):
         if reply:
             with contextlib.suppress(WebSocketClosedError):
                 await self.write_message(reply)
+        else:
+            await asyncio.sleep(0)  # or a stream of notifications would keep the event loop
 
     def on_ping(self, data: bytes) -> None:
         self._note_life()

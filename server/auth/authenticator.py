@@ -1,6 +1,7 @@
 """Checks a request's origin and its token, and so tells who is calling."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from ipaddress import ip_address
 from urllib.parse import urlsplit
@@ -13,13 +14,14 @@ from glideway.common.messages.calls import ErrorCode
 from glideway.server.auth import tokens
 from glideway.server.auth.caller import TOKEN_NEEDED, Caller
 from glideway.server.auth.rate_limit import RateLimit
-from glideway.server.auth.tokens import Token
+from glideway.server.auth.share import Share
+from glideway.server.auth.tokens import Role, Token
 from glideway.server.settings import Network, ServerSettings
 from glideway.server.storage.store import Store, StoreThread
 
 
 class Authenticator:
-    """The valid tokens, and the rate limit of each caller.
+    """The valid tokens, and the rate limit and the share of each caller.
 
     `glideway token` changes the tokens from another process, so each check first asks the
     database whether they have changed.
@@ -29,6 +31,8 @@ class Authenticator:
         self._settings, self._store = settings, store
         self._version: int | None = None
         self._rates: dict[str, RateLimit] = {}
+        self._shares: defaultdict[str, Share] = defaultdict(Share)  # of those without a token
+        self._token_shares: defaultdict[str, Share] = defaultdict(Share)
         self.tokens: dict[str, Token] = {}  # by digest; each change makes a new dict
 
     async def identify(
@@ -69,7 +73,7 @@ class Authenticator:
         if not (token := self.tokens.get(key)):
             problem = "the token is unknown or revoked; ask the server's operator for a new one"
             raise RpcError(ErrorCode.UNAUTHORIZED, problem)
-        return Caller(token.role, token.name, self._rate(key), key)
+        return Caller(token.role, token.name, self._rate(key), key, share=self._token_shares[key])
 
     def anyone(self, address: str | None) -> Caller:
         """Returns a caller who needs no token, as under --no-auth.
@@ -79,14 +83,21 @@ class Authenticator:
         rate = self._rate(address) if address else RateLimit(self._settings.max_calls_per_second)
         return Caller("admin", "anyone", rate)
 
-    def rate_of_network(self, address: str, networks: Iterable[Network]) -> RateLimit | None:
-        """Returns the rate limit that the address's network shares, or None if it is not listed."""
+    def visitor(self) -> Caller:
+        """Returns a visitor of public pages. All of them together count as one token."""
+        return Caller("admin", "anyone", self._rate("pages"), share=self._shares["pages"])
+
+    def by_address(
+        self, address: str, networks: Iterable[Network], role: Role, name: str
+    ) -> Caller | None:
+        """Returns a caller who counts as one token with its network, if that is listed."""
         try:
             host = ip_address(address)
         except ValueError:
             return None
         host = getattr(host, "ipv4_mapped", None) or host
-        return next((self._rate(str(each)) for each in networks if host in each), None)
+        key = next((f"{name} {each}" for each in networks if host in each), None)
+        return Caller(role, name, self._rate(key), share=self._shares[key]) if key else None
 
     async def refresh(self) -> None:
         """Reads the tokens again if they have changed."""
@@ -98,6 +109,11 @@ class Authenticator:
 
     def is_revoked(self, caller: Caller) -> bool:
         return caller.digest is not None and caller.digest not in self.tokens
+
+    def end_revoked_shares(self) -> None:
+        for key in self._token_shares.keys() - self.tokens.keys():
+            self._token_shares.pop(key).revoke()
+            self._rates.pop(key, None)
 
     def _rate(self, key: str) -> RateLimit:
         if key not in self._rates:

@@ -1,11 +1,12 @@
 """Who is calling, and what their role allows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.server.auth.rate_limit import RateLimit
+from glideway.server.auth.share import Share
 from glideway.server.auth.tokens import Role
 
 TOKEN_NEEDED = "a token is needed; give it with --token-file"
@@ -22,12 +23,14 @@ class Caller:
     site: str | None = None  # the site that this connection reports for
     pyglidein_only: bool = False  # let in by its address, for pyglidein's two methods
     address: str = ""  # of a caller who posts without a token
+    share: Share = field(default_factory=Share)
 
     def may_read(self, site: str) -> bool:
         return not self.pyglidein_only and (self.role != "site" or site == self.name)
 
     def spend(self, calls: float = 1) -> None:
         """Counts calls against the rate limit, and raises RpcError if it is used up."""
+        self.share.check()
         if not self.rate.allows(calls):
             problem = f"the limit is {self.rate.per_second:g} calls a second; wait, then try again"
             raise RpcError(ErrorCode.TOO_FAST, problem)

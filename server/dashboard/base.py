@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from tornado.web import Finish, HTTPError, RequestHandler
+from tornado.web import Finish, HTTPError
 
 from glideway.common.allocation import wording
 from glideway.common.errors import RpcError, StateError
+from glideway.server.api import links
+from glideway.server.api.http import MeteredHandler
 from glideway.server.api.methods.status import StatusMethods
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
@@ -62,7 +64,7 @@ def link(page: str, /, **query: object) -> str:
     return (page or ".") + (f"?{given}" if given else "")
 
 
-class BasePage(RequestHandler):
+class BasePage(MeteredHandler):
     """The base of all pages: security headers, template functions and the error page."""
 
     def initialize(self, dashboard: Dashboard) -> None:
@@ -133,13 +135,18 @@ class ReaderPage(BasePage):
             self.caller = caller
         elif settings.no_auth or settings.public_pages:
             # Visitors without a token share one rate limit, so they cannot crowd out the sites.
-            self.caller, self.trusted = auth.anyone("pages"), settings.no_auth
+            self.caller, self.trusted = auth.visitor(), settings.no_auth
         else:
             self.set_status(401)
             await self.render("sign-in.html", problem=None)
             raise Finish
         if not self.caller.rate.allows():
             raise PageError(429, "Too many requests. Wait a moment.")
+        try:
+            links.hold(self.request, self.caller)
+            await self.meter(self.caller.share)
+        except RpcError as error:
+            raise PageError(429, f"Too many requests: {error}.") from None
 
 
 class SignInPage(BasePage):

@@ -8,7 +8,7 @@ Severity = Literal["fault", "warning", "planned"]
 SEVERITIES: tuple[Severity, ...] = ("fault", "warning", "planned")
 
 OTHER = "other"  # stands for any code that this release does not know
-OF_SERVER = (Code.SINK, Code.NO_DEMAND, Code.UNSERVABLE_JOBS)
+OF_SERVER = (Code.SINK, Code.OPEN_FILES, Code.NO_DEMAND, Code.UNSERVABLE_JOBS)
 SEEN_BY_SERVER = frozenset(
     {Code.OFFLINE, Code.STALE, Code.UNREADABLE, Code.CLOSED, Code.DRAINED, Code.BAD_POLICY}
 ).union(OF_SERVER)

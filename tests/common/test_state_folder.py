@@ -138,3 +138,14 @@ def test_a_database_is_created_where_links_are_not_allowed(tmp_path, monkeypatch
     monkeypatch.setattr(os, "link", refuse)
     with closing(open_database(tmp_path / "a.db", ["CREATE TABLE t (a)"], alone=True)) as database:
         assert database.execute("SELECT * FROM t").fetchall() == []
+
+
+def test_an_empty_lease_is_respected_only_while_its_maker_may_be_writing(tmp_path):
+    (tmp_path / "lock").mkdir()
+    (lease := tmp_path / "lock" / "1").touch()
+    os.utime(lease, (time.time() + 60,) * 2)
+    with pytest.raises(BusyError):
+        FolderLock(tmp_path).__enter__()
+    os.utime(lease, (time.time() - 10,) * 2)
+    with FolderLock(tmp_path) as lock:
+        lock.check()

@@ -56,7 +56,7 @@ class StatusMethods:
         ]
         sinks = [] if caller.role == "site" else self.sinks()
         demand = await self.demand(caller, DemandQuery())
-        problems = rules.of_sinks(sinks)
+        problems = rules.of_sinks(sinks) + self.connections.problems()
         if not self.pool and not self.coordinator.demand:
             return Status(now, listed, sinks, None, problems)
         pool = None if caller.role == "site" else self.pool  # its errors name the pool's hosts

@@ -258,7 +258,8 @@ def test_addresses_are_read_as_networks(tmp_path):
     settings = load(ServerSettings, file)
     networks, auth = settings.pyglidein_addresses, Authenticator(settings, None)
     hosts = ["192.0.2.7", "::ffff:192.0.2.7", "2001:db8::1", "192.0.2.8", ""]
-    assert [bool(auth.rate_of_network(host, networks)) for host in hosts] == [1, 1, 1, 0, 0]
+    let_in = [bool(auth.by_address(host, networks, "site", "pyglidein")) for host in hosts]
+    assert let_in == [1, 1, 1, 0, 0]
 
 
 @pytest.mark.parametrize(

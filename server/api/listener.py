@@ -1,0 +1,75 @@
+"""Accepts connections, but never more than the descriptors allow.
+
+Tornado's own loop accepts until none is left for the database, and then fails without a pause.
+"""
+
+import asyncio
+import errno
+import socket
+import ssl
+import time
+from collections.abc import Iterable
+from typing import Any
+
+from tornado.httpserver import HTTPServer
+from tornado.httputil import HTTPConnection, HTTPMessageDelegate
+
+from glideway.server.api.links import Link, Links, TlsLink
+
+_PAUSE_SECONDS, _SWEEP_SECONDS = 0.05, 5
+_EXHAUSTED = (errno.EMFILE, errno.ENFILE)
+
+
+class Listener(HTTPServer):
+    """An HTTP server whose connections are `Link`s."""
+
+    def accept_on(self, sockets: Iterable[socket.socket], links: Links) -> None:
+        """Serves these listening sockets until `stop`, which closes them."""
+        self._links = links
+        self._tasks = [asyncio.create_task(self._accept(each)) for each in sockets]
+        self._tasks.append(asyncio.create_task(self._sweep()))
+
+    def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def start_request(
+        self, server_conn: object, request_conn: HTTPConnection
+    ) -> HTTPMessageDelegate:
+        """Tornado calls this when a connection begins to wait for its next request."""
+        if isinstance(link := getattr(server_conn, "stream", None), Link):
+            link.release()
+        return super().start_request(server_conn, request_conn)
+
+    async def _accept(self, listening: socket.socket) -> None:
+        loop, links = asyncio.get_running_loop(), self._links
+        with listening:
+            while True:
+                try:
+                    connection, address = await loop.sock_accept(listening)
+                except OSError as error:
+                    if error.errno in _EXHAUSTED:  # something else has used up the reserve
+                        links.make_room()
+                    if error.errno != errno.ECONNABORTED:
+                        await asyncio.sleep(_PAUSE_SECONDS)
+                    continue
+                while links.is_full() and not links.make_room():
+                    await asyncio.sleep(_PAUSE_SECONDS)
+                self._serve(connection, address)
+                await asyncio.sleep(0)  # `sock_accept` does not yield while more are waiting
+
+    def _serve(self, connection: socket.socket, address: Any) -> None:
+        if not isinstance(tls := self.ssl_options, ssl.SSLContext):
+            self.handle_stream(Link(connection, self._links), address)
+            return
+        try:
+            wrapped = tls.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        except OSError:  # the peer has left already
+            connection.close()
+        else:
+            self.handle_stream(TlsLink(wrapped, self._links), address)
+
+    async def _sweep(self) -> None:
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            self._links.sweep(time.monotonic())
