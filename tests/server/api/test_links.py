@@ -135,7 +135,7 @@ def test_more_sites_and_strangers_than_descriptors(tmp_path, stack):
     for _ in range(30):
         connect()
 
-    total = {"glideins": {"submitted": 7}}
+    total = {"glideins": {"submitted": 7, "running": 0, "idle": 0, "held": 0}}
     report = {"id": "a", "time": time.time(), "interval": 60, "total": total}
     sites[0][0].sendall(frame(call("report", {"site": "site1", "report": report}, 1)))
     assert b'"result"' in sites[0][0].recv(4096)
