@@ -18,6 +18,7 @@ COMMANDS = {
     "server": "glideway.cli.commands.server:server",
     "token": "glideway.cli.commands.token:token",
     "backup": "glideway.cli.commands.backup:backup",
+    "move-database": "glideway.cli.commands.move_database:move_database",
     "promote": "glideway.cli.commands.promote:promote",
     "status": "glideway.cli.commands.status:status",
     "rank": "glideway.cli.commands.rank:rank",

@@ -12,10 +12,14 @@ from glideway.common.messages.names import check_name
 Command = TypeVar("Command", bound=Callable[..., None])
 
 
-def url_without_password(text: str) -> PostgresUrl:
+def _url_without_password(_: click.Context, __: click.Parameter, text: str | None) -> object:
     """Reads a database's URL from the command line, which every user of the machine can see."""
-    if (url := PostgresUrl(text)).has_password:
-        raise ValueError("other users can see a password here; put it in ~/.pgpass, with mode 600")
+    try:
+        url = None if text is None else PostgresUrl(text)
+    except ValueError as error:  # which click would answer by printing the text
+        raise click.BadParameter(str(error)) from None
+    if url and url.has_password:
+        raise click.BadParameter("other users can see a password here; put it in ~/.pgpass")
     return url
 
 
@@ -31,7 +35,7 @@ state_dir = click.option(
 )
 database = click.option(
     "--database",
-    type=url_without_password,
+    callback=_url_without_password,
     metavar="URL",
     help="A postgresql:// URL without a password.  [default: SQLite in the state folder]",
 )

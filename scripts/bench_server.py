@@ -1,6 +1,6 @@
 """Measures the server's CPU time against a bare Tornado handler's. Exits 1 on a miss.
 
-Run it as: scripts/bench server [--only calls|crowd|storage]
+Run it as: scripts/bench server [--only calls|crowd|storage|postgres]
 """
 
 import argparse
@@ -10,7 +10,7 @@ import statistics
 import time
 
 from benchtools import request
-from server_crowd import crowd
+from server_crowd import crowd, on_both_databases
 from server_rig import Listener, Reporter, Server, Statsd, full_report, six_metrics, verdict
 
 SITES = [f"site{number}" for number in range(200)]
@@ -121,7 +121,7 @@ async def storage():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["calls", "crowd", "storage"])
+    parser.add_argument("--only", choices=["calls", "crowd", "storage", "postgres"])
     parser.add_argument("--sites", type=int, default=10_000, help="in the crowd; at least 1000")
     flags = parser.parse_args()
     if flags.sites < 1000:
@@ -130,6 +130,7 @@ def main():
         "calls": calls,
         "crowd": lambda: crowd(flags.sites),
         "storage": storage,
+        "postgres": lambda: on_both_databases(flags.sites // 10),
     }
     met = [asyncio.run(part()) for name, part in parts.items() if flags.only in (None, name)]
     return 0 if all(met) else 1

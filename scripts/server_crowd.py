@@ -6,7 +6,9 @@ import gc
 import random
 import resource
 import statistics
+import sys
 import time
+from pathlib import Path
 
 from benchtools import call
 from server_pool import make_pool, with_grants_waiting
@@ -25,6 +27,7 @@ INTERVAL = 60
 JOIN_AT_ONCE = 500
 MAX_CORES, MAX_MEGABYTES, MAX_RETURN_SECONDS = 1, 1000, 120
 MAX_RANK_SECONDS, MAX_OVERVIEW_SECONDS = 0.05, 1
+MAX_POSTGRES_RATIO = 1.5
 _LINK_ERRORS = (OSError, HTTPClientError, StreamClosedError, WebSocketError, TypeError)
 
 
@@ -131,7 +134,8 @@ def age_predictors(server, names):
     for ago in range(6 * 3600, 0, -INTERVAL):
         predictor.observe(time.time() - ago, report.total, report.starts, budget)
     state = predictor.dump()
-    with contextlib.closing(Store(server.folder)) as store, store.transaction() as database:
+    store = Store(server.folder, server.database)
+    with contextlib.closing(store), store.transaction() as database:
         rows = ((name, state) for name in names)
         database.executemany("INSERT INTO predictors VALUES (?, '', ?)", rows)
 
@@ -154,10 +158,10 @@ def judge_allocations(allocations):
     return verdict(text, max(waits) < limit and served == 1)
 
 
-async def measure(count, *, restart=False, glideins=False):
+async def measure(count, *, restart=False, glideins=False, database=None):
     """Returns the cores and megabytes used, and whether the goals were met."""
     names, statsd = [f"site{number}" for number in range(count)], await Statsd().start()
-    with Server(names, statsd, 'demand_max_age = "1h"') as server:
+    with Server(names, statsd, 'demand_max_age = "1h"', database) as server:
         age_predictors(server, names)
         server.start()
         supplies = await offer_glideins(server, count) if glideins else {}
@@ -217,12 +221,30 @@ async def floor_cores(count):
     return cores
 
 
-async def crowd(count):
+async def on_both_databases(count):
+    """The sites run glideins. The two servers take turns, and PostgreSQL syncs its commits."""
+    sys.path.append(str(Path(__file__).parent.parent))
+    from tests.postgres import Postgres
+
+    prepare(count)
+    sqlite, _, met = await measure(count, glideins=True)
+    with Postgres(durable=True) as postgres:
+        print(f"On PostgreSQL {postgres.query('SHOW server_version')[0][0]}:")
+        cores, _, met_too = await measure(count, glideins=True, database=postgres.new_url())
+    text = f"PostgreSQL: {cores / sqlite:.2f} times the server's CPU (goal: {MAX_POSTGRES_RATIO})"
+    return all([verdict(text, cores <= MAX_POSTGRES_RATIO * sqlite), met, met_too])
+
+
+def prepare(count):
     gc.set_threshold(100_000)  # our own pauses would count as the server's latency
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     if most < count + 100:
         raise SystemExit(f"{count:,} sites need more open files than {most:,}; raise `ulimit -Hn`")
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+async def crowd(count):
+    prepare(count)
     few, many = await measure(count // 10), await measure(count, restart=True)
     floor = await floor_cores(count)
     print(f"  the floor takes {floor:.3f} cores for them; ratio {many[0] / floor:.1f}")

@@ -20,6 +20,7 @@ from tornado.websocket import websocket_connect
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.snapshot import Job, Node, Snapshot, State
 from glideway.common.allocation.tags import tag_prefix
+from glideway.common.config.postgres_url import PostgresUrl
 from glideway.common.messages.job_events import Finished, Start
 from glideway.common.messages.report import QueueMetrics, Report, Resources, Section
 from glideway.server.auth import tokens
@@ -87,10 +88,11 @@ class Listener(contextlib.ExitStack):
 class Server(Listener):
     """Glideway's, with a token for each site, for `reader` and for `admin`."""
 
-    def __init__(self, sites, statsd, settings=""):
+    def __init__(self, sites, statsd, settings="", database=None):
         super().__init__()
         self.folder = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
-        with contextlib.closing(Store(self.folder)) as store, store.transaction():
+        self.database = database and PostgresUrl(database)
+        with contextlib.closing(Store(self.folder, self.database)) as store, store.transaction():
             self.secrets = {name: tokens.add(store, name, "site") for name in sites}
             self.secrets |= {role: tokens.add(store, role, role) for role in ("reader", "admin")}
         (config := self.folder / "server.toml").write_text(
@@ -98,6 +100,7 @@ class Server(Listener):
             f'pyglidein_addresses = ["127.0.0.1"]\nmax_calls_per_second = 1e6\n{settings}'
         )
         flags = ["--config", config, "--state-dir", self.folder]
+        flags += ["--database", database] if database else []
         self.command = [sys.executable, "-m", "glideway.cli", "server", *flags]
 
     def bytes_on_disk(self, pattern="server.db*"):

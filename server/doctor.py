@@ -2,10 +2,11 @@
 
 import asyncio
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 
 from glideway.common.allocation.wording import describe_needs
 from glideway.common.checks import Advice, Finding, check_folder, check_private, examine
+from glideway.common.config.postgres_url import PostgresUrl
 from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError
 from glideway.common.text import counted
@@ -17,7 +18,8 @@ from glideway.server.sinks.sockets import accepts_tcp
 from glideway.server.sources.pool.demand import read_once
 from glideway.server.sources.pulsar import consumer
 from glideway.server.standby import role_of
-from glideway.server.storage.store import Store
+from glideway.server.storage.dialects.choice import open_postgres
+from glideway.server.storage.store import NoDatabaseError, Store
 
 _METRICS_SINKS = ("graphite", "influxdb")  # listed before Pulsar's brokers, and other sinks after
 
@@ -26,6 +28,8 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
     """Yields the rows of `glideway doctor server`. Each sink brings its own checks."""
     yield examine("state folder", lambda: check_folder(settings.state_dir))
     yield examine("database", lambda: _database(settings))
+    if url := settings.database:
+        yield examine("PostgreSQL", lambda: _postgres(url))
     yield examine("address", lambda: _address(settings.listen))
     yield examine("TLS", lambda: _tls(settings))
     for name in _METRICS_SINKS:
@@ -42,14 +46,21 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
 
 def _database(settings: ServerSettings) -> str:
     site_count = token_count = 0
-    if settings.database or (settings.state_dir / Store.FILE_NAME).exists():
-        store = Store.open(settings, migrate=False)
-        with closing(store), store.transaction() as database:
-            database.check()
-            site_count, token_count = len(store.sites()), len(tokens.by_digest(store))
+    with (
+        suppress(NoDatabaseError),
+        closing(Store.existing(settings)) as store,
+        store.transaction() as database,
+    ):
+        database.check()
+        site_count, token_count = len(store.sites()), len(tokens.by_digest(store))
     if not token_count and not settings.no_auth:
         raise Advice("no token exists, so nobody can connect; run: glideway token add SITE")
     return f"{counted(site_count, 'site')}, {counted(token_count, 'token')}"
+
+
+def _postgres(url: PostgresUrl) -> str:
+    with closing(open_postgres(url, migrate=False, create=False)) as database:
+        return database.check_durable()
 
 
 def _standby(primary: str) -> str:

@@ -14,6 +14,12 @@ from tests import support
 from tests.postgres import Postgres
 
 
+def url_of(store):
+    """Returns the setting `database` for a store of this run."""
+    url = support.database_of(store.file.parent)
+    return url and PostgresUrl(url)
+
+
 def pytest_addoption(parser):
     parser.addoption("--postgres", action="store_true", help="test on PostgreSQL, not on SQLite")
 

@@ -14,11 +14,12 @@ from glideway.server.storage.backup import back_up
 @click.argument("file", type=click.Path(path_type=Path, readable=False))
 @options.config
 @options.state_dir
+@options.database
 def backup(file: Path, config: Path | None, **flags: object) -> None:
     """Copy the server's database to FILE, also while the server runs.
 
     Run it on the server's machine, as its user. An existing FILE is replaced only after the new
-    copy has been checked.
+    copy has been checked. It is an SQLite file, also if the server uses PostgreSQL.
     """
-    content = back_up(load(ServerSettings, config, flags).state_dir, file)
+    content = back_up(load(ServerSettings, config, flags), file)
     click.echo(f"Saved {click.format_filename(file)}: {content}.")

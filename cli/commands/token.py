@@ -71,7 +71,4 @@ def revoke(name: str, config: Path | None, **flags: object) -> None:
 
 
 def _existing_store(config: Path | None, flags: dict[str, object]) -> closing[Store]:
-    settings = load(ServerSettings, config, flags)
-    if not settings.database:
-        Store.existing_file(settings.state_dir)
-    return closing(Store.open(settings, migrate=False))
+    return closing(Store.existing(load(ServerSettings, config, flags)))

@@ -8,6 +8,7 @@ _SHAPE = re.compile(
     r"(?P<place>(?:(?:\[[^]@/]+]|[^]:,@/?[]*)(?::\d{1,5})?(?:,|(?=[/?]|$)))+(?:/[^?@]*)?)"
     r"(?:\?(?P<query>[^@]*))?"
 )
+_SECRET_PARAMETER = re.compile("password|secret|scram_")
 _SHOWN_PARAMETERS = ("host", "port", "dbname", "user")
 
 
@@ -22,24 +23,15 @@ class PostgresUrl:
                 "in a password, write @ as %40 and / as %2F"
             )
         pairs = [each.partition("=") for each in (parts["query"] or "").split("&")]
-        secrets = [parts["password"], *(v for key, _, v in pairs if "password" in unquote(key))]
-        self._secrets = [form for each in secrets if each for form in (each, unquote(each))]
+        keys = [unquote(key) for key, _, _ in pairs]
+        self.has_password = bool(parts["password"]) or any(map(_SECRET_PARAMETER.search, keys))
         user = f"{parts['user']}@" if parts["user"] else ""
         query = "&".join("".join(pair) for pair in pairs if pair[0] in _SHOWN_PARAMETERS)
         self._shown = f"postgresql://{user}{parts['place']}{'?' * bool(query)}{query}"
 
-    @property
-    def has_password(self) -> bool:
-        return bool(self._secrets)
-
     def reveal(self) -> str:
         """Returns the whole URL, for libpq alone."""
         return self._text
-
-    def without_secrets(self, text: str) -> str:
-        for secret in self._secrets:
-            text = text.replace(secret, "***")
-        return text
 
     def __repr__(self) -> str:
         return self._shown

@@ -1,7 +1,7 @@
 """What code needs of a database when it works on both SQLite and PostgreSQL."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 Values = Sequence[Any]
 
@@ -28,6 +28,20 @@ class Statements(Protocol):
     def execute(self, statement: str, values: Values = ..., /) -> Rows: ...
 
     def executemany(self, statement: str, rows: Iterable[Values], /) -> object: ...
+
+
+@runtime_checkable
+class Streams(Protocol):
+    """A connection that can yield the rows of a query without holding them all in memory."""
+
+    def stream(self, query: str, values: Values = ...) -> Iterator[Any]: ...
+
+
+def stream(database: Statements, query: str, values: Values) -> Iterator[Any]:
+    """Yields a query's rows a few at a time, which Python's own sqlite3 does in any case."""
+    if isinstance(database, Streams):
+        return database.stream(query, values)
+    return iter(database.execute(query, values))
 
 
 def upsert(table: str, key: Sequence[str], rest: Sequence[str], values: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from glideway.common.storage.statements import Statements, marks, upsert
+from glideway.common.storage.statements import Statements, marks, stream, upsert
 
 # Part of format 2 of both files, so it never changes once that is released. The amounts are whole
 # numbers, kept as doubles so that no sum can overflow.
@@ -90,7 +90,9 @@ class UsageTables:
 
     def touching(self, since: float, until: float, site: str | None) -> Iterator[RecordRow]:
         """Yields the records that have a part in the sums of this period."""
-        return self._records("running = 0 AND ended >= ? AND started < ?", [since, until], site)
+        where, values = _of_site("running = 0 AND ended >= ? AND started < ?", [since, until], site)
+        query = f"SELECT * FROM usage_records WHERE {where}"
+        return map(RecordRow._make, stream(self._database, query, values))
 
     def ended_after(
         self, after: tuple[float, int], until: float, site: str | None, limit: int
@@ -141,12 +143,11 @@ class UsageTables:
 
     def users(self, first: int, end: int, site: str | None) -> Iterator[tuple[int, str, bytes]]:
         """Yields each day and site with the shares of its users."""
+        query = "SELECT day, site, body FROM usage_users WHERE "
         if site is not None and end == first + 1:
-            where, values = _of_site("day = ?", [first], site)
-        else:
-            where, values = _of_site(_DAYS, [first, end], site)
-        query = f"SELECT day, site, body FROM usage_users WHERE {where}"
-        return iter(self._database.execute(query, values))
+            return iter(self._database.execute(query + "day = ? AND site = ?", (first, site)))
+        where, values = _of_site(_DAYS, [first, end], site)
+        return stream(self._database, query + where, values)
 
     def save_users(self, rows: Iterable[tuple[int, str, bytes]]) -> None:
         self._upsert("usage_users", ("day", "site"), ("body",), rows)

@@ -51,6 +51,10 @@ class LoggedReport(msgspec.Struct):
     report: Report
 
 
+class NoDatabaseError(ConfigError):
+    """Neither a server nor `token add` has created the database yet."""
+
+
 class Store:
     """A connection to the database, for one thread at a time.
 
@@ -62,14 +66,34 @@ class Store:
     FILE_NAME = "server.db"
 
     def __init__(
-        self, state_dir: Path, url: PostgresUrl | None = None, *, migrate: bool = True
+        self,
+        state_dir: Path,
+        url: PostgresUrl | None = None,
+        *,
+        migrate: bool = True,
+        create: bool = True,
     ) -> None:
         self.file = state_dir / self.FILE_NAME  # unused with PostgreSQL
-        self.database: Database = (
-            open_postgres(url, migrate=migrate)
-            if url
-            else SqliteDatabase(self.file, migrate=migrate)
-        )
+        self.database: Database
+        if not url:
+            file = self.file if create else self.existing_file(state_dir)
+            self.database = SqliteDatabase(file, migrate=migrate)
+            return
+        unmoved = os.access(self.file, os.F_OK)  # to start empty beside it would lock all sites out
+        self.database = open_postgres(url, migrate=migrate, create=create and not unmoved)
+        if not self.database.format:
+            self.close()
+            if unmoved:
+                raise ConfigError(
+                    f"{url} is empty, while {self.file} holds a server's state; "
+                    "run `glideway move-database`, or move that file away to start empty"
+                )
+            raise NoDatabaseError(f"no server's database is in {url}; check `database`")
+
+    @classmethod
+    def existing(cls, settings: ServerSettings) -> "Store":
+        """Opens the database for a command that must neither create nor migrate it."""
+        return cls(settings.state_dir, settings.database, migrate=False, create=False)
 
     @classmethod
     def open(cls, settings: ServerSettings, *, migrate: bool = True) -> "Store":
@@ -84,7 +108,7 @@ class Store:
         """
         if not os.access(file := state_dir / cls.FILE_NAME, os.F_OK):
             problem = f"no server's database is in {state_dir}"
-            raise ConfigError(f"{problem}; check --state-dir and the user")
+            raise NoDatabaseError(f"{problem}; check --state-dir and the user")
         return file
 
     def close(self) -> None:

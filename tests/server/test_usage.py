@@ -14,11 +14,13 @@ from glideway.common.messages.calls import ErrorCode, ReportCall
 from glideway.common.messages.usage import RecordsCall, RecordsQuery, UsageQuery
 from glideway.common.storage.usage import UsageTables
 from glideway.common.usage import booking, queries
+from glideway.server.settings import ServerSettings
 from glideway.server.storage.backup import back_up
 from glideway.server.storage.store import SiteRecord, Store
 from glideway.server.usage import paging, turns
 from tests import usage
 from tests.builders import report
+from tests.databases import url_of
 from tests.usage import DAY, HOUR, work
 
 glidein = partial(usage.glidein, origin=(time.time() // DAY - 5) * DAY)
@@ -140,7 +142,10 @@ async def test_sums_outlive_retention_and_forget_and_are_in_backups(service, sto
     await service.accounting.add("cedar", [glidein(), glidein("h")])
     assert service.accounting.totals.of_site("cedar", time.time())[0].charged_core_hours == 4
     (restored := tmp_path / "restored").mkdir()
-    back_up(store.file.parent, restored / Store.FILE_NAME)
+    back_up(
+        ServerSettings(state_dir=store.file.parent, database=url_of(store)),
+        restored / Store.FILE_NAME,
+    )
     with closing(Store(restored)) as copy:
         with copy.transaction() as database:
             booking.add_records(UsageTables(database), "cedar", [glidein()], time.time())
@@ -157,8 +162,7 @@ def test_accounting_and_reports_take_no_room_from_each_other(store):
     sent = [glidein(str(n), work=[work(user=str(n))]) for n in range(5000)]
     with store.lasting_transaction() as database:
         booking.add_records(UsageTables(database), "cedar", sent, time.time())
-        (pages,) = database.execute("PRAGMA page_count").fetchone()
-    limit = pages * 4096 // 2
+        limit = database.used_bytes() // 2
     assert store.prune(0, limit) == 0
     add_reports(1000)
     assert store.prune(0, limit) > 0

@@ -2,7 +2,8 @@
 
 Write SQL that both take, with `?` for each value. Both behave as follows:
 - A query outside a write sees what is committed at that moment. After `execute("BEGIN")`, all
-  queries of the transaction see one state, and the transaction must not write.
+  queries of the transaction see one state. Neither that nor `stream` may be followed by the start
+  of a write.
 - The first statement that is not a SELECT begins a write. One connection writes at a time, so
   commits have the order of the writes.
 - After a failed statement, the transaction can only be left.
@@ -27,6 +28,7 @@ class Database(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name  # for messages; it holds no secret
+        self.format = 0  # as it was found, or made, at the opening; 0 if it has no tables
         self.fence: Callable[[Database], None] | None = None
         self._open = self._writing = False
 
@@ -94,6 +96,10 @@ class Database(ABC):
     @abstractmethod
     def stream(self, query: str, values: Values = ()) -> Iterator[Any]:
         """Yields rows without holding them all in memory. Read them within the transaction."""
+
+    @abstractmethod
+    def load(self, table: str, columns: Sequence[str], rows: Iterator[Values]) -> None:
+        """Inserts any number of rows, without holding them all in memory."""
 
     @abstractmethod
     def used_bytes(self) -> int:

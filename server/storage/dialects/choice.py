@@ -1,8 +1,12 @@
 """Loads the code for PostgreSQL only when it is used, since psycopg is an extra."""
 
+from typing import TYPE_CHECKING
+
 from glideway.common.config.postgres_url import PostgresUrl
 from glideway.common.errors import ConfigError
-from glideway.server.storage.dialects.base import Database
+
+if TYPE_CHECKING:
+    from glideway.server.storage.dialects.postgres import PostgresDatabase
 
 
 def require_psycopg() -> None:
@@ -14,8 +18,8 @@ def require_psycopg() -> None:
         ) from None
 
 
-def open_postgres(url: PostgresUrl, *, migrate: bool) -> Database:
+def open_postgres(url: PostgresUrl, *, migrate: bool, create: bool = True) -> "PostgresDatabase":
     require_psycopg()
     from glideway.server.storage.dialects.postgres import PostgresDatabase
 
-    return PostgresDatabase(url, migrate=migrate)
+    return PostgresDatabase(url, migrate=migrate, create=create)

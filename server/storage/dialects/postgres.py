@@ -3,14 +3,15 @@
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, suppress
-from functools import lru_cache
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import lru_cache, partial
 from typing import Any, TypeVar
 
 import psycopg
 
+from glideway.common.checks import Advice
 from glideway.common.config.postgres_url import PostgresUrl
-from glideway.common.errors import StateError
+from glideway.common.errors import ConfigError, StateError
 from glideway.common.storage.statements import Rows, Values
 from glideway.server.storage.dialects import postgres_schema as schema
 from glideway.server.storage.dialects.base import Database
@@ -25,11 +26,14 @@ from glideway.server.storage.migrations import MIGRATIONS
 
 T = TypeVar("T")
 LONG_SECONDS = 3600.0  # for a statement that migrates or copies a whole table
-_STREAM_ROWS = 200
+_STREAM_ROWS, _COPY_ROWS = 200, 5000
 # A writer that freezes or is cut off must not keep the turn to write.
 _BEGIN_WRITE = (
     "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '15s';"
     f"LOCK {schema.FORMAT_TABLE} IN EXCLUSIVE MODE; SELECT format FROM {schema.FORMAT_TABLE}"
+)
+_BEGIN_LONG = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = '1min'"
 )
 _BEGIN_READ = (
     "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY;"
@@ -38,12 +42,13 @@ _BEGIN_READ = (
 
 
 class PostgresDatabase(Database):
-    """A connection that is made again when it is lost. An empty database gets the tables.
+    """A connection that is made again when it is lost.
 
-    Without `migrate`, a database of an older format is opened as it is.
+    Without `migrate`, a database of an older format is opened as it is. Without `create`, so is
+    an empty one.
     """
 
-    def __init__(self, url: PostgresUrl, *, migrate: bool = True) -> None:
+    def __init__(self, url: PostgresUrl, *, migrate: bool = True, create: bool = True) -> None:
         super().__init__(str(url))
         self._url = url
         self._link: Link | None = None
@@ -51,10 +56,43 @@ class PostgresDatabase(Database):
         self._cursors = itertools.count()
         try:
             with self.explained():
-                self._format = self._prepare(migrate)
+                self.format = self._prepare(migrate, create)
         except BaseException:
             self.close()
             raise
+
+    def require_empty(self) -> None:
+        if self.format:
+            raise ConfigError(
+                f"{self.name} holds a server's state already, and was left as it is; "
+                "name an empty database, or drop this one and create it again"
+            )
+
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        """Opens a transaction that creates the tables, so that they appear with their rows."""
+        with self.transaction():
+            self._call(lambda link: link.set_timeout(LONG_SECONDS))
+            self._begin(_BEGIN_LONG)
+            self._writing = True
+            self.format = self._call(schema.lock)
+            self.require_empty()
+            self._call(lambda link: schema.migrate(link, 0))
+            yield
+            tables = self._call(schema.columns)
+            self.execute(f"ANALYZE {', '.join(tables)}")
+        self.format = len(MIGRATIONS)
+
+    def load(self, table: str, columns: Sequence[str], rows: Iterator[Values]) -> None:
+        def copy_some(link: Link, first: Values) -> None:
+            statement = f"COPY {table} ({', '.join(columns)}) FROM STDIN"
+            with link.watched(), link.connection.cursor().copy(statement) as copy:
+                for row in itertools.chain([first], itertools.islice(rows, _COPY_ROWS)):
+                    copy.write_row(escaped(row))
+
+        self.begin_write()
+        for first in rows:  # in parts, since the trigger that counts sizes keeps a statement's rows
+            self._call(partial(copy_some, first=first))
 
     def stream(self, query: str, values: Values = ()) -> Iterator[Any]:
         if not self._begun:
@@ -72,6 +110,14 @@ class PostgresDatabase(Database):
     def check(self) -> None:
         self.used_bytes()  # PostgreSQL has no quick check of its own
 
+    def check_durable(self) -> str:
+        """Returns PostgreSQL's version, or raises Advice if a crash can undo a commit."""
+        with self.transaction():
+            if self.value("SELECT current_setting('fsync')") == "off":
+                raise Advice("a crash of its machine can lose acknowledged reports; turn fsync on")
+            version = self.value("SELECT current_setting('server_version')")
+        return f"version {version}, with fsync"
+
     def explained(self) -> AbstractContextManager[None]:
         return explained(self._url)
 
@@ -84,9 +130,14 @@ class PostgresDatabase(Database):
     def in_transaction(self) -> bool:
         return self._begun
 
-    def _prepare(self, migrate: bool) -> int:
+    def _prepare(self, migrate: bool, create: bool) -> int:
+        if (encoding := self.value("SELECT current_setting('server_encoding')")) != "UTF8":
+            raise ConfigError(  # or one site's text could fail the commit that others share
+                f"{self.name} has the encoding {encoding}; "
+                "create it with: createdb --encoding UTF8 --template template0"
+            )
         found = self._call(schema.read_format)
-        if not found or (migrate and found < len(MIGRATIONS)):
+        if (migrate if found else create) and found < len(MIGRATIONS):
             found = self._call(_migrate)
         refuse_newer(self._url, found)
         return found
@@ -97,7 +148,7 @@ class PostgresDatabase(Database):
         return result
 
     def _begin_write(self) -> None:
-        if (found := self._begin(_BEGIN_WRITE).fetchone()[0]) != self._format:
+        if (found := self._begin(_BEGIN_WRITE).fetchone()[0]) != self.format:
             refuse_newer(self._url, found)
             raise StateError(f"{self.name} has changed to format {found}; start again")
 
@@ -150,7 +201,7 @@ def refuse_newer(url: PostgresUrl, found: int) -> None:
 
 
 def _migrate(link: Link) -> int:
-    link.set_timeout(LONG_SECONDS, "BEGIN")
+    link.set_timeout(LONG_SECONDS, _BEGIN_LONG)
     if (found := schema.lock(link)) < len(MIGRATIONS):  # another server may have been first
         schema.migrate(link, found)
     link.set_timeout(STATEMENT_SECONDS, "COMMIT")

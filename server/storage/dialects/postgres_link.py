@@ -29,7 +29,11 @@ _DEFAULTS = {  # the URL may set others
     "keepalives_count": "5",
 }
 # Each query has an index. A plan made while its table was empty would keep scanning it all.
-_SESSION = "SET enable_seqscan = off; SET jit = off; SET client_min_messages = error"
+_SESSION = """
+    SET enable_seqscan = off; SET jit = off; SET client_min_messages = error;
+    SELECT set_config('synchronous_commit', 'on', false)
+        WHERE current_setting('synchronous_commit') = 'off'
+"""
 _ADVICE = {  # by the start of the SQLSTATE
     "25006": "it is a read-only replica, so name the primary in `database`",
     "3F000": "create the schema, or fix the role's search_path",
@@ -79,9 +83,10 @@ class Link:
             self.close()
             raise
 
-    def set_timeout(self, seconds: float, also: str = "") -> None:
+    def set_timeout(self, seconds: float, first: str = "") -> None:
+        """Sets the limit for later calls, after running the statements `first`."""
         self._seconds = seconds
-        self.script(f"SET statement_timeout = {round(seconds * 1000)}; {also}")
+        self.script(f"{first}; SET statement_timeout = {round(seconds * 1000)}")
 
     def execute(self, statement: str, values: Values = ()) -> psycopg.Cursor[Any]:
         """Runs a statement, in which $1, $2 and so on stand for the values."""
@@ -152,7 +157,7 @@ def explained(url: PostgresUrl) -> Iterator[None]:
         yield
     except psycopg.Error as error:
         cause = error.diag.message_primary or str(error).strip().partition("\n")[0]
-        cause = url.without_secrets(" ".join(cause.split()))
+        cause = " ".join(cause.split())
         raise StateError(f"cannot use {url}: {cause}; {_advice(error, cause)}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StateError(

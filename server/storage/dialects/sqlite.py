@@ -7,7 +7,7 @@ from typing import Any
 
 from glideway.common.errors import StateError
 from glideway.common.storage.sqlite import explained, open_database
-from glideway.common.storage.statements import Rows, Values
+from glideway.common.storage.statements import Rows, Values, marks
 from glideway.server.storage.dialects.base import Database
 from glideway.server.storage.migrations import MIGRATIONS
 
@@ -15,10 +15,27 @@ from glideway.server.storage.migrations import MIGRATIONS
 class SqliteDatabase(Database):
     """A connection to the file, which is created if it is missing."""
 
-    def __init__(self, file: Path, *, migrate: bool = True) -> None:
+    def __init__(
+        self, file: Path, *, migrate: bool = True, migrations: Sequence[str] = MIGRATIONS
+    ) -> None:
         super().__init__(str(file))
         self._file = file
-        self._connection = open_database(file, MIGRATIONS, migrate=migrate)
+        self._connection = open_database(file, migrations, migrate=migrate)
+        self.format = self.value("PRAGMA user_version")
+
+    def columns(self) -> dict[str, list[str]]:
+        """Returns each table with the names of its columns."""
+        tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'sqlite_*'"
+        names = "SELECT name FROM pragma_table_info(?) ORDER BY cid"
+        return {
+            table: [name for (name,) in self.execute(names, (table,))]
+            for (table,) in self.execute(tables).fetchall()
+        }
+
+    def load(self, table: str, columns: Sequence[str], rows: Iterator[Values]) -> None:
+        self.begin_write()
+        statement = f"INSERT INTO {table} ({', '.join(columns)}) VALUES {marks(len(columns))}"
+        self._connection.executemany(statement, rows)
 
     def stream(self, query: str, values: Values = ()) -> Iterator[Any]:
         return self._connection.execute(query, values)
