@@ -9,15 +9,16 @@ from pathlib import Path
 import pytest
 
 from glideway.common.config.postgres_url import PostgresUrl
+from glideway.server.settings import ServerSettings
 from glideway.server.storage.store import Store
 from tests import support
 from tests.postgres import Postgres
 
 
-def url_of(store):
-    """Returns the setting `database` for a store of this run."""
+def settings_of(store):
+    """Returns settings that name the database of a store."""
     url = support.database_of(store.file.parent)
-    return url and PostgresUrl(url)
+    return ServerSettings(state_dir=store.file.parent, database=url and PostgresUrl(url))
 
 
 def pytest_addoption(parser):

@@ -1,4 +1,4 @@
-"""Copies all tables between SQLite and PostgreSQL. The SQLite side's schema says which there are."""
+"""Copies all tables between SQLite and PostgreSQL. The schema of the SQLite side names them."""
 
 import sqlite3
 from contextlib import closing

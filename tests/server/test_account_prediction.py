@@ -101,7 +101,7 @@ def test_it_goes_on_after_a_restart_until_the_site_is_forgotten(store):
 def test_a_damaged_state_of_the_account_leaves_the_sites_predictor(store, caplog):
     fed(store, bursts(2))[0].save_rest(store)
     with store.transaction() as database:
-        database.execute("UPDATE account_predictors SET state = x'0102'")
+        database.execute("UPDATE account_predictors SET state = ?", (b"\1\2",))
     predictors = Predictors(store, {})
     assert (list(predictors.by_place), predictors.accounts) == ([PLACE], {})
     assert "damaged" in caplog.text

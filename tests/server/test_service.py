@@ -11,8 +11,10 @@ from glideway.common.messages.calls import MAX_MESSAGE_BYTES, ErrorCode, ReportC
 from glideway.server.api import connections, http
 from glideway.server.auth import tokens
 from glideway.server.auth.rate_limit import RateLimit
+from glideway.server.storage.backup import back_up
 from glideway.server.storage.store import Store
 from tests.builders import report, request
+from tests.databases import settings_of
 
 pytestmark = pytest.mark.gen_test(timeout=30)
 
@@ -63,9 +65,10 @@ async def test_no_token_no_entry(peer, headers):
         await stranger.connect()
 
 
-async def test_tokens_are_stored_hashed(peer, server_settings):
+async def test_tokens_are_stored_hashed(peer, store, tmp_path):
     secret = peer("cedar").secret
-    stored = b"".join(file.read_bytes() for file in server_settings.state_dir.glob("server.db*"))
+    back_up(settings_of(store), tmp_path / "all.db")
+    stored = (tmp_path / "all.db").read_bytes()
     assert tokens.digest(secret).encode() in stored
     assert secret.encode() not in stored
 

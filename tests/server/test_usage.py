@@ -14,13 +14,12 @@ from glideway.common.messages.calls import ErrorCode, ReportCall
 from glideway.common.messages.usage import RecordsCall, RecordsQuery, UsageQuery
 from glideway.common.storage.usage import UsageTables
 from glideway.common.usage import booking, queries
-from glideway.server.settings import ServerSettings
 from glideway.server.storage.backup import back_up
 from glideway.server.storage.store import SiteRecord, Store
 from glideway.server.usage import paging, turns
 from tests import usage
 from tests.builders import report
-from tests.databases import url_of
+from tests.databases import settings_of
 from tests.usage import DAY, HOUR, work
 
 glidein = partial(usage.glidein, origin=(time.time() // DAY - 5) * DAY)
@@ -143,7 +142,7 @@ async def test_sums_outlive_retention_and_forget_and_are_in_backups(service, sto
     assert service.accounting.totals.of_site("cedar", time.time())[0].charged_core_hours == 4
     (restored := tmp_path / "restored").mkdir()
     back_up(
-        ServerSettings(state_dir=store.file.parent, database=url_of(store)),
+        settings_of(store),
         restored / Store.FILE_NAME,
     )
     with closing(Store(restored)) as copy:
