@@ -178,9 +178,8 @@ async def measure(count, *, restart=False, glideins=False, database=None):
         rank, page = statistics.median(ranks), statistics.median(pages)
         slow_rank = sorted(ranks)[int(0.95 * len(ranks))]
         missing = await statsd.missing()
-        print(
-            f"{count:,} sites{' that run glideins' * glideins}, {reports:,} reports in {INTERVAL} s"
-        )
+        who = f"{count:,} sites" + " that run glideins" * glideins
+        print(f"{who}{', on PostgreSQL' * bool(database)}, {reports:,} reports in {INTERVAL} s")
         met = [
             verdict(f"  {stayed:,} stayed connected", stayed == count),
             verdict(f"  {cores:.3f} cores (goal: {MAX_CORES})", cores < MAX_CORES),
@@ -222,15 +221,17 @@ async def floor_cores(count):
 
 
 async def on_both_databases(count):
-    """The sites run glideins. The two servers take turns, and PostgreSQL syncs its commits."""
+    """The sites run glideins. Both servers run at once, so that both meet the same machine."""
     sys.path.append(str(Path(__file__).parent.parent))
     from tests.postgres import Postgres
 
     prepare(count)
-    sqlite, _, met = await measure(count, glideins=True)
     with Postgres(durable=True) as postgres:
-        print(f"On PostgreSQL {postgres.query('SHOW server_version')[0][0]}:")
-        cores, _, met_too = await measure(count, glideins=True, database=postgres.new_url())
+        print(f"PostgreSQL {postgres.query('SHOW server_version')[0][0]}")
+        (sqlite, _, met), (cores, _, met_too) = await asyncio.gather(
+            measure(count, glideins=True),
+            measure(count, glideins=True, database=postgres.new_url()),
+        )
     text = f"PostgreSQL: {cores / sqlite:.2f} times the server's CPU (goal: {MAX_POSTGRES_RATIO})"
     return all([verdict(text, cores <= MAX_POSTGRES_RATIO * sqlite), met, met_too])
 

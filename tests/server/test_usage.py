@@ -141,10 +141,7 @@ async def test_sums_outlive_retention_and_forget_and_are_in_backups(service, sto
     await service.accounting.add("cedar", [glidein(), glidein("h")])
     assert service.accounting.totals.of_site("cedar", time.time())[0].charged_core_hours == 4
     (restored := tmp_path / "restored").mkdir()
-    back_up(
-        settings_of(store),
-        restored / Store.FILE_NAME,
-    )
+    back_up(settings_of(store), restored / Store.FILE_NAME)
     with closing(Store(restored)) as copy:
         with copy.transaction() as database:
             booking.add_records(UsageTables(database), "cedar", [glidein()], time.time())
