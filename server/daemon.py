@@ -21,6 +21,7 @@ from glideway.server.api.links import Links
 from glideway.server.api.listener import Listener
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
+from glideway.server.storage import reserve
 
 log = logging.getLogger(__name__)
 _UNAUTHENTICATED_BODY_BYTES = 16384  # a POST raises the limit once it knows its caller
@@ -34,6 +35,7 @@ def run(settings: ServerSettings) -> None:
     gc.freeze()  # the collector need not scan what the imports made
     gc.set_threshold(_GC_THRESHOLD)
     sys.setswitchinterval(_THREAD_SWITCH_SECONDS)
+    reserve.make_room_to_start(settings.state_dir)
     with FolderLock(settings.state_dir):
         asyncio.run(_serve(settings, listen(settings.listen), tls))
 

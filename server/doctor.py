@@ -1,6 +1,7 @@
 """Checks a server's set-up for `glideway doctor`, whether or not the server is running."""
 
 import asyncio
+import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
@@ -13,6 +14,7 @@ from glideway.common.text import counted
 from glideway.server import sinks
 from glideway.server.auth import tokens
 from glideway.server.daemon import listen, tls_context
+from glideway.server.history import cuts
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks.sockets import accepts_tcp
 from glideway.server.sources.pool.demand import read_once
@@ -30,6 +32,7 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
     yield examine("database", lambda: _database(settings))
     if url := settings.database:
         yield examine("PostgreSQL", lambda: _postgres(url))
+    yield examine("history", lambda: _history(settings))
     yield examine("address", lambda: _address(settings.listen))
     yield examine("TLS", lambda: _tls(settings))
     for name in _METRICS_SINKS:
@@ -61,6 +64,17 @@ def _database(settings: ServerSettings) -> str:
 def _postgres(url: PostgresUrl) -> str:
     with closing(open_postgres(url, migrate=False, create=False)) as database:
         return database.check_durable()
+
+
+def _history(settings: ServerSettings) -> str:
+    used = 0
+    with suppress(NoDatabaseError), closing(Store.existing(settings)) as store:
+        if store.database.format < 2:
+            return "the server makes roll-ups of it at its next start"
+        if cut_short := cuts.describe(store, time.time()):
+            raise Advice(cut_short)
+        used = store.limited_bytes()
+    return f"it takes {used >> 20:,} of {settings.history_limit:,} MB"
 
 
 def _standby(primary: str) -> str:

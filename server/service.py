@@ -9,6 +9,7 @@ from tornado.web import Application
 
 from glideway.common.errors import StateError
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES
+from glideway.common.messages.problems import Problem
 from glideway.common.messages.status import SinkStatus
 from glideway.common.retry import ErrorLatch
 from glideway.server.allocation import downtimes
@@ -27,11 +28,12 @@ from glideway.server.api.routes import api_routes
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.dashboard.base import Dashboard
 from glideway.server.dashboard.routes import page_routes
-from glideway.server.history.clock import PruningClock
+from glideway.server.history.keeper import Keeper
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.matching.matchmaker import Matchmaker
 from glideway.server.matching.seen_workers import SeenWorkers
 from glideway.server.prediction.by_site import Predictors
+from glideway.server.problems import rules
 from glideway.server.problems.changes import ProblemLog
 from glideway.server.problems.finder import SiteProblems
 from glideway.server.ranking.router import Router
@@ -73,7 +75,9 @@ class Service:
         self._page_store = StoreThread(Store.open(settings))
         self._archive_store = StoreThread(Store.open(settings))
 
-        self.clock = PruningClock()
+        self._database_error = ErrorLatch(log, "the database works again")
+        self.history = Keeper(settings, store)
+        self.clock = self.history.clock
         self.auth = Authenticator(settings, self._token_store)
         self.statistics_store = StatisticsStore(settings, store)
         self.statistics = self.statistics_store.statistics
@@ -117,6 +121,7 @@ class Service:
             self.coordinator,
             self.pool,
             self.problems,
+            self._storage_problems,
         )
         self.methods = method_table(
             SiteMethods(self.sites, self.auth, self.standby),
@@ -211,6 +216,10 @@ class Service:
     def _sink_status(self) -> list[SinkStatus]:
         return [each.status() for each in self.forwarders] + self.pulsar.status()
 
+    def _storage_problems(self) -> list[Problem]:
+        error = self.sites.disk_error.problem or self._database_error.problem
+        return rules.of_storage(error, self.history.cut_short)
+
     def _follow_role(self) -> None:
         """Tells the parts that the server has become active, or a standby."""
         self.coordinator.pause = self.standby.pause
@@ -242,7 +251,7 @@ class Service:
 
     async def _maintain(self) -> None:
         """Takes up changed tokens, and deletes the history that is past its limits."""
-        database_error = ErrorLatch(log, "the database works again")
+        database_error = self._database_error
         while True:
             try:
                 await self.auth.refresh()
@@ -250,10 +259,11 @@ class Service:
                 more_to_prune = await self.store.run(self._prune)
                 database_error.update(None)
             except StateError as error:
-                more_to_prune = 0
+                more_to_prune = False
                 database_error.update(str(error))
             await asyncio.sleep(0.05 if more_to_prune else 0.5)
 
-    def _prune(self, store: Store) -> int:
-        self.watched_jobs.prune(store, now := self.clock.now())
-        return store.prune(now - self.settings.retention, self.settings.history_limit << 20)
+    def _prune(self, store: Store) -> bool:
+        more = self.history.step(store)  # first, since it may have to make room on the disk
+        self.watched_jobs.prune(store, self.clock.now())
+        return more

@@ -44,6 +44,8 @@ class Code(StrEnum):
     OPEN_FILES = "open_files"
     NO_DEMAND = "no_demand"
     UNSERVABLE_JOBS = "unservable_jobs"
+    HISTORY_CUT = "history_cut"
+    STORAGE = "storage"
 
 
 class Problem(Struct, frozen=True, omit_defaults=True, gc=False):

@@ -7,10 +7,11 @@ from glideway.common.messages.report import QueueMetrics, Section
 from glideway.common.messages.status import SiteStatus
 from glideway.server.dashboard import charts, problems
 from glideway.server.dashboard.base import PageError, ReaderPage
-from glideway.server.dashboard.history import BINS, WAIT_LIMITS, ChartData
+from glideway.server.dashboard.history import ChartData
+from glideway.server.history.points import WAIT_LIMITS
 from glideway.server.storage.store import Store
 
-SPANS = {"hour": 3600, "day": 86400, "month": 30 * 86400}
+SPANS = {"hour": 3600, "day": 86400, "month": 30 * 86400, "year": 365 * 86400}
 LONGEST_TREND = 10 * 3600
 _MAX_QUEUED = 20
 TITLES = {
@@ -68,14 +69,14 @@ class SitePage(ChartPage):
             raise PageError(404, f"This site has no partition {partition[:200]}.")
         span = self.get_query_argument("span", "hour")
         if span not in SPANS:
-            raise PageError(400, "The span must be hour, day or month.")
+            raise PageError(400, "The span must be hour, day, month or year.")
         (past,) = await self.chart_data([(site, SPANS[span])], partition)
         watched = self.dashboard.watched_jobs
         jobs = await self.dashboard.page_store.run(lambda store: watched.recent(store, name, 20))
         labels = {name: charts.duration if "time" in name else charts.number for name in TITLES}
         limits = list(map(charts.duration, WAIT_LIMITS))
         bands = [f"under {limits[0]}", *map(" to ".join, pairwise(limits)), f"over {limits[-1]}"]
-        step = max(SPANS[span] / BINS, site.interval or 0)
+        step = max(past.step, site.interval or 0)
         titles = TITLES | {"submitted": f"Submitted in {charts.duration(step)}"}
         await self.render(
             "site.html",

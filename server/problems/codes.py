@@ -8,7 +8,14 @@ Severity = Literal["fault", "warning", "planned"]
 SEVERITIES: tuple[Severity, ...] = ("fault", "warning", "planned")
 
 OTHER = "other"  # stands for any code that this release does not know
-OF_SERVER = (Code.SINK, Code.OPEN_FILES, Code.NO_DEMAND, Code.UNSERVABLE_JOBS)
+OF_SERVER = (
+    Code.SINK,
+    Code.OPEN_FILES,
+    Code.NO_DEMAND,
+    Code.UNSERVABLE_JOBS,
+    Code.HISTORY_CUT,
+    Code.STORAGE,
+)
 SEEN_BY_SERVER = frozenset(
     {Code.OFFLINE, Code.STALE, Code.UNREADABLE, Code.CLOSED, Code.DRAINED, Code.BAD_POLICY}
 ).union(OF_SERVER)
@@ -19,6 +26,7 @@ _LESSER: dict[str, Severity] = {
     Code.BACK_OFF: "warning",
     Code.POOL_TOKEN_EXPIRES: "warning",
     Code.UNSERVABLE_JOBS: "warning",
+    Code.HISTORY_CUT: "warning",
     Code.NOT_IN_QUEUE: "warning",
     Code.OUTLASTED: "warning",
     Code.UNKNOWN_POOL: "warning",

@@ -40,6 +40,18 @@ def of_sinks(sinks: Iterable[SinkStatus]) -> list[Problem]:
     ]
 
 
+def of_storage(error: str | None, cut_short: str | None) -> list[Problem]:
+    """`error` says why the last write failed, and `cut_short` what `history_limit` has deleted."""
+    found = [problem(Code.HISTORY_CUT, cut_short)] if cut_short else []
+    if error:
+        message = (
+            f"reports wait at the sites, which may look silent: {error}. If the history has "
+            "filled the disk, lower `history_limit` and restart"
+        )
+        found.insert(0, problem(Code.STORAGE, message))
+    return found
+
+
 def of_demand(
     demand: DemandStatus, read_error: str | None, unread: Sequence[str] = (), *, has_pool: bool
 ) -> list[Problem]:

@@ -115,7 +115,7 @@ class Forwarder:
         if not reports:
             return False
         self._sink.send(reports)
-        if pruned := reports[0].position - self._sent - 1:
+        if pruned := reports[-1].position - self._sent - len(reports):  # gaps may be anywhere
             log.warning(
                 "%d reports were pruned before %s took them; "
                 "raise `retention` or `history_limit` to outlast longer outages",

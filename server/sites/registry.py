@@ -53,7 +53,7 @@ class Sites(Mapping[str, SiteRecord]):
         self._statistics, self._watched_jobs = statistics, watched_jobs
         self._records = {record.name: record for record in records}
         self._intake = Intake(self._commit)
-        self._disk_error = ErrorLatch(log, "reports are stored again")
+        self.disk_error = ErrorLatch(log, "reports are stored again")
         self.expected = expected
 
         # A valid report is about to be stored. A subscriber may take parts out of it.
@@ -111,9 +111,9 @@ class Sites(Mapping[str, SiteRecord]):
         try:
             added = await self._store.run(lambda store: self._write(store, entries, now))
         except StateError as error:
-            self._disk_error.update(str(error))
+            self.disk_error.update(str(error))
             raise
-        self._disk_error.update(None)
+        self.disk_error.update(None)
         receipts = []
         for (record, _), is_new in zip(entries, added, strict=True):
             if is_new:

@@ -10,6 +10,30 @@ format 1, which PostgreSQL never has. No row gets its key from the database.
 from glideway.common.storage.usage import USAGE_TABLES
 
 SQLITE_ONLY = "/* SQLite only */"
+# The reports of format 1 stay as they are, and the running server rolls them up bit by bit.
+# Grouping by an expression makes SQLite read the table in its order, not through an index.
+_HISTORY_TABLES = """
+    CREATE INDEX reports_by_received ON reports (received);
+    CREATE TABLE history_sites (
+        site TEXT PRIMARY KEY, report_bytes INTEGER NOT NULL,
+        rollup_bytes INTEGER NOT NULL DEFAULT 0, rolled INTEGER NOT NULL DEFAULT 0,
+        waiting_since REAL, waiting_from REAL);
+    INSERT INTO history_sites /* SQLite only */
+        SELECT site, sum(80 + 3 * length(CAST(site || id AS BLOB)) + length(body)), 0, 0,
+            min(received), min(time)
+        FROM reports GROUP BY +site;
+    CREATE TABLE rollups (
+        site TEXT NOT NULL, step INTEGER NOT NULL, start INTEGER NOT NULL, partition TEXT NOT NULL,
+        body BLOB NOT NULL, PRIMARY KEY (site, step, start, partition));
+    CREATE INDEX rollups_by_start ON rollups (step, start);
+    CREATE TABLE rollup_notes (site TEXT PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE history_cuts (
+        site TEXT NOT NULL, part TEXT NOT NULL, time REAL NOT NULL, age REAL NOT NULL,
+        PRIMARY KEY (site, part));
+    CREATE TABLE pruning_clock (id INTEGER PRIMARY KEY, time REAL NOT NULL, doubted REAL);
+    INSERT INTO pruning_clock /* SQLite only */
+        SELECT 1, received, NULL FROM reports ORDER BY received DESC LIMIT 1;
+    """
 MIGRATIONS = [
     """
     CREATE TABLE tokens (
@@ -62,5 +86,6 @@ MIGRATIONS = [
     UPDATE log_end /* SQLite only */
         SET position = coalesce((SELECT seq FROM sqlite_sequence WHERE name = 'reports'), 0);
     """
+    + _HISTORY_TABLES
     + USAGE_TABLES,
 ]

@@ -4,7 +4,7 @@ import asyncio
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import TypeVar
 
@@ -15,13 +15,13 @@ from glideway.common.errors import ConfigError
 from glideway.common.messages.glideins import Failure
 from glideway.common.messages.report import Report
 from glideway.server.settings import ServerSettings
+from glideway.server.storage import packing, paging, reserve
 from glideway.server.storage.dialects.base import Database
 from glideway.server.storage.dialects.choice import open_postgres
 from glideway.server.storage.dialects.sqlite import SqliteDatabase
+from glideway.server.storage.tables import reports, rollups
 
 T = TypeVar("T")
-_PRUNE_ROWS = 500
-_PAGE_BYTES = 512 * 1024
 _KNOWN_REPORTS = (
     "SELECT site, id FROM (VALUES {}) AS sent CROSS JOIN reports"
     " WHERE site = column1 AND id = column2"
@@ -74,6 +74,7 @@ class Store:
         create: bool = True,
     ) -> None:
         self.file = state_dir / self.FILE_NAME  # unused with PostgreSQL
+        self._is_file = not url
         self.database: Database
         if not url:
             file = self.file if create else self.existing_file(state_dir)
@@ -139,7 +140,7 @@ class Store:
     def append(self, entries: Sequence[tuple[SiteRecord, Report]], now: float) -> list[bool]:
         """Commits reports, each with its site's new record. Returns whether each was new."""
         keys = [(record.name, report.id) for record, report in entries]
-        added, reports, records = [], [], {}
+        added, rows, records = [], [], {}
         with self.transaction() as database:
             database.begin_write()
             known = set(database.in_bulk(_KNOWN_REPORTS, keys))
@@ -149,9 +150,10 @@ class Store:
                 if added[-1]:
                     known.add(key)
                     position += 1
-                    reports.append((position, *key, report.time, now, msgspec.json.encode(report)))
+                    body = packing.pack(msgspec.json.encode(report))
+                    rows.append(reports.Row(position, *key, report.time, now, body))
                     records[record.name] = msgspec.json.encode(record)
-            database.in_bulk("INSERT INTO reports VALUES {}", reports)
+            reports.insert(database, rows)
             database.execute("UPDATE log_end SET position = ?", (position,))
             database.replace("sites", "name", "record", *records.items())
         return added
@@ -165,6 +167,7 @@ class Store:
             database.execute("DELETE FROM downtimes WHERE site = ?", (site,))
             database.execute("DELETE FROM watched_jobs WHERE site = ?", (site,))
             database.execute("DELETE FROM seen_workers WHERE site = ?", (site,))
+            rollups.forget(database, site)
 
     def seen_workers(self) -> dict[str, bytes]:
         """Returns, by site, what has been learnt of its workers."""
@@ -176,37 +179,31 @@ class Store:
             database.replace("seen_workers", "site", "kinds", *by_site.items())
 
     def history(self, site: str, since: float, limit: int) -> list[msgspec.Raw]:
-        """Returns a page of a site's reports as JSON. It ends early at `_PAGE_BYTES`."""
-        page, size = [], 0
+        """Returns a page of a site's reports as JSON."""
         with self.transaction() as database:
-            rows = database.stream(
-                "SELECT body FROM reports WHERE site = ? AND time > ? ORDER BY time LIMIT ?",
-                (site, since, limit),
-            )
-            while size < _PAGE_BYTES and (row := next(rows, None)):
-                page.append(msgspec.json.decode(row[0], type=msgspec.Raw))  # checks the JSON
-                size += len(row[0])
-            del rows  # SQLite ends its read
-        return page
+            database.execute("BEGIN")
+            time, ties = reports.last_time(database, site, since)
+            if (delivered := paging.place(since, time, len(ties))) < len(ties):
+                found = reports.after(database, site, time, ties[delivered])
+            else:
+                found = reports.after(database, site, since)
+            with closing(found):
+                return paging.page(found, limit, (time, delivered))
 
-    def bodies(self, site: str, since: float) -> Iterator[bytes]:
-        """Yields all of a site's reports after `since` as JSON, the oldest first."""
+    def limited_bytes(self) -> int:
+        """Returns the size of all that counts toward `history_limit`."""
         with self.transaction() as database:
-            query = "SELECT body FROM reports WHERE site = ? AND time > ? ORDER BY time"
-            yield from (body for (body,) in database.stream(query, (site, since)))
+            return database.used_bytes() - int(database.value("SELECT bytes FROM lasting_size"))
 
-    def prune(self, received_before: float, max_bytes: int) -> int:
-        """Deletes a batch of the oldest reports if they are past a limit, and returns how many.
+    def hold_reserve(self) -> None:
+        if self._is_file:
+            reserve.hold(self.file.parent)
 
-        Call it again until it returns 0.
-        """
-        with self.transaction() as database:
-            used_bytes = database.used_bytes() - database.value("SELECT bytes FROM lasting_size")
-            return database.execute(
-                "DELETE FROM reports WHERE (? OR received < ?)"
-                " AND position < (SELECT min(position) FROM reports) + ?",
-                (used_bytes > max_bytes, received_before, _PRUNE_ROWS),
-            ).rowcount
+    def release_reserve(self) -> None:
+        """If the disk is full, makes the room that deleting needs."""
+        if self._is_file and reserve.release(self.file.parent):
+            with self.transaction() as database:  # before new reports take that room
+                database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
     def reports_after(self, position: int, limit: int) -> list[LoggedReport]:
         with self.transaction() as database:
@@ -215,7 +212,10 @@ class Store:
                 " ORDER BY position LIMIT ?",
                 (position, limit),
             )
-            return [LoggedReport(at, site, _decode_report(body)) for at, site, body in rows]
+            return [
+                LoggedReport(at, site, _decode_report(packing.unpack(body)))
+                for at, site, body in rows
+            ]
 
     def last_position(self) -> int:
         with self.transaction() as database:

@@ -159,7 +159,7 @@ def test_accounting_and_reports_take_no_room_from_each_other(store):
     with store.lasting_transaction() as database:
         booking.add_records(UsageTables(database), "cedar", sent, time.time())
         limit = database.used_bytes() // 2
-    assert store.prune(0, limit) == 0
-    add_reports(1000)
-    assert store.prune(0, limit) > 0
+    assert store.limited_bytes() < limit
+    add_reports(3000)
+    assert store.limited_bytes() > limit
     assert charged(store) == {"cedar": 10_000}

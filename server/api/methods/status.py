@@ -11,6 +11,7 @@ from msgspec.structs import astuple
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode, HistoryQuery, StatusQuery
 from glideway.common.messages.glideins import Need, Shape
+from glideway.common.messages.problems import Problem
 from glideway.common.messages.status import DemandStatus, SinkStatus, SiteStatus, Status
 from glideway.common.messages.why import DemandByClass, DemandQuery
 from glideway.server.allocation import downtimes
@@ -44,6 +45,7 @@ class StatusMethods:
     coordinator: Coordinator
     pool: Pool | None
     problems: SiteProblems
+    storage_problems: Callable[[], list[Problem]]
     _listing: asyncio.Lock = field(default_factory=asyncio.Lock)  # one list of classes at a time
 
     async def status(self, caller: Caller, query: StatusQuery) -> Status:
@@ -57,6 +59,7 @@ class StatusMethods:
         sinks = [] if caller.role == "site" else self.sinks()
         demand = await self.demand(caller, DemandQuery())
         problems = rules.of_sinks(sinks) + self.connections.problems()
+        problems += [] if caller.role == "site" else self.storage_problems()
         if not self.pool and not self.coordinator.demand:
             return Status(now, listed, sinks, None, problems)
         pool = None if caller.role == "site" else self.pool  # its errors name the pool's hosts

@@ -1,7 +1,6 @@
 import asyncio
 import json
 import threading
-import time
 from dataclasses import replace
 
 import pytest
@@ -15,6 +14,7 @@ from glideway.server.api.prometheus import site_families
 from glideway.server.storage.store import SiteRecord
 from tests.builders import request
 from tests.full_report import CAPACITY, full_report
+from tests.server.history.support import expire_all
 from tests.support import ROOT, free_port
 
 NOW = 1_800_000_000
@@ -126,7 +126,7 @@ async def test_the_server_shows_its_own_health(peer, scrape, service, zipped):
     cedar = peer("cedar")
     await cedar.ask(request("report", {"site": "cedar", "report": full_report()}))
     connection = await cedar.connect()
-    await service.store.run(lambda store: store.prune(time.time() + 1, 0))
+    await service.store.run(expire_all)
     response = await scrape(peer("prometheus", "reader"), decompress_response=zipped)
     connection.close()
     assert ("X-Consumed-Content-Encoding" in response.headers) == zipped

@@ -54,7 +54,7 @@ async def test_the_public_sees_pages_but_no_logs_and_no_methods(fetch, peer):
         ("site?name=nobody", 404),
         ("site?name=silent&partition=none", 404),
         ("site?name=silent", 200),
-        ("site?name=silent&span=year", 400),
+        ("site?name=silent&span=decade", 400),
         ("site?name=%ff", 400),
         ("job?id=1", 404),
         ("?page=-1&find=%00", 200),

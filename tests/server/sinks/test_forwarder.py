@@ -10,6 +10,7 @@ from glideway.server.sinks import Forwarder, start_forwarders
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.forwarder import BATCH_REPORTS
 from glideway.server.storage.store import Store
+from tests.server.history.support import expire_all
 from tests.server.sinks.support import append, report
 from tests.support import eventually
 
@@ -130,7 +131,7 @@ def test_a_hung_sink_holds_up_no_caller(store, sink, forward):
 def test_reports_pruned_before_they_were_sent_are_logged(store, sink, forward, caplog):
     add(store, 4)
     store.save_cursor("list", 1)
-    store.prune(time.time() + 1, 10**9)
+    expire_all(store)
     add(store, 1)
     forward(sink)
     eventually(lambda: store.cursor("list") == 5)
