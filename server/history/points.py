@@ -132,10 +132,21 @@ def _point(report: Charted, metrics: QueueMetrics | None) -> Point | None:
     running, idle, average = metrics.running, metrics.idle, metrics.avg_idle_time
     due = math.ceil(report.time + _DUE_INTERVALS * report.interval)
     return Point(
-        *(1, report.interval, int(report.time), due, metrics.submitted),
-        *(running, running, running),
-        *(idle, idle, idle),
-        *(metrics.min_idle_time, metrics.max_idle_time, average or 0, int(average is not None)),
+        reports=1,
+        covered=report.interval,
+        first=int(report.time),
+        due=due,
+        submitted=metrics.submitted,
+        min_running=running,
+        max_running=running,
+        sum_running=running,
+        min_idle=idle,
+        max_idle=idle,
+        sum_idle=idle,
+        min_idle_time=metrics.min_idle_time,
+        max_idle_time=metrics.max_idle_time,
+        sum_avg_idle_time=average or 0,
+        with_avg_idle_time=int(average is not None),
     )
 
 
