@@ -14,7 +14,7 @@ from glideway.common.messages.calls import ErrorCode
 from glideway.server.auth import tokens
 from glideway.server.auth.caller import TOKEN_NEEDED, Caller
 from glideway.server.auth.rate_limit import RateLimit
-from glideway.server.auth.share import Share
+from glideway.server.auth.share import MAX_WAITING, Share
 from glideway.server.auth.tokens import Role, Token
 from glideway.server.settings import Network, ServerSettings
 from glideway.server.storage.store import Store, StoreThread
@@ -31,7 +31,8 @@ class Authenticator:
         self._settings, self._store = settings, store
         self._version: int | None = None
         self._rates: dict[str, RateLimit] = {}
-        self._shares: defaultdict[str, Share] = defaultdict(Share)  # of those without a token
+        self._visitors = Share()
+        self._network_shares: dict[str, Share] = {}
         self._token_shares: defaultdict[str, Share] = defaultdict(Share)
         self.tokens: dict[str, Token] = {}  # by digest; each change makes a new dict
 
@@ -85,19 +86,26 @@ class Authenticator:
 
     def visitor(self) -> Caller:
         """Returns a visitor of public pages. All of them together count as one token."""
-        return Caller("admin", "anyone", self._rate("pages"), share=self._shares["pages"])
+        return Caller("admin", "anyone", self._rate("pages"), share=self._visitors)
 
     def by_address(
         self, address: str, networks: Iterable[Network], role: Role, name: str
     ) -> Caller | None:
-        """Returns a caller who counts as one token with its network, if that is listed."""
+        """Returns a caller who counts as one token with its network, if that is listed.
+
+        The many sites of a network do not take turns, so that their reports can share a commit.
+        """
         try:
             host = ip_address(address)
         except ValueError:
             return None
         host = getattr(host, "ipv4_mapped", None) or host
         key = next((f"{name} {each}" for each in networks if host in each), None)
-        return Caller(role, name, self._rate(key), share=self._shares[key]) if key else None
+        if not key:
+            return None
+        if key not in self._network_shares:
+            self._network_shares[key] = Share(at_once=MAX_WAITING if role == "site" else 1)
+        return Caller(role, name, self._rate(key), share=self._network_shares[key])
 
     async def refresh(self) -> None:
         """Reads the tokens again if they have changed."""

@@ -35,10 +35,11 @@ class Share:
         self,
         clock: Callable[[], float] = time.monotonic,
         cpu_clock: Callable[[], float] = time.process_time,
+        at_once: int = 1,
     ) -> None:
         self.links: set[Held] = set()
         self._clock, self._cpu_clock = clock, cpu_clock
-        self._turn, self._waiting = asyncio.Lock(), 0
+        self._turn, self._waiting = asyncio.Semaphore(at_once), 0
         self._paid_at = 0.0  # when the work so far will be paid for
         self._charged_until = 0.0  # by the CPU clock
         self._revoked = False
