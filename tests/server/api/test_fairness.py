@@ -3,13 +3,16 @@
 import asyncio
 import json
 
+import msgspec
 import pytest
 from jsonrpcserver import Success
 
 from glideway.common.errors import RpcError
+from glideway.common.messages.glideins import Headroom, Supply
 from glideway.server.api import jsonrpc
 from glideway.server.auth import share, tokens
 from glideway.server.auth.share import Share
+from tests.builders import report
 from tests.server.api.test_jsonrpc import call
 
 
@@ -160,3 +163,52 @@ async def test_only_so_many_messages_wait():
     may_run.set()
     await asyncio.gather(*waiting)
     assert await ours.in_turn(may_run.wait)
+
+
+@pytest.mark.gen_test(timeout=60)
+@pytest.mark.parametrize("method", ["add_jobs", "history"])
+async def test_a_report_passes_a_flood_of_real_calls(service, peer, method):
+    job = {"id": 1, "destination": "greedy", "queue_time": 1, "run_time": 1}
+    params = {"jobs": [job]} if method == "add_jobs" else {"site": "greedy"}
+    greedy, modest = [
+        await service.auth.check_token(peer(name).headers["Authorization"])
+        for name in ("greedy", "modest")
+    ]
+    order = []
+
+    def noted(real):
+        async def run(caller, /, **given):
+            answer = await real(caller, **given)
+            order.append(caller.name)
+            return answer
+
+        return run
+
+    methods = {name: noted(service.methods[name]) for name in (method, "report")}
+    reporting = call("report", {"site": "modest", "report": report()}, 1)
+    many = [(greedy, call(method, params, 1))] * 30
+    answers = await asyncio.gather(
+        *(
+            jsonrpc.respond(methods, caller, msgspec.json.encode(message))
+            for caller, message in [*many, (modest, reporting)]
+        )
+    )
+    assert all(b'"result"' in answer for answer in answers)
+    assert order.index("modest") < 15
+
+
+@pytest.mark.gen_test(timeout=60)
+async def test_a_batch_of_dry_runs_queues_one_at_a_time(service, peer, monkeypatch):
+    real, inside, most = service.coordinator.dry_run, [], []
+
+    async def dry_run(*arguments):
+        inside.append(None)
+        most.append(len(inside))
+        await asyncio.sleep(0)
+        return (await real(*arguments), inside.pop())[0]
+
+    monkeypatch.setattr(service.coordinator, "dry_run", dry_run)
+    supply = msgspec.to_builtins(Supply(ledger="a", serial=1, room=Headroom(1, 1, 0), offers=[]))
+    one = call("allocation", {"site": "greedy", "supply": supply, "dry_run": True}, 1)
+    assert all("result" in each for each in await peer("greedy").ask([one] * 30))
+    assert most == [1] * 30
