@@ -9,12 +9,18 @@ from typing import Annotated, Any
 from glideway.common.config.loader import between, default_state_dir
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.config.postgres_url import PostgresUrl
+from glideway.common.config.retentions import parse_retentions
 from glideway.common.config.units import Address, HostPort, HttpUrl, Megabytes, Seconds, is_loopback
 from glideway.common.messages.names import check_name
 from glideway.server.plugins import SINKS
 
 STATSD_NAMESPACE = "stats.gauges"
 Network = IPv4Network | IPv6Network
+
+
+def _retentions(value: object) -> str:
+    parse_retentions(str(value))
+    return str(value)
 
 
 def _metric_prefix(value: object) -> str:
@@ -78,6 +84,7 @@ class ServerSettings:
     max_series_per_site: Annotated[int, between(100, 1e6)] = 5000
     statsd: HostPort | None = None
     carbon: HostPort | None = None
+    carbon_retentions: Annotated[str, _retentions] = "10s:6h,1m:7d,10m:35d,2h:2y"
     prefix: Annotated[str, _metric_prefix] = "glideway"
     galaxy_job_conf: Path | None = None
     machine_reports: MachineReportSettings = field(default_factory=MachineReportSettings)

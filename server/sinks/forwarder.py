@@ -7,20 +7,26 @@ import contextlib
 import logging
 import threading
 import time
+from collections.abc import Iterator
 from typing import Self
+
+import msgspec
 
 from glideway.common.errors import GlidewayError
 from glideway.common.messages.status import SinkStatus
 from glideway.common.retry import Backoff
 from glideway.server.sinks.base import Sink
+from glideway.server.sinks.batches import batches
 from glideway.server.sinks.demand import DemandMetrics
+from glideway.server.sinks.poison import PoisonFilter
 from glideway.server.sinks.usage import UsageFeed
-from glideway.server.storage.store import Store
+from glideway.server.storage.store import LoggedReport, Store
 from glideway.server.usage.totals import Totals
 
 log = logging.getLogger(__name__)
 
 BATCH_REPORTS = 100
+BATCH_BYTES = 512 * 1024  # as JSON; the cursor and the demand wait for one batch at most
 FIRST_RETRY_SECONDS = 1.0  # at most; Backoff shortens each pause by up to half
 LONGEST_RETRY_SECONDS = 15.0
 DEMAND_SECONDS = 5.0  # half of Graphite's finest step, so that each step gets a point
@@ -40,6 +46,8 @@ class Forwarder:
         self._store = store
         self._sent = self._confirmed = store.cursor(name)
         self._last = store.last_position()
+        self._batches: Iterator[list[LoggedReport]] = iter(())  # read, but not yet sent
+        self._filter = PoisonFilter(name, sink, store)
         self._error: str | None = None
         self._had_warning = False
         self._backoff = Backoff(FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
@@ -70,7 +78,9 @@ class Forwarder:
 
     def status(self) -> SinkStatus:
         backlog = max(0, self._last - self._sent)
-        return SinkStatus(self.name, self._error or self._sink.warning, backlog)
+        return SinkStatus(
+            self.name, self._error or self._sink.warning or self._filter.warning, backlog
+        )
 
     def stop(self) -> None:
         """Waits briefly for the thread. If the sink hangs, the next start sends the rest."""
@@ -111,10 +121,9 @@ class Forwarder:
         return more
 
     def _send_batch(self) -> bool:
-        reports = self._store.reports_after(self._sent, BATCH_REPORTS)
-        if not reports:
+        if not (reports := next(self._batches, None) or self._read_batches()):
             return False
-        self._sink.send(reports)
+        self._filter.send(reports)
         if pruned := reports[-1].position - self._sent - len(reports):  # gaps may be anywhere
             log.warning(
                 "%d reports were pruned before %s took them; "
@@ -123,7 +132,13 @@ class Forwarder:
                 self.name,
             )
         self._sent = reports[-1].position
-        return len(reports) == BATCH_REPORTS
+        return self._sent < self._last
+
+    def _read_batches(self) -> list[LoggedReport]:
+        """Reads the next reports, and returns their first batch."""
+        reports = self._store.reports_after(self._sent, BATCH_REPORTS)
+        self._batches = batches(reports, BATCH_BYTES, lambda x: len(msgspec.json.encode(x)))
+        return next(self._batches, [])
 
     def _send_demand(self) -> None:
         demand = self._demand
@@ -160,6 +175,7 @@ class Forwarder:
             )
         self._close_sink()
         self._sent, self._error = self._confirmed, cause
+        self._batches = iter(())
         self._usage = None  # what it sent last may be lost
         self._retry_at = time.monotonic() + self._backoff.pause()
 

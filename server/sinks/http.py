@@ -11,6 +11,7 @@ from glideway.common.http import HttpClient, HttpError, tls_context
 from glideway.common.text import printable
 
 TIMEOUT_SECONDS = 20.0
+BATCH_BYTES = 256 * 1024  # of one request, which the service must take within the time-out
 MAX_REPLY_BYTES = 16 * 1024 * 1024
 
 

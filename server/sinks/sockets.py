@@ -2,14 +2,20 @@
 
 import selectors
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from glideway.common.config.units import Address
 from glideway.common.errors import SinkError
+from glideway.server.sinks.batches import batches
 
 TIMEOUT_SECONDS = 10.0
+PIECE_BYTES = 64 * 1024  # what a service must read within the time-out
 _KEEPALIVE = {"TCP_KEEPIDLE": 1, "TCP_KEEPINTVL": 1, "TCP_KEEPCNT": 3}  # a dead host shows in 4 s
+
+
+class _HangError(TimeoutError):
+    """The peer's host took a connection, but the program did not read it."""
 
 
 @contextmanager
@@ -17,6 +23,11 @@ def explained(service: str, address: Address) -> Iterator[None]:
     """Turns a socket's error into a SinkError that names the service and its setting."""
     try:
         yield
+    except _HangError as error:
+        raise SinkError(
+            f"{service} at {address} hangs ({error}); "
+            "check that it is not stopped or overloaded, or restart it"
+        ) from None
     except (OSError, UnicodeError) as error:  # the second is for a malformed host name
         cause = getattr(error, "strerror", None) or error
         raise SinkError(
@@ -44,12 +55,30 @@ def connect(address: Address, timeout: float) -> socket.socket:
     return connection
 
 
-def deliver(address: tuple[str, int], data: bytes) -> None:
+def deliver(address: Address, lines: Iterable[bytes]) -> None:
+    """Returns once the peer has read the lines, however long that takes while it makes progress.
+
+    They go in small pieces, since the kernel's buffers would hide megabytes of progress.
+    """
+    for piece in batches(lines, PIECE_BYTES, len):
+        _hand_over(address, b"".join(piece), TIMEOUT_SECONDS)
+
+
+def probe(address: Address, timeout: float | None = None) -> None:
+    """Raises OSError unless the program runs. The kernel accepts even for a frozen one."""
+    _hand_over(address, b"", timeout or TIMEOUT_SECONDS)
+
+
+def _hand_over(address: Address, data: bytes, timeout: float) -> None:
     """Sends data on a new connection, and waits for the close that shows the peer has read it."""
-    with socket.create_connection(address, TIMEOUT_SECONDS) as connection:
-        connection.sendall(data)
-        connection.shutdown(socket.SHUT_WR)
-        if connection.recv(1):
+    with socket.create_connection(address, timeout) as connection:
+        try:
+            connection.sendall(data)
+            connection.shutdown(socket.SHUT_WR)
+            answer = connection.recv(1)
+        except TimeoutError:
+            raise _HangError(f"it takes connections, but timed out after {timeout:g} s") from None
+        if answer:
             raise ConnectionError("it answered, which a plain TCP input never does")
 
 

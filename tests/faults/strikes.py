@@ -9,6 +9,7 @@ import socket
 import psutil
 
 from tests.faults.evidence import acknowledged, await_reports
+from tests.faults.hung_statsd import hung_statsd
 from tests.faults.world import wait_for
 
 
@@ -155,6 +156,7 @@ FAULTS = [
     client_clock_jump,
     server_clock_jump,
     stalled_sink,
+    hung_statsd,
     deaf_peer,
     hung_scheduler,
 ]

@@ -1,6 +1,7 @@
 """Reports reach real statsd, Carbon and graphite-web, on the settings in deploy/."""
 
 import contextlib
+import signal
 import subprocess
 import time
 from collections import defaultdict
@@ -17,7 +18,7 @@ from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders
 from glideway.server.sinks.graphite.series import gauges
 from glideway.server.storage.store import Store
-from tests.server.sinks.support import append, report, section
+from tests.server.sinks.support import append, late_hour, report, section
 from tests.support import eventually
 from tests.system import graphite
 from tests.system.graphite import deployed  # noqa: F401
@@ -42,7 +43,8 @@ def forward(tmp_path):
         def start(prefix="glideway", **addresses):
             parsed = {name: parse_address(address) for name, address in addresses.items()}
             settings = ServerSettings(state_dir=tmp_path, prefix=prefix, **parsed)
-            cleanup.callback(start_forwarders(settings)[0].stop)
+            (start.forwarder,) = start_forwarders(settings)
+            cleanup.callback(start.forwarder.stop)
             return cleanup.enter_context(contextlib.closing(Store(tmp_path)))
 
         yield start
@@ -144,6 +146,48 @@ def test_what_a_killed_service_held_arrives_and_counts_once(stack, forward, serv
     getattr(stack, service).start()
     eventually(lambda: assert_placed(stack, site, [sent]), timeout=60, pause=0.5)
     assert values(stack.points(series(site, "submitted"))) == [3]
+
+
+@pytest.mark.parametrize("service", ["statsd", "carbon"])
+def test_a_frozen_service_shows_in_the_status_and_loses_nothing(stack, forward, service):
+    site, process = f"frozen-{service}", getattr(stack, service).process
+    store = forward(statsd=stack.statsd.address, carbon=stack.carbon.address)
+    append(store, site, first := report(idle=1, submitted=1))
+    eventually(lambda: stack.points(series(site, "submitted")))
+    process.send_signal(signal.SIGSTOP)
+    try:
+        time.sleep(max(0, first.time // STEP * STEP + STEP - time.time()))
+        append(store, site, second := report(idle=2, submitted=2))
+        hangs = f"{service} at {getattr(stack, service).address} hangs"
+        eventually(lambda: hangs in (forward.forwarder.status().error or "").lower(), timeout=60)
+        if service == "statsd":
+            eventually(lambda: assert_placed(stack, site, [first, second]), timeout=60, pause=0.5)
+    finally:
+        process.send_signal(signal.SIGCONT)
+    eventually(lambda: not forward.forwarder.status().error, timeout=60)
+
+    def has_both(metric):
+        found = stack.points(series(site, metric))
+        return {(first.time // STEP * STEP, 1), (second.time // STEP * STEP, 2)} <= set(found)
+
+    eventually(lambda: has_both("idle") and has_both("submitted"), timeout=60, pause=0.5)
+    assert process.poll() is None
+
+
+@pytest.mark.parametrize(("days", "since"), [(10, "-30d"), (40, "-1y")])
+def test_reports_that_share_a_coarse_step_keep_their_sums_and_peaks(stack, forward, days, since):
+    site, store = f"late-{days}", forward(carbon=stack.carbon.address)
+    reports = late_hour((time.time() - days * 86400) // 7200 * 7200)
+
+    def read(metric, since=since):
+        return values(stack.points(series(site, metric), since=since))
+
+    append(store, site, *reports[:25])
+    eventually(lambda: sum(read("submitted")) == 250, timeout=60, pause=0.5)
+    append(store, site, *reports[25:])
+    eventually(lambda: read("submitted", "-1y") == [600], timeout=60, pause=0.5)
+    eventually(lambda: sum(read("submitted")) == 600 and set(read("idle")) == {4.5})
+    eventually(lambda: (set(read("max_idle_time")), set(read("min_idle_time"))) == ({1000}, {0}))
 
 
 @pytest.mark.parametrize("way", ["statsd", "carbon"])

@@ -10,29 +10,27 @@ from glideway.server.sinks import sockets
 from glideway.server.sinks.graphite.series import Point
 
 
-class _WaitingSender(graphyte.Sender):  # type: ignore[misc]
-    """Waits until Carbon has read a message. graphyte does not, and so hides a hung Carbon."""
-
-    def send_message(self, message: bytes) -> None:
-        sockets.deliver((self.host, self.port), message)
-
-
 class Carbon:
     """A client of Carbon. It keeps an idle connection, whose close shows even a short restart."""
 
     def __init__(self, address: Address) -> None:
         self._address = address
-        self._sender = _WaitingSender(*address, raise_send_errors=True)
+        self._sender = graphyte.Sender(*address)  # only for its lines: it hides a hung Carbon
         with sockets.explained("Carbon", address):
             self._watch = sockets.connect(address, sockets.TIMEOUT_SECONDS)
 
     def send(self, points: Iterable[Point], root: str = f"{STATSD_NAMESPACE}.") -> None:
-        """Returns once Carbon has read the points. Sending none tests that Carbon is not hung."""
+        """Returns once Carbon has read the points."""
         build = self._sender.build_message
         # Times are rounded down here, since graphyte could round one up into the next step.
-        lines = b"".join(build(root + path, value, int(time)) for path, value, time in points)
+        lines = (build(root + path, value, int(time)) for path, value, time in points)
         with sockets.explained("Carbon", self._address):
-            self._sender.send_socket(lines)
+            sockets.deliver(self._address, lines)
+
+    def probe(self) -> None:
+        """Raises SinkError if Carbon hangs."""
+        with sockets.explained("Carbon", self._address):
+            sockets.probe(self._address)
 
     def check(self) -> None:
         """Raises SinkError if Carbon has stopped since we connected."""

@@ -9,9 +9,13 @@ import socket
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from functools import partial
+from itertools import chain
+
+import msgspec
 
 from glideway.common.checks import Advice, Finding, examine
+from glideway.common.config.retentions import parse_retentions
 from glideway.common.errors import SinkError
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.report import Report
@@ -20,6 +24,7 @@ from glideway.server.sinks import sockets
 from glideway.server.sinks.base import Sink
 from glideway.server.sinks.demand import DemandMetrics
 from glideway.server.sinks.graphite.carbon import Carbon
+from glideway.server.sinks.graphite.repair import Repair
 from glideway.server.sinks.graphite.series import (
     Point,
     daily_points,
@@ -29,9 +34,10 @@ from glideway.server.sinks.graphite.series import (
     pyglidein_gauges,
     usage_gauges,
 )
-from glideway.server.sinks.graphite.statsd import Statsd
+from glideway.server.sinks.graphite.statsd import HANG_SECONDS, Statsd
+from glideway.server.sinks.graphite.steps import Merger, Step
 from glideway.server.sinks.usage import SiteUsage
-from glideway.server.storage.store import LoggedReport
+from glideway.server.storage.store import LoggedReport, Store
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +46,7 @@ SETTLE_SECONDS = 20.0  # statsd's default time between flushes, plus one storage
 STATSD_RETRY_SECONDS = 5.0
 _CURRENT_SECONDS = 60.0  # without Carbon, a report stays fresh for up to this much longer
 _LOSS_LOG_SECONDS = 600.0
-_BATCH_POINTS = 5000  # so that Carbon reads each batch well within the time-out
+JOB_RETENTIONS = "10s:6h,1m:2d,10m:14d"  # as in deploy/graphite/storage-schemas.conf
 
 
 class GraphiteSink(Sink):
@@ -52,6 +58,7 @@ class GraphiteSink(Sink):
         super().__init__(settings)
         self._carbon: Carbon | None = None
         self._statsd: Statsd | None = None
+        self._store: Store | None = None
         self._statsd_had_tcp = False
         self._statsd_retry_at = 0.0
         # Each site's latest report to statsd, and when it will be in Graphite. Oldest first.
@@ -59,6 +66,11 @@ class GraphiteSink(Sink):
         self._unconfirmed: deque[tuple[float, int]] = deque()  # deadlines and positions
         self._confirmed = 0
         self._quiet_until: dict[str, float] = {}
+        self._unflushed: list[LoggedReport] = []  # without Carbon: what a lost statsd may have held
+        self._repair = Repair()
+        archives = parse_retentions(settings.carbon_retentions)
+        self._reports = Merger(archives, self._points_of, self._stored)
+        self._jobs = Merger(parse_retentions(JOB_RETENTIONS), partial(job_points, settings.prefix))
 
     @classmethod
     def is_configured(cls, settings: ServerSettings) -> bool:
@@ -98,15 +110,13 @@ class GraphiteSink(Sink):
         totals = [gauge for site in sites for gauge in usage_gauges(prefix, site)]
         if self._carbon:
             self._carbon.send((path, value, now) for path, value in totals)
-            days = (point for site in sites for point in daily_points(prefix, site))
-            while batch := list(islice(days, _BATCH_POINTS)):
-                self._carbon.send(batch)
+            self._carbon.send(point for site in sites for point in daily_points(prefix, site))
         elif self._statsd:
             self._statsd.send(totals)
             self._log_loss("each day's usage is left out of Graphite")
 
     def confirm(self, sent: int) -> int:
-        """Confirms a report once both services have stayed up for SETTLE_SECONDS after it.
+        """Confirms a report once both services have kept running for SETTLE_SECONDS after it.
 
         Neither of them says what it has stored.
         """
@@ -114,25 +124,34 @@ class GraphiteSink(Sink):
         while self._unconfirmed and self._unconfirmed[0][0] <= now:
             _, position = self._unconfirmed.popleft()
         if self._carbon and position > self._confirmed:
-            self._carbon.send([])
+            self._carbon.probe()
         self._check_clients()
+        if self._carbon:
+            self._carbon.send(self._points(self._repair.due(wall := time.time())))
+            self._repair.finish(wall)
         self._confirmed = position
         return position
 
     def close(self) -> None:
+        if self._statsd:
+            self._repair.statsd_lost()
         for client in self._clients():
             client.close()
-        self._carbon = self._statsd = None
+        if self._store:
+            self._store.close()
+        self._carbon = self._statsd = self._store = None
+        if not self.settings.carbon:
+            self._unflushed += [logged for _, logged in self._unsettled.values()]
+        self._reports.forget()
         self._unsettled.clear()
         self._unconfirmed.clear()
         self._confirmed = 0
 
     def _send_watched(self, reports: list[LoggedReport]) -> None:
-        for logged in reports:
-            if self._carbon:
-                self._carbon.send(job_points(self.settings.prefix, logged))
-            else:
-                self._log_loss("the samples of watched jobs are left out of Graphite")
+        if self._carbon:
+            self._carbon.send(self._jobs.points(reports, time.time()))
+        elif reports:
+            self._log_loss("the samples of watched jobs are left out of Graphite")
 
     def _send_pyglidein(self, reports: list[LoggedReport]) -> list[LoggedReport]:
         """Sends the reports of pyglidein's clients to Carbon, and returns those that are unsent.
@@ -145,7 +164,7 @@ class GraphiteSink(Sink):
         if not self._carbon:
             self._log_loss("pyglidein's series are under `stats.gauges`, not at their old paths")
             return reports
-        self._carbon.send(self._points(theirs), root="")
+        self._carbon.send(self._reports.points(theirs, time.time()), root="")
         return [each for each in reports if not each.site.startswith(PYGLIDEIN_SITE)]
 
     def _route(
@@ -180,17 +199,15 @@ class GraphiteSink(Sink):
         """Sends `live` to statsd and `dated` to Carbon, but `submitted` always to Carbon.
 
         Graphite sums that metric. With its own time, a point that is sent twice counts once.
+        Nothing shows that a datagram has arrived, so over UDP all of `live` goes to Carbon too.
         """
-        levels, points = [], list(self._points(dated))
-        for path, value, at in self._points(live):
-            if path.endswith(".submitted"):
-                points.append((path, value, at))
-            else:
-                levels.append((path, value))
-        if points:
-            carbon.send(points)
+        over_udp = bool(self._statsd and not self._statsd.uses_tcp)
+        fresh = list(self._points(live))
+        sure = [point for point in fresh if over_udp or _is_count(point)]
+        self._repair.note(dated, time.time())
+        carbon.send(chain(self._reports.points(dated, time.time()), sure))
         if self._statsd:
-            self._statsd.send(levels)
+            self._statsd.send(_levels(fresh))
 
     def _send_without_carbon(self, live: list[LoggedReport], dated: list[LoggedReport]) -> None:
         assert self._statsd
@@ -202,14 +219,24 @@ class GraphiteSink(Sink):
 
     def _points(self, reports: Sequence[LoggedReport]) -> Iterator[Point]:
         for logged in reports:
-            if logged.site.startswith(PYGLIDEIN_SITE):
-                numbers = pyglidein_gauges(
-                    self.settings.pyglidein_namespace, logged.site, logged.report
-                )
-            else:
-                numbers = gauges(self.settings.prefix, logged.site, logged.report)
-            for path, value in numbers:
-                yield path, round(value, 3), logged.report.time  # rounding avoids 1e-07
+            yield from self._points_of(logged)
+
+    def _points_of(self, logged: LoggedReport) -> Iterator[Point]:
+        site, report = logged.site, logged.report
+        if site.startswith(PYGLIDEIN_SITE):
+            numbers = pyglidein_gauges(self.settings.pyglidein_namespace, site, report)
+        else:
+            numbers = gauges(self.settings.prefix, site, report)
+        for path, value in numbers:
+            yield path, round(value, 3), report.time  # rounding avoids 1e-07
+
+    def _stored(self, site: str, step: Step) -> Iterator[LoggedReport]:
+        self._store = self._store or Store.open(self.settings)
+        for body in self._store.bodies(site, math.nextafter(step.start, -math.inf)):
+            report = msgspec.json.decode(body, type=Report)
+            if report.time >= step.end:
+                return
+            yield LoggedReport(0, site, report)  # merging needs no position
 
     def _log_loss(self, loss: str) -> None:
         """Logs what is lost because `carbon` is not set, but not at every report."""
@@ -228,22 +255,44 @@ class GraphiteSink(Sink):
             self._connect_statsd()
         for client in self._clients():
             client.check()
+        if self._statsd and self._unflushed:
+            self._repeat_unflushed(self._statsd)
+
+    def _repeat_unflushed(self, statsd: Statsd) -> None:
+        """Sends current levels again. Counts are left out, since statsd may have flushed them."""
+        current = [each for each in self._unflushed if self._is_fresh(each.report)]
+        statsd.send(_levels(self._points(current)))
+        self._unflushed = []
 
     def _connect_statsd(self) -> None:
         if not self.settings.statsd or time.monotonic() < self._statsd_retry_at:
             return
         try:
             self._statsd = Statsd(self.settings.statsd, had_tcp=self._statsd_had_tcp)
+            self._statsd.check()
         except SinkError as error:
+            if self._statsd:
+                self._statsd.close()
+                self._statsd = None
             if not self._carbon:
                 raise
+            self._repair.statsd_lost()
             if not self.warning:
                 log.warning("%s; reports go straight to Carbon", error)
             self.warn(f"{error}; reports go straight to Carbon")
             self._statsd_retry_at = time.monotonic() + STATSD_RETRY_SECONDS
         else:
             self.end_warning()
+            self._repair.statsd_back(time.time() + SETTLE_SECONDS)
             self._statsd_had_tcp = self._statsd.uses_tcp
+
+
+def _is_count(point: Point) -> bool:
+    return point[0].endswith(".submitted")
+
+
+def _levels(points: Iterable[Point]) -> list[tuple[str, float]]:
+    return [point[:2] for point in points if not _is_count(point)]
 
 
 def _has_numbers(report: Report) -> bool:
@@ -256,6 +305,8 @@ def _check_statsd(settings: ServerSettings) -> str:
             return "not set; all points go straight to Carbon"
         raise Advice("not set, so nothing reaches Graphite; set `statsd` and `carbon`")
     if sockets.accepts_tcp(address):
+        with sockets.explained("statsd", address):
+            sockets.probe(address, HANG_SECONDS)
         return f"{address} accepts TCP"
     try:
         family, kind, _, _, target = socket.getaddrinfo(*address, type=socket.SOCK_DGRAM)[0]
@@ -279,4 +330,6 @@ def _check_carbon(settings: ServerSettings) -> str:
         raise Advice("not set, so late reports never reach Graphite; set `carbon`")
     if not sockets.accepts_tcp(address):
         raise SinkError(f"{address} accepts no connection; start Carbon, or fix `carbon`")
+    with sockets.explained("Carbon", address):
+        sockets.probe(address)
     return f"{address} accepts TCP"

@@ -5,7 +5,6 @@ import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from urllib.parse import urlencode
 
@@ -19,8 +18,9 @@ from glideway.common.messages.status import SiteState
 from glideway.server.auth import tokens
 from glideway.server.settings import Destination, ServerSettings
 from glideway.server.sinks.base import Sink
+from glideway.server.sinks.batches import batches
 from glideway.server.sinks.demand import DemandMetrics
-from glideway.server.sinks.http import HttpTarget, basic_auth, excerpt
+from glideway.server.sinks.http import BATCH_BYTES, HttpTarget, basic_auth, excerpt
 from glideway.server.sinks.influxdb import line_protocol, site_lines
 from glideway.server.sites.state import state_of as site_state
 from glideway.server.statistics.paging import read_page
@@ -30,7 +30,6 @@ from glideway.server.storage.store import LoggedReport, Store
 
 log = logging.getLogger(__name__)
 
-BATCH_LINES = 5000
 PAGE_ROWS = 1000
 LOOK_SECONDS = 3.0  # between looks for sites and destinations whose state has changed
 STATES_SECONDS = 60.0  # between writes of all states, changed or not
@@ -203,8 +202,7 @@ class InfluxSink(Sink):
             self._statistics_at = time.monotonic() + STATISTICS_SECONDS
 
     def _write(self, lines: Iterable[str]) -> None:
-        remaining = iter(lines)
-        while batch := list(islice(remaining, BATCH_LINES)):
+        for batch in batches(lines, BATCH_BYTES, lambda line: len(line.encode()) + 1):
             for count, cause in self._open_api().write(batch):
                 self._note_refusal(count, cause)
 

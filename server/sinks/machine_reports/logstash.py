@@ -17,12 +17,15 @@ class Logstash(LogService):
         address = self.settings.logstash
         assert address
         with sockets.explained("Logstash", address):
-            sockets.deliver(address, b"".join(map(kbase.encode, lines)))
+            sockets.deliver(address, map(kbase.encode, lines))
         return []
 
     def check(self) -> str:
-        self.send([])
-        return f"{self.settings.logstash} accepts TCP"
+        address = self.settings.logstash
+        assert address
+        with sockets.explained("Logstash", address):
+            sockets.probe(address)
+        return f"{address} accepts TCP"
 
 
 class LogstashSink(MachineReportSink):

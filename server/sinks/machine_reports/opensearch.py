@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from glideway.common.config.machine_reports import MachineReportSettings
 from glideway.common.errors import SinkError
-from glideway.server.sinks.http import HttpTarget, basic_auth, excerpt
+from glideway.server.sinks.batches import batches
+from glideway.server.sinks.http import BATCH_BYTES, HttpTarget, basic_auth, excerpt
 from glideway.server.sinks.machine_reports import kbase
 from glideway.server.sinks.machine_reports.sink import LogService, MachineReportSink, Refusal
 
@@ -65,7 +66,8 @@ class OpenSearch(LogService):
         if not lines:
             return []
         self._ensure_template()
-        results = zip(lines, self._bulk(lines), strict=True)
+        parts = batches(lines, BATCH_BYTES, lambda line: len(_action(line)))
+        results = zip(lines, [each for part in parts for each in self._bulk(part)], strict=True)
         failed = [(line, result) for line, result in results if result.status not in (200, 201)]
         for _, result in failed:
             if result.error.type not in _BAD_DOCUMENT:
@@ -104,10 +106,7 @@ class OpenSearch(LogService):
 
     def _bulk(self, lines: Sequence[kbase.Line]) -> list[_Result]:
         """Returns each line's result. The request itself gets 200 even if every line failed."""
-        body = b"".join(
-            kbase.encode({"index": {"_id": line["report_id"]}}) + kbase.encode(line)
-            for line in lines
-        )
+        body = b"".join(map(_action, lines))
         path = f"/{self.settings.index}/_bulk"
         status, reply = self._target.request("POST", path, body, "application/x-ndjson")
         try:
@@ -125,6 +124,10 @@ class OpenSearch(LogService):
     def _error(self, status: int, reply: bytes) -> SinkError:
         fix = _FIXES.get(status, "see its log" if status >= 429 else "check `opensearch`")
         return SinkError(f"{self._target.name} answered {status} ({excerpt(reply)}); {fix}")
+
+
+def _action(line: kbase.Line) -> bytes:
+    return kbase.encode({"index": {"_id": line["report_id"]}}) + kbase.encode(line)
 
 
 class OpenSearchSink(MachineReportSink):

@@ -13,6 +13,7 @@ from glideway.common.storage.usage import UsageTables
 from glideway.common.usage import booking, queries
 from glideway.server.storage.store import SiteRecord
 from glideway.server.usage.totals import Totals
+from tests.full_report import full_report
 from tests.support import free_port
 
 
@@ -120,3 +121,25 @@ class Listener:
     def _receive(self, listener):
         while self._running:
             self.lines += listener.recv(65536).decode().splitlines()
+
+
+def late_hour(start):
+    """60 reports. Each ten sum to 100 submitted, and have a peak of 1000 that is not the last."""
+    reports = [
+        report(
+            idle=minute % 10,
+            submitted=10,
+            min_idle_time=0 if minute % 10 == 2 else 1,
+            max_idle_time=1000 if minute % 10 == 3 else 1,
+        )
+        for minute in range(60)
+    ]
+    for minute, each in enumerate(reports):
+        each.time = start + 60 * minute
+    return reports
+
+
+def wide_reports(count):
+    """A minute apart, each with every metric of 146 partitions."""
+    partitions = dict.fromkeys((f"p{number}" for number in range(146)), full_report().total)
+    return [report(age=60 * (count - number), partitions=partitions) for number in range(count)]

@@ -40,6 +40,10 @@ def statsd(request, running):
     return running(Listener(request.param).start())
 
 
+over_tcp = pytest.mark.parametrize("statsd", [socket.SOCK_STREAM], ids=["tcp"], indirect=True)
+over_udp = pytest.mark.parametrize("statsd", [socket.SOCK_DGRAM], ids=["udp"], indirect=True)
+
+
 @pytest.fixture
 def carbon(running):
     return running(Listener().start())
@@ -71,12 +75,14 @@ def dated(metric, value, of):
     return f"stats.gauges.{JOBS}.{metric} {value} {int(of.time)}"
 
 
+@over_tcp
 def test_a_fresh_report_goes_through_statsd_but_its_count_keeps_its_time(sink, statsd, carbon):
     send(sink, fresh := report(idle=7, submitted=2))
     eventually(lambda: statsd.lines == [f"{JOBS}.running:0|g", f"{JOBS}.idle:7|g"])
     assert carbon.lines == [dated("submitted", 2, fresh)]
 
 
+@over_tcp
 def test_a_late_report_goes_to_carbon_with_its_own_time(sink, statsd, carbon):
     send(sink, late := report(age=600, idle=7), report(idle=8))
     assert carbon.lines == [dated("running", 0, late), dated("idle", 7, late)]
@@ -89,6 +95,7 @@ def test_without_statsd_all_goes_to_carbon(make_sink, carbon):
     assert carbon.lines == [dated("running", 0, fresh), dated("idle", 7, fresh)]
 
 
+@over_tcp
 def test_a_report_overtaken_within_a_flush_is_placed_by_carbon(sink, statsd, carbon, clock):
     send(sink, first := report(idle=1))
     send(sink, report(idle=2), site="other")
@@ -125,6 +132,7 @@ def test_a_short_restart_of_carbon_is_noticed(sink, carbon, clock):
         sink.confirm(position)
 
 
+@over_tcp
 def test_a_hung_carbon_confirms_nothing(sink, carbon, clock, monkeypatch):
     monkeypatch.setattr(sockets, "TIMEOUT_SECONDS", 0.5)
     carbon.reading.clear()
@@ -134,6 +142,7 @@ def test_a_hung_carbon_confirms_nothing(sink, carbon, clock, monkeypatch):
         sink.confirm(position)
 
 
+@over_tcp
 def test_carbon_stands_in_while_statsd_is_down(sink, statsd, carbon, clock):
     position = send(sink, first := report(idle=1))
     eventually(lambda: statsd.lines)
@@ -149,6 +158,83 @@ def test_carbon_stands_in_while_statsd_is_down(sink, statsd, carbon, clock):
     send(sink, report(age=-60, idle=2))
     eventually(lambda: f"{JOBS}.idle:2|g" in statsd.lines)
     assert sink.warning is None
+
+
+@over_udp
+def test_over_udp_carbon_gets_every_point_too(sink, statsd, carbon):
+    send(sink, fresh := report(idle=7, submitted=2))
+    eventually(lambda: statsd.lines == [f"{JOBS}.running:0|g", f"{JOBS}.idle:7|g"])
+    assert set(carbon.lines) == {
+        dated(*each, fresh) for each in [("running", 0), ("idle", 7), ("submitted", 2)]
+    }
+
+
+@over_udp
+def test_carbon_stands_in_for_a_closed_udp_port(sink, statsd, carbon):
+    statsd.stop()
+    send(sink, first := report(idle=1))
+    assert carbon.having("idle") == [dated("idle", 1, first)]
+    assert "reports go straight to Carbon" in sink.warning
+
+
+@pytest.fixture
+def freeze(statsd, monkeypatch):
+    monkeypatch.setattr(statsd_client, "PROBE_SECONDS", 0)
+
+    def run():
+        monkeypatch.setattr(statsd_client, "HANG_SECONDS", 0.2)
+        statsd.reading.clear()
+
+    def thaw():
+        monkeypatch.setattr(statsd_client, "HANG_SECONDS", 30)
+        statsd.reading.set()
+
+    run.thaw = thaw
+    return run
+
+
+@over_tcp
+def test_a_frozen_statsd_confirms_nothing_and_is_given_nothing(sink, statsd, carbon, clock, freeze):
+    position = send(sink, first := report(idle=1))
+    assert carbon.lines == []
+    freeze()
+    clock.now += 60
+    with pytest.raises(SinkError, match=f"statsd at {statsd.address} hangs"):
+        sink.confirm(position)
+    sink.close()
+    send(sink, first, second := report(age=-60, idle=2))
+    assert carbon.having("idle") == [dated("idle", 1, first), dated("idle", 2, second)]
+    assert "hangs" in sink.warning
+    freeze.thaw()
+    clock.now += 60
+    position = send(sink, report(age=-120, idle=3))
+    assert statsd.having("idle") == [f"{JOBS}.idle:1|g", f"{JOBS}.idle:3|g"]
+    assert sink.warning is None
+    carbon.lines.clear()
+    clock.now += 30  # statsd has flushed its old value, perhaps over the second report
+    assert sink.confirm(position) == sink.confirm(position) == position
+    assert carbon.having("idle 2 ") == [dated("idle", 2, second)]
+
+
+@over_tcp
+def test_without_carbon_a_frozen_statsd_is_an_error(make_sink, statsd, freeze):
+    freeze()
+    with pytest.raises(SinkError, match="hangs"):
+        send(make_sink(statsd=statsd), report())
+
+
+@over_tcp
+def test_without_carbon_a_restarted_statsd_gets_the_levels_again(make_sink, statsd):
+    sink = make_sink(statsd=statsd)
+    position = send(sink, report(idle=7, submitted=2))
+    statsd.stop()
+    statsd.lines.clear()
+    statsd.start()
+    with pytest.raises(SinkError):
+        eventually(lambda: sink.confirm(position) and False)
+    sink.close()
+    sink.confirm(position)
+    assert statsd.lines == [f"{JOBS}.running:0|g", f"{JOBS}.idle:7|g"]
 
 
 def test_tcp_is_preferred_where_statsd_offers_both(make_sink, running):

@@ -22,7 +22,7 @@ from glideway.server.sinks.influxdb.sink import InfluxApi, InfluxSettings
 from glideway.server.sinks.influxdb.site_lines import status_lines
 from glideway.server.statistics.store import StatisticsStore
 from glideway.server.storage.store import LoggedReport, Store
-from tests.server.sinks.support import append, report, section
+from tests.server.sinks.support import append, report, section, wide_reports
 
 
 class StandIn(HTTPServer):
@@ -81,6 +81,14 @@ def test_version_2_gets_its_token_in_a_header(sink, stand_in):
     sink.send(logged("cedar"))
     assert stand_in.requests == [("/below/api/v2/write?org=my+org&bucket=a%26b", "Token s3cret==")]
     assert stand_in.having("glideway_site,site=cedar jobs_running=0,jobs_idle=0 ")
+
+
+def test_a_backlog_goes_in_requests_that_are_bounded_in_bytes(sink, stand_in):
+    sizes = []
+    stand_in.answer = lambda lines: sizes.append(len("\n".join(lines))) or (204, "")
+    sink.send([LoggedReport(1, "wide", each) for each in wide_reports(10)])
+    assert max(sizes) <= influxdb.BATCH_BYTES < sum(sizes)
+    assert len(set(stand_in.lines)) == len(stand_in.lines) >= 10 * 146
 
 
 def test_a_pyglidein_client_is_no_destination(sink, stand_in, store):

@@ -101,6 +101,12 @@ def send_two(search, **settings):
     return OpenSearch(table).send(kbase.lines("cedar", usage, NOW, table))
 
 
+def test_a_large_report_goes_in_bounded_requests(search, monkeypatch):
+    monkeypatch.setattr("glideway.server.sinks.machine_reports.opensearch.BATCH_BYTES", 100)
+    search.reply = bulk(UNFIT)  # an answer for one line, so a request of two would fail
+    assert [refusal.line["queue"] for refusal in send_two(search)] == ["a", "b"]
+
+
 def test_only_an_unfit_line_is_set_aside(search, tmp_path):
     search.reply = bulk(STORED, UNFIT)
     (tmp_path / "password").write_text("pass word\r\n")
