@@ -10,6 +10,7 @@ from typing import NamedTuple, get_args
 
 from prometheus_client import Metric, ProcessCollector, generate_latest
 from prometheus_client.registry import Collector
+from prometheus_client.samples import Sample
 
 from glideway.common import VERSION
 from glideway.common.messages.problems import Problem
@@ -47,6 +48,7 @@ _DEMAND = [
     ("free_cpus", "free_cpus", "CPUs of the pool's free slots."),
     ("free_gpus", "free_gpus", "GPUs of the pool's free slots."),
 ]
+_STATES = ("running", "idle", "held")
 _HOUR = 3600  # Prometheus's base unit of time is the second
 # Each number of a budget, its name in a metric, its help text, and its factor to the base unit.
 _BUDGET = [
@@ -160,8 +162,8 @@ def family(name: str, meaning: str, samples: Samples) -> Metric:
     """Returns the metric `glideway_<name>`: a counter if it ends in `_total`, else a gauge."""
     kind = "counter" if name.endswith("_total") else "gauge"
     metric = Metric(f"glideway_{name.removesuffix('_total')}", meaning, kind)
-    for labels, value in samples:
-        metric.add_sample(f"glideway_{name}", labels, value)
+    full_name = f"glideway_{name}"
+    metric.samples = [Sample(full_name, labels, value) for labels, value in samples]
     return metric
 
 
@@ -194,8 +196,11 @@ def site_families(
     # A site includes its partitions, and its jobs include its glideins. Each of these has metric
     # names of its own, so that a sum over one metric never counts a job twice.
     for level, sections in (("site", totals), ("partition", partitions)):
+        by_state = {"": sections}  # the metrics share these labels, which saves much time
+        for state in _STATES:
+            by_state[state] = [({**labels, "state": state}, each) for labels, each in sections]
         for number in _section_metrics():
-            yield family(f"{level}_{number.name}", number.meaning, _samples(number, sections))
+            yield family(f"{level}_{number.name}", number.meaning, _samples(number, by_state))
 
 
 def usage_families(totals: Totals, now: float) -> Iterator[Metric]:
@@ -265,9 +270,7 @@ def _section_metrics() -> Iterator[_SectionMetric]:
 
 
 def _queue_metrics(scope: str) -> Iterator[_SectionMetric]:
-    yield _SectionMetric(
-        scope, f"The {scope} by state.", f"{scope}.{{}}", ("running", "idle", "held")
-    )
+    yield _SectionMetric(scope, f"The {scope} by state.", f"{scope}.{{}}", _STATES)
     meaning = f"The {scope} that have entered the queue."
     yield _SectionMetric(f"{scope}_submitted_total", meaning, f"{scope}.submitted_total")
     for figure, word in (("min", "shortest"), ("avg", "average"), ("max", "longest")):
@@ -280,13 +283,15 @@ def _queue_metrics(scope: str) -> Iterator[_SectionMetric]:
         yield _SectionMetric(f"{scope}_requested_{name}", meaning, path, ("running", "idle"), scale)
 
 
-def _samples(number: _SectionMetric, sections: Collection[tuple[Labels, Section]]) -> Samples:
+def _samples(
+    number: _SectionMetric, by_state: Mapping[str, list[tuple[Labels, Section]]]
+) -> Samples:
     for state in number.states:
         read = attrgetter(number.path.format(state))
-        for labels, section in sections:
+        for labels, section in by_state[state]:
             try:
                 value = read(section)
             except AttributeError:  # some struct along the path is None
                 continue
             if value is not None:
-                yield {**labels, "state": state} if state else labels, value * number.scale
+                yield labels, value * number.scale
