@@ -9,6 +9,7 @@ import socket
 import time
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from functools import partial
 from itertools import chain
 
@@ -38,6 +39,7 @@ from glideway.server.sinks.graphite.statsd import HANG_SECONDS, Statsd
 from glideway.server.sinks.graphite.steps import Merger, Step
 from glideway.server.sinks.usage import SiteUsage
 from glideway.server.storage.store import LoggedReport, Store
+from glideway.server.storage.tables import reports as report_log
 
 log = logging.getLogger(__name__)
 
@@ -232,11 +234,15 @@ class GraphiteSink(Sink):
 
     def _stored(self, site: str, step: Step) -> Iterator[LoggedReport]:
         self._store = self._store or Store.open(self.settings)
-        for body in self._store.bodies(site, math.nextafter(step.start, -math.inf)):
-            report = msgspec.json.decode(body, type=Report)
-            if report.time >= step.end:
-                return
-            yield LoggedReport(0, site, report)  # merging needs no position
+        with (
+            self._store.transaction() as database,
+            closing(report_log.after(database, site, step.start, ties_from=0)) as found,
+        ):
+            for at, body in found:
+                if at >= step.end:
+                    return
+                # Merging needs no position.
+                yield LoggedReport(0, site, msgspec.json.decode(body, type=Report))
 
     def _log_loss(self, loss: str) -> None:
         """Logs what is lost because `carbon` is not set, but not at every report."""

@@ -88,7 +88,12 @@ def test_a_step_includes_what_an_earlier_server_wrote(store, carbon, forward):
 
 def test_a_step_includes_what_is_pruned_while_the_backlog_drains(store, carbon, forward):
     append(store, "cedar", *late_hour(START))
-    forward(batch=7, between=lambda: store.prune(time.time() + 1, 10**9))
+
+    def prune():
+        with store.transaction() as database:
+            database.execute("DELETE FROM reports")
+
+    forward(batch=7, between=prune)
     assert_whole(carbon)
 
 
