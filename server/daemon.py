@@ -9,9 +9,11 @@ import signal
 import socket
 import ssl
 import sys
+from collections.abc import Iterator
 
 from tornado.httpserver import HTTPServer
 from tornado.netutil import bind_sockets
+from tornado.routing import Router
 
 from glideway.common.config.units import Address, is_loopback
 from glideway.common.errors import ConfigError
@@ -22,11 +24,13 @@ from glideway.server.api.listener import Listener
 from glideway.server.service import Service
 from glideway.server.settings import ServerSettings
 from glideway.server.storage import reserve
+from glideway.server.storage.dialects.choice import require_psycopg
 
 log = logging.getLogger(__name__)
 _UNAUTHENTICATED_BODY_BYTES = 16384  # a POST raises the limit once it knows its caller
 _THREAD_SWITCH_SECONDS = 0.0005  # with Python's 5 ms, a busy thread would delay each call
 _GC_THRESHOLD = 10_000  # with Python's 700, the collector keeps scanning the calls in progress
+_DECIDE_SECONDS = 10  # after which a server that is still opening its database says so
 
 
 def run(settings: ServerSettings) -> None:
@@ -68,25 +72,59 @@ async def _serve(
     settings: ServerSettings, sockets: list[socket.socket], tls: ssl.SSLContext | None
 ) -> None:
     _allow_many_sockets()
-    with contextlib.closing(Service(settings)) as service:
-        server = Listener(
-            service.application(),
-            ssl_options=tls,
-            max_body_size=_UNAUTHENTICATED_BODY_BYTES,
-            idle_connection_timeout=60,
-            body_timeout=60,
-        )
-        service.connections.links = Links(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
-        server.accept_on(sockets, service.connections.links)
-        asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _renew_tls, server, settings)
-        address = Address(settings.listen.host, sockets[0].getsockname()[1])
-        log.info("listening on %s://%s/jsonrpc", "wss" if tls else "ws", address)
-        if not tls and not is_loopback(address.host):
-            log.warning("tokens travel unencrypted; set `tls_cert`, or put a TLS proxy in front")
-        try:
-            await until_signalled(service.run())
-        finally:
-            server.stop()
+    links = Links(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
+    if settings.database:
+        require_psycopg()
+        from glideway.server.failover.election import Election  # it imports psycopg
+
+        election = Election(settings, settings.database, links)
+        with _http_server(election, settings, tls) as server:
+            accepting = _accept(server, links, settings, sockets, election.decided)
+            await until_signalled(election.run(server), accepting)
+    else:
+        with (
+            contextlib.closing(Service(settings)) as service,
+            _http_server(service.application(), settings, tls) as server,
+        ):
+            service.connections.links = links
+            await until_signalled(service.run(), _accept(server, links, settings, sockets))
+
+
+@contextlib.contextmanager
+def _http_server(
+    routes: Router, settings: ServerSettings, tls: ssl.SSLContext | None
+) -> Iterator[Listener]:
+    server = Listener(
+        routes,
+        ssl_options=tls,
+        max_body_size=_UNAUTHENTICATED_BODY_BYTES,
+        idle_connection_timeout=60,
+        body_timeout=60,
+    )
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, _renew_tls, server, settings)
+    try:
+        yield server
+    finally:
+        server.stop()
+
+
+async def _accept(
+    server: Listener,
+    links: Links,
+    settings: ServerSettings,
+    sockets: list[socket.socket],
+    decided: asyncio.Event | None = None,
+) -> None:
+    """Takes connections until it is cancelled. The first wait until our role is `decided`."""
+    if decided:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(decided.wait(), _DECIDE_SECONDS)
+    server.accept_on(sockets, links)
+    address = Address(settings.listen.host, sockets[0].getsockname()[1])
+    log.info("listening on %s://%s/jsonrpc", "wss" if server.ssl_options else "ws", address)
+    if not server.ssl_options and not is_loopback(address.host):
+        log.warning("tokens travel unencrypted; set `tls_cert`, or put a TLS proxy in front")
+    await asyncio.Event().wait()
 
 
 def _renew_tls(server: HTTPServer, settings: ServerSettings) -> None:

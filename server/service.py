@@ -14,6 +14,7 @@ from glideway.common.messages.status import SinkStatus
 from glideway.common.retry import ErrorLatch
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
+from glideway.server.allocation.takeover import Takeover
 from glideway.server.api.connections import Connections
 from glideway.server.api.methods.all_methods import method_table
 from glideway.server.api.methods.glideins import GlideinMethods
@@ -45,6 +46,7 @@ from glideway.server.sources.pulsar.consumer import PulsarQueues
 from glideway.server.sources.pulsar.galaxy import read_job_conf
 from glideway.server.standby import Standby
 from glideway.server.statistics.store import StatisticsStore
+from glideway.server.storage.dialects.term import term_of
 from glideway.server.storage.store import Store, StoreThread
 from glideway.server.usage.accounting import Accounting
 
@@ -60,7 +62,8 @@ class Service:
     def __init__(self, settings: ServerSettings) -> None:
         galaxy = read_job_conf(settings.galaxy_job_conf)
         self.settings = settings = galaxy.with_destinations(settings)
-        self.standby = Standby(settings.standby_for, self._follow_role)
+        self._term = term_of(settings.database)
+        self.standby = Standby(settings.standby_for, self._follow_role, shared=bool(self._term))
         self.pulsar = PulsarQueues(
             galaxy, settings, lambda call: self.sites.accept(call), self.standby.active
         )
@@ -110,6 +113,8 @@ class Service:
         self.forwarders = start_forwarders(settings, self.accounting.totals)
         self._subscribe()
         self._follow_role()
+        self._takeover = Takeover(self.coordinator) if self._term else None
+        self.coordinator.confirm_lease = self._confirm_lease if self._term else None
 
         sources = [self.matchmaker.problems] if self.matchmaker else []
         self.problems = SiteProblems(self.sites, self.coordinator.downtimes, sources)
@@ -183,6 +188,8 @@ class Service:
         ]
         if self.matchmaker:
             tasks.append(self.matchmaker.run(self.coordinator.set_matched))
+        if self._takeover:
+            tasks.append(self._takeover.run())
         await asyncio.gather(*tasks)
 
     def close(self) -> None:
@@ -219,6 +226,15 @@ class Service:
     def _storage_problems(self) -> list[Problem]:
         error = self.sites.disk_error.problem or self._database_error.problem
         return rules.of_storage(error, self.history.cut_short)
+
+    async def _confirm_lease(self) -> bool:
+        term = self._term
+        assert term
+        try:
+            await self._token_store.run(lambda store: term.confirm(store.database))
+        except StateError:
+            return False
+        return term.holds()  # also if we were frozen since the database answered
 
     def _follow_role(self) -> None:
         """Tells the parts that the server has become active, or a standby."""

@@ -116,5 +116,10 @@ class ServerSettings:
                 "`pyglidein_namespace` overlaps `prefix`, so pyglidein's clients could write "
                 "a site's series; change one of them"
             )
+        if self.database and self.standby_for:
+            raise ValueError(
+                "`standby_for` is for SQLite; remove it, since servers that share a `database` "
+                "take over from each other by themselves"
+            )
         if self.tls_key and not self.tls_cert:
             raise ValueError("`tls_key` needs `tls_cert` too")

@@ -19,6 +19,9 @@ from glideway.server.auth.caller import Caller
 
 log = logging.getLogger(__name__)
 PAUSE = "the server is a standby"
+NO_PROMOTION = (
+    "servers on PostgreSQL need no promotion: when the active one stops, another takes over"
+)
 _ASK_SECONDS, _TIMEOUT_SECONDS = 1, 5
 
 
@@ -33,9 +36,14 @@ class Standby:
 
     With one, it is a standby, except from the time that an admin promotes it until the primary is
     back. `on_change` is called after each change of role.
+
+    A server that has `shared` its database runs its service only while it is active.
     """
 
-    def __init__(self, primary: str | None, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, primary: str | None, on_change: Callable[[], None], *, shared: bool = False
+    ) -> None:
+        self.shared = shared
         self._primary, self._on_change = primary, on_change
         self.active = asyncio.Event()
         if not primary:
@@ -48,6 +56,8 @@ class Standby:
 
     async def promote(self, caller: Caller, _: NoParameters) -> None:
         caller.require_admin()
+        if self.shared:
+            raise RpcError(ErrorCode.FORBIDDEN, NO_PROMOTION)
         if not self._primary:
             problem = "this server is not a standby; give the standby's URL with --server"
             raise RpcError(ErrorCode.FORBIDDEN, problem)

@@ -39,6 +39,8 @@ class _Connection(socketserver.BaseRequestHandler):
             near.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
             return
         with socket.create_connection(("127.0.0.1", relay.target_port)) as far:
+            for end in (near, far):
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if opening.startswith(b"CONNECT"):
                 near.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
             else:

@@ -6,12 +6,13 @@ import click
 
 from glideway.cli import options, output, tables
 from glideway.cli.remote import ask
-from glideway.common.errors import ConfigError
+from glideway.common.errors import ConfigError, LinkError
 from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.names import check_name
 from glideway.common.messages.problems import problem
 from glideway.common.messages.status import Status
 from glideway.server.problems import rules
+from glideway.server.problems.codes import OF_WAITING_SERVER
 from glideway.server.sinks.influxdb.site_lines import status_lines
 
 
@@ -41,6 +42,10 @@ def status(
     A reader's token sees all sites; a site's token sees that site.
     """
     answer = ask(config, flags, "status", StatusQuery(only), Status)
+    if waits := [each for each in answer.problems if each.code in OF_WAITING_SERVER]:
+        if as_json or form == "json":
+            output.print_json(answer)
+        raise LinkError(f"{waits[0].code}: {waits[0].message}")  # it knows no site
     if only and not answer.sites:
         raise ConfigError(f"the server shows no site named {only!r}; leave out --site to list them")
     _add_missing_problems(answer)

@@ -43,6 +43,8 @@ class RpcClient:
         self._settings, self._on_close = settings, on_close
         self._transport: Transport | None = None
         self._url, self.standby = settings.servers[0], False  # of the last connection
+        self._shared = False  # the last active server shares its database with the others
+        self._last_active = 0  # its place in the list
         self._failover = ErrorLatch(log, "back at the active server")
         self._opened = 0.0
         self._call_lock = asyncio.Lock()
@@ -103,27 +105,36 @@ class RpcClient:
         age = time.monotonic() - self._opened
         if age > _RETRY_WEBSOCKET_AFTER and isinstance(self._transport, PostTransport):
             self.close()
+            return await self._choose(self._last_active)
         first_choice = self._url == self._settings.servers[0] and not self.standby
         # A server that becomes a standby closes its WebSockets; over POST we have to ask.
         settled = first_choice and isinstance(self._transport, WebSocketTransport)
+        # Of servers that share a database, one that is not active refuses our next report.
+        settled |= self._shared and not self.standby
         has_choice = len(self._settings.servers) > 1
         if has_choice and not settled and age > _CHOOSE_AGAIN_AFTER * self._settings.interval:
             self.close()
-        return self._transport or await self._choose()
+        return self._transport or await self._choose(self._last_active + 1)
 
-    async def _choose(self) -> Transport:
-        """Connects to the first server that answers as active, or else to the first standby."""
+    async def _choose(self, first: int) -> Transport:
+        """Connects to the first server that answers as active, or else to the first standby.
+
+        Servers that share a database are equals, so among them it begins at the place `first`. The
+        one that has just failed, and may be silent, can then be tried last.
+        """
         servers = self._settings.servers
         if len(servers) == 1:
             return await self._connect_to(servers[0])
         standbys, problems = [], []
-        for url in servers:
+        first = first if self._shared else 0
+        for url in (*servers[first:], *servers[:first]):
             try:
                 transport = await self._connect_to(url)
             except (LinkError, RpcError) as error:
                 problems.append(f"{url}: {error}" if isinstance(error, RpcError) else str(error))
                 continue
             if not self.standby:
+                self._last_active = servers.index(url)
                 self._failover.update("; ".join([f"using {url}", *problems]) if problems else None)
                 return transport
             self.close()
@@ -144,6 +155,8 @@ class RpcClient:
             raise
         self._compare_clocks(asked, welcome.time)
         self._transport, self._opened, self.standby = transport, time.monotonic(), welcome.standby
+        if not welcome.standby:
+            self._shared = welcome.shared
         return transport
 
     async def _open(self) -> Transport:

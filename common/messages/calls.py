@@ -45,6 +45,7 @@ class Welcome(Struct):
     time: float
     server_version: str
     standby: bool = False
+    shared: bool = False  # it shares a database with other servers, of which one is active
 
 
 class ReportCall(Struct):

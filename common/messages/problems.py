@@ -40,6 +40,8 @@ class Code(StrEnum):
     DRAINED = "drained"
     BAD_POLICY = "bad_policy"
     # Found by the server, of itself and the pool.
+    DATABASE = "database"
+    NOT_ACTIVE = "not_active"
     SINK = "sink"
     OPEN_FILES = "open_files"
     NO_DEMAND = "no_demand"

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -36,6 +36,7 @@ _VALID_SECONDS = 30  # an allocation is valid for two of the site's intervals pl
 _TICK_SECONDS = 5  # the longest time between two rounds
 _PAUSE_FACTOR = 3  # the pause after a round, as a multiple of the time that the round took
 _NOT_MATCHED = "the server has yet to match the site's kinds with the pool's jobs"
+NOT_ACTIVE = "the server is no longer the active one"
 _Call = tuple[str, Supply, asyncio.Future[Allocation]]
 
 
@@ -78,6 +79,8 @@ class Coordinator:
         self.unservable = 0  # of its jobs, as of the last round
         self.counted: dict[str, dict[str, Counted]] = {}  # by site and kind, in the last round
         self.pause: str | None = None  # why no site is granted anything
+        # Says whether this server still holds the lease, if it shares its database with others.
+        self.confirm_lease: Callable[[], Awaitable[bool]] | None = None
         self._sites: dict[str, _SiteSupply] = {}
         self._asking: list[_Call] = []
         self._changed = asyncio.Event()
@@ -99,6 +102,14 @@ class Coordinator:
     def known_supplies(self) -> dict[str, Supply]:
         """Returns each site's last supply, however old it is."""
         return {site: known.supply for site, known in self._sites.items()}
+
+    def heard_at(self) -> dict[str, float]:
+        """Returns the time of each site's last supply."""
+        return {site: known.heard_at for site, known in self._sites.items()}
+
+    async def may_grant(self) -> bool:
+        """Asks whether this server is still active. Call it last, just before an answer goes."""
+        return not self.confirm_lease or await self.confirm_lease()
 
     def live_supplies(self) -> dict[str, Supply]:
         return self._supplies({})
@@ -254,6 +265,8 @@ class Coordinator:
         except Exception:  # a bug in allocation must not stop the monitoring
             log.exception("allocation failed")
             return {site: _paused(each, "allocation failed") for site, each in live.items()}
+        if not await self.may_grant():
+            return {site: _paused(each, NOT_ACTIVE) for site, each in live.items()}
         left = demand.time + self._max_age - time.time()
         return {
             site: Allocation(

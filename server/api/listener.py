@@ -8,7 +8,7 @@ import errno
 import socket
 import ssl
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tornado.httpserver import HTTPServer
@@ -23,11 +23,13 @@ _EXHAUSTED = (errno.EMFILE, errno.ENFILE)
 class Listener(HTTPServer):
     """An HTTP server whose connections are `Link`s."""
 
+    _tasks: Sequence[asyncio.Task[None]] = ()
+
     def accept_on(self, sockets: Iterable[socket.socket], links: Links) -> None:
         """Serves these listening sockets until `stop`, which closes them."""
         self._links = links
-        self._tasks = [asyncio.create_task(self._accept(each)) for each in sockets]
-        self._tasks.append(asyncio.create_task(self._sweep()))
+        accepting = [asyncio.create_task(self._accept(each)) for each in sockets]
+        self._tasks = [*accepting, asyncio.create_task(self._sweep())]
 
     def stop(self) -> None:
         for task in self._tasks:

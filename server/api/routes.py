@@ -22,7 +22,7 @@ from glideway.server.storage.store import StoreThread
 from glideway.server.usage.totals import Totals
 
 
-class _PostTo(PathMatches):
+class PostTo(PathMatches):
     """Matches only a POST, since `/jsonrpc` has another handler for the WebSocket's GET."""
 
     def match(self, request: HTTPServerRequest) -> dict[str, Any] | None:
@@ -49,9 +49,9 @@ def api_routes(
     }
     tpv = {"auth": auth, "router": router, "networks": settings.router_addresses}
     return [
-        Rule(_PostTo("/+jsonrpc/*"), RpcPost, rpc | pyglidein),
+        Rule(PostTo("/+jsonrpc/*"), RpcPost, rpc | pyglidein),
         Rule(PathMatches("/jsonrpc/?"), RpcSocket, rpc | {"connections": connections}),
-        Rule(_PostTo("/+process_data/*"), ProcessDataPost, tpv),
+        Rule(PostTo("/+process_data/*"), ProcessDataPost, tpv),
         Rule(
             PathMatches("/metrics"),
             MetricsHandler,

@@ -16,9 +16,10 @@ OF_SERVER = (
     Code.HISTORY_CUT,
     Code.STORAGE,
 )
+OF_WAITING_SERVER = (Code.DATABASE, Code.NOT_ACTIVE)  # it has no other, and no `/metrics`
 SEEN_BY_SERVER = frozenset(
     {Code.OFFLINE, Code.STALE, Code.UNREADABLE, Code.CLOSED, Code.DRAINED, Code.BAD_POLICY}
-).union(OF_SERVER)
+).union(OF_SERVER, OF_WAITING_SERVER)
 
 _KNOWN = frozenset(Code)
 _LESSER: dict[str, Severity] = {

@@ -16,7 +16,7 @@ from glideway.server.sinks.forwarder import Forwarder
 from glideway.server.storage.store import Store
 from glideway.server.usage.totals import Totals
 
-__all__ = ["Forwarder", "findings", "names", "start_forwarders"]
+__all__ = ["Forwarder", "check", "findings", "names", "start_forwarders"]
 
 
 def names(settings: ServerSettings) -> list[str]:
@@ -30,9 +30,15 @@ def names(settings: ServerSettings) -> list[str]:
 def start_forwarders(settings: ServerSettings, totals: Totals | None = None) -> list[Forwarder]:
     """Starts a forwarder for each configured sink, or starts none and raises."""
     sinks = {name: sink for name in names(settings) if (sink := _create(name, settings))}
-    return [
-        Forwarder(name, sink, Store.open(settings), totals).start() for name, sink in sinks.items()
-    ]
+    made = [Forwarder(name, sink, Store.open(settings), totals) for name, sink in sinks.items()]
+    return [forwarder.start() for forwarder in made]
+
+
+def check(settings: ServerSettings) -> None:
+    """Raises what `start_forwarders` would for a sink's wrong settings, and starts nothing."""
+    for name in names(settings):
+        if sink := _create(name, settings):
+            sink.close()
 
 
 def findings(name: str, settings: ServerSettings) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from tests.faults import failover
 from tests.faults.evidence import await_reports, count, settle
 from tests.faults.strikes import FAULTS
 from tests.faults.world import World, wait_for
@@ -39,6 +40,7 @@ def run(world, chance, rounds):
 # Each has what makes its world from a folder and an ExitStack, and what runs and counts it.
 SCENARIOS = {
     "one-server": (World, run),
+    "failover": (failover.Pair, failover.run),
 }
 
 

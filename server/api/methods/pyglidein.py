@@ -88,6 +88,8 @@ class PyglideinMethods:
         demand = self._coordinator.demand_to_serve()
         closed = self._drained_at(caller.address, time.time())
         rows = _state(demand.needs) if demand and not closed else []
+        if rows and not await self._coordinator.may_grant():
+            rows = []
         if caller.address:
             self._got_demand.pop(caller.address, None)
             self._got_demand[caller.address] = bool(rows)

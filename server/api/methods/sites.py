@@ -32,7 +32,8 @@ class SiteMethods:
     async def hello(self, caller: Caller, hello: Hello) -> Welcome:
         if hello.site is not None:
             caller.require_site(hello.site)
-        return Welcome(PROTOCOL, time.time(), VERSION, standby=bool(self.standby.pause))
+        role = self.standby
+        return Welcome(PROTOCOL, time.time(), VERSION, bool(role.pause), role.shared)
 
     async def report(self, caller: Caller, call: ReportCall) -> Receipt:
         caller.require_site(call.site)

@@ -101,10 +101,8 @@ class _Consumer:
         try:
             while active.is_set():
                 await asyncio.sleep(self._pace if await self._step(queue) else _IDLE_SECONDS)
-        except Exception:
+        finally:
             await in_daemon_thread(queue.close)  # hands back what we did not acknowledge
-            raise
-        await in_daemon_thread(queue.close)
 
     async def _step(self, queue: SiteQueue) -> bool:
         """Takes, stores and acknowledges one message. Returns False if the queue was empty."""

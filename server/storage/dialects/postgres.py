@@ -22,6 +22,7 @@ from glideway.server.storage.dialects.postgres_link import (
     escaped,
     explained,
 )
+from glideway.server.storage.dialects.term import FENCE, OVER, Term, term_of
 from glideway.server.storage.migrations import MIGRATIONS
 
 T = TypeVar("T")
@@ -54,6 +55,8 @@ class PostgresDatabase(Database):
         self._link: Link | None = None
         self._begun = False
         self._cursors = itertools.count()
+        self._term = term_of(url)
+        self.fence = self._term.fence if self._term else None
         try:
             with self.explained():
                 self.format = self._prepare(migrate, create)
@@ -138,7 +141,7 @@ class PostgresDatabase(Database):
             )
         found = self._call(schema.read_format)
         if (migrate if found else create) and found < len(MIGRATIONS):
-            found = self._call(_migrate)
+            found = self._call(lambda link: _migrate(link, self._term))
         refuse_newer(self._url, found)
         return found
 
@@ -174,13 +177,15 @@ class PostgresDatabase(Database):
     def _roll_back(self) -> None:
         self._begun = False
         if link := self._link:
-            with suppress(psycopg.Error), link.watched():
+            with suppress(psycopg.Error, StateError), link.watched():
                 link.connection.rollback()
             if link.connection.closed:
                 self.close()
 
     def _call(self, work: Callable[[Link], T]) -> T:
         """Runs `work`. Between transactions, a link that has died is replaced, once."""
+        if self._term:
+            self._term.check()
         if link := self._link:
             try:
                 return work(link)
@@ -200,8 +205,10 @@ def refuse_newer(url: PostgresUrl, found: int) -> None:
         )
 
 
-def _migrate(link: Link) -> int:
+def _migrate(link: Link, term: Term | None) -> int:
     link.set_timeout(LONG_SECONDS, _BEGIN_LONG)
+    if term and not link.execute(_numbered(FENCE), [term.id]).fetchall():
+        raise StateError(OVER)
     if (found := schema.lock(link)) < len(MIGRATIONS):  # another server may have been first
         schema.migrate(link, found)
     link.set_timeout(STATEMENT_SECONDS, "COMMIT")

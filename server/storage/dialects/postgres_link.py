@@ -17,6 +17,7 @@ from psycopg.pq import Format
 from glideway.common.config.postgres_url import PostgresUrl
 from glideway.common.errors import ConfigError, StateError
 from glideway.common.storage.statements import Values
+from glideway.server.storage.dialects.term import term_of
 
 STATEMENT_SECONDS = 20.0
 _GRACE_SECONDS = 2.0  # so that PostgreSQL's own timeout comes first, if it is alive
@@ -68,6 +69,9 @@ class Link:
             problem = "libpq cannot read the URL in `database`"
             raise ConfigError(f"{problem}; check its parameters and its %-escapes") from None
         parameters: dict[str, Any] = {**_DEFAULTS, **given, "client_encoding": "UTF8"}
+        self._term = term_of(url)
+        if self._term:
+            parameters["application_name"] = self._term.id  # so the next term can end the session
         self.connection = psycopg.connect(
             autocommit=True, cursor_factory=psycopg.RawCursor, **parameters
         )
@@ -108,6 +112,8 @@ class Link:
         try:
             yield
         except psycopg.OperationalError:
+            if self._term:
+                self._term.check()
             if self._cut:
                 raise NoAnswerError(f"no answer within {self._seconds:g} s") from None
             raise
@@ -123,10 +129,12 @@ class Link:
     def _watch(self) -> None:
         while not self._closed.wait(1):
             since = self._waiting_since
-            if since and time.monotonic() - since > self._seconds + _GRACE_SECONDS:
+            is_late = since and time.monotonic() - since > self._seconds + _GRACE_SECONDS
+            if is_late or (self._term and not self._term.holds()):
                 with self._closing, suppress(OSError):
                     self._cut = True
                     self._socket.shutdown(socket.SHUT_RDWR)
+                return
 
 
 class NoAnswerError(psycopg.OperationalError):

@@ -1,0 +1,1 @@
+"""Several servers on one PostgreSQL: which is active, and what the others answer meanwhile."""
