@@ -128,16 +128,17 @@ def _glidein_view(status: Status, detail: bool) -> Iterator[RenderableType]:
         line = f"\nDemand: {describe_needs(demand.needs)}, {age}"
         yield Text(f"{line}; it starts nothing", "red") if demand.too_old else Text(line)
         yield from (plain(note, "yellow") for note in demand.notes)
-    if not (sites := [site for site in status.sites if site.decisions]):
+    if not (sites := [site for site in status.sites if site.decisions or site.cover]):
         return
-    table = _table(["Glideins at"], ["Run", "Idle", "Useful"])
+    table = _table(["Glideins at"], ["Run", "Idle", "Useful", "Covers"])
     table.add_column("Latest decisions")
     for site in sites:
         ours = site.total and site.total.glideins
         share = "-" if not ours or ours.useful_share is None else f"{ours.useful_share:.0%}"
         counts = (ours.running, ours.idle) if ours else (None, None)
         decisions = map(describe_decision, site.decisions[: None if detail else 3])
-        table.add_row(plain(site.site), *map(_count, counts), share, Group(*map(plain, decisions)))
+        cells = *map(_count, counts), share, str(site.cover.jobs) if site.cover else "-"
+        table.add_row(plain(site.site), *cells, Group(*map(plain, decisions)))
     yield from ("", table)
     for site in sites:
         for failure in site.failures[None if detail else -1 :]:

@@ -33,6 +33,8 @@ from glideway.client.glideins.planner import plan
 from glideway.client.glideins.supply import describe_supply
 from glideway.common.allocation.allocator import PATIENCE, allocate
 from glideway.common.allocation.sizing import size_for
+from glideway.common.allocation.standing import Standings
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.glideins import (
     DOUBTFUL,
     NO,
@@ -41,6 +43,7 @@ from glideway.common.messages.glideins import (
     Demand,
     FreeSlot,
     Grant,
+    Headroom,
     Match,
     Need,
     Shape,
@@ -52,6 +55,7 @@ MAX_CANCELLED = 0.2  # of all that are submitted
 MAX_WAIT = 1.05  # times the median wait when no site counts as too slow
 PROBE_AFTER, PROBE_LEARNT_AFTER = HOUR, 4 * HOUR  # as on the server
 JOB, KIND = Shape(cpus=1, memory_mb=2048), "main"
+NO_GLIDEINS = Supply(ledger="none", serial=0, room=Headroom(0, 0, 0), offers=[])
 
 
 class Client:
@@ -68,6 +72,7 @@ class Client:
         self.settings = GlideinSettings({KIND: kind}, collector="pool", idle_exit=IDLE_EXIT)
         self.shape = size_for(kind.sizing, JOB)
         self.backoff = BackoffRules(self.ledger, self.settings, CYCLE)
+        self.prefix, self.joining = tag_prefix(site.name), 0
         self.submissions: dict[float, Entry] = {}  # by their time
 
     def observe(self) -> None:
@@ -85,13 +90,19 @@ class Client:
                 entry.started = [at for at in entry.started if at > lately]
                 settled -= len(entry.started)
         self.submissions = {at: entry for at, entry in self.submissions.items() if entry.size}
-        self.ledger.entries = {f"{self.site.name}.{at}": e for at, e in self.submissions.items()}
+        self.ledger.entries = {f"{self.prefix}.{at}": e for at, e in self.submissions.items()}
         self.ledger.entries["old"] = Entry(KIND, self.shape, 0, 0, seen=True, started=[0] * settled)
 
     def joined(self) -> dict[str, int]:
         by = self.pool.now - TIME_TO_JOIN
         entries = self.ledger.entries.items()
         return {tag: sum(at <= by for at in e.started) for tag, e in entries if tag != "old"}
+
+    def workers(self) -> dict[str, int]:
+        """The site's glideins in the pool. Those of the last cycle have a tag of their own."""
+        arrived, self.joining = self.joining, len(self.site.just_started)
+        earlier = self.site.running - self.joining - arrived
+        return {f"{self.prefix}.old": earlier, f"{self.prefix}.{self.pool.now}": arrived}
 
     def supply(self) -> Supply:
         self.caps = Caps(self.settings, self.ledger, [])
@@ -124,11 +135,15 @@ class Client:
             tracking.note_cancelled(self.ledger, self.submissions[submitted], count)
 
 
-def share_demand(pool: Pool, clients: list[Client], patience: float) -> None:
+def share_demand(pool: Pool, clients: list[Client], standings: Standings, patience: float) -> None:
     joined: dict[str, int] = {}
     for client in clients:
         client.observe()
+    workers = {tag: n for client in clients for tag, n in client.workers().items()}
+    standings.note_pool(Demand(pool.now, [], joined=workers))
     if not pool.idle and not any(site.waiting for site in pool.sites):
+        for site in pool.sites:
+            standings.note_round(site.name, NO_GLIDEINS, [], 0, CYCLE)
         return  # there is nothing to start or to cancel
     for client in clients:
         joined |= client.joined()
@@ -146,9 +161,12 @@ def share_demand(pool: Pool, clients: list[Client], patience: float) -> None:
     ]
     supplies = {client.site.name: client.supply() for client in clients}
     demand = Demand(pool.now, needs, free, joined)
-    granted = allocate(demand, supplies, (), matches, patience).grants
+    trusts = {name: standings.of(name).trust(supply) for name, supply in supplies.items()}
+    granted, _, covers = allocate(demand, supplies, (), matches, patience, trusts)
     for client in clients:
-        client.act(granted[client.site.name])
+        name = client.site.name
+        standings.note_round(name, supplies[name], granted[name], covers.get(name, 0), CYCLE)
+        client.act(granted[name])
 
 
 def submit_for_all_demand(pool: Pool) -> None:
@@ -163,7 +181,7 @@ def submit_for_all_demand(pool: Pool) -> None:
 def simulate(seed: int, unmatchable: bool, patience: float) -> Outcome:
     pool = Pool(seed, unmatchable)
     clients = [Client(pool, site) for site in pool.sites]
-    return pool.run(partial(share_demand, pool, clients, patience))
+    return pool.run(partial(share_demand, pool, clients, Standings({}), patience))
 
 
 def show(rule: str, outcome: Outcome) -> None:

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from functools import partial
 
 from tornado.web import Application
 
@@ -93,19 +92,21 @@ class Service:
             self.watched_jobs,
             expected=lambda: self.auth.site_names() | self.pulsar.sites,
         )
+        self.sites.revoke(self.auth.revoked_since(store, self.sites, self.pulsar.sites))
         self.accounting = Accounting(settings, store, self.sites)
         self.matchmaker = (
             Matchmaker(self.pool, self.store, SeenWorkers(store.seen_workers()))
             if self.pool
             else None
         )
-        self.coordinator = Coordinator(
+        self.coordinator: Coordinator = Coordinator(
             settings.demand_max_age,
             downtimes.load(store),
             push=self.connections.push,
-            other_waiting=partial(waiting_glideins, self.sites),
+            other_waiting=lambda now: waiting_glideins(self.sites, now, self.coordinator.downtimes),
             matchmaker=self.matchmaker,
         )
+        self.coordinator.restore(store, self.sites.values())
         self.predictors = Predictors(store, settings.destinations)
         self.router = Router(
             settings, self.sites, self.coordinator.downtimes, self.statistics, self.predictors
@@ -177,6 +178,7 @@ class Service:
             self.sites.run(),
             self.coordinator.run(),
             self.statistics_store.run(self.store, self.clock.now),
+            self.coordinator.keep_saved(self.store),
             self.predictors.keep_saved(self.store),
             self.accounting.run(self.clock.now),
             self.pulsar.run(),
@@ -209,6 +211,7 @@ class Service:
         sites.reported.subscribe(self.predictors.on_report)
         sites.forgotten.subscribe(self.coordinator.forget)
         sites.forgotten.subscribe(self.predictors.forget)
+        sites.revoked.subscribe(self.coordinator.drop_supply)
         sites.replay()
         if self.matchmaker:
             sites.reported.subscribe(self.matchmaker.on_report)
@@ -272,6 +275,7 @@ class Service:
             try:
                 await self.auth.refresh()
                 self.connections.close_revoked(self.auth)
+                self.sites.revoke(self.auth.take_revoked_sites())
                 more_to_prune = await self.store.run(self._prune)
                 database_error.update(None)
             except StateError as error:

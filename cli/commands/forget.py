@@ -1,21 +1,36 @@
 """`glideway forget`."""
 
+import time
 from pathlib import Path
 
 import click
 
 from glideway.cli import options
 from glideway.cli.remote import ask
-from glideway.common.messages.calls import SiteCall
+from glideway.cli.times import parse_time
+from glideway.common.messages.calls import PurgeCall, SiteCall
 
 
 @click.command()
 @options.site_argument
+@click.option(
+    "--usage-from",
+    "since",
+    type=lambda text: parse_time(text, time.time()),
+    metavar="DAY",
+    help="Keep the site, and delete for good its usage from this UTC day on. 0 means all.",
+)
 @options.calls_server
-def forget(site: str, config: Path | None, **flags: object) -> None:
-    """Remove a retired site from the server's list.
+def forget(site: str, since: float | None, config: Path | None, **flags: object) -> None:
+    """Remove a retired site, with its statistics and all that was learnt of it.
 
-    This does not revoke the site's token; do that with `glideway token revoke`.
+    Its hours in `glideway usage` stay. This does not revoke the site's token; do that with
+    `glideway token revoke`.
     """
-    ask(config, flags, "forget", SiteCall(site), object)
-    click.echo(f"{site} is forgotten, unless it still has a token or reports again.")
+    if since is None:
+        ask(config, flags, "forget", SiteCall(site), object)
+        click.echo(f"{site} is forgotten, unless it still has a token or reports again.")
+    else:
+        ask(config, flags, "purge_usage", PurgeCall(site, since), object)
+        day = time.strftime("%F", time.gmtime(since))
+        click.echo(f"The usage of {site} from {day} on is deleted.")

@@ -21,7 +21,7 @@ from glideway.client.delivery.transports import (
 from glideway.client.settings import ClientSettings
 from glideway.common.errors import LinkError, RpcError
 from glideway.common.eventloop import in_daemon_thread
-from glideway.common.messages.calls import Hello, Receipt, ReportCall, Welcome
+from glideway.common.messages.calls import ErrorCode, Hello, Receipt, ReportCall, Welcome
 from glideway.common.messages.glideins import Allocation
 from glideway.common.messages.report import Report
 from glideway.common.retry import ErrorLatch
@@ -189,6 +189,8 @@ class RpcClient:
         try:
             reply = jsonrpcclient.parse(await transport.exchange(request))
             if isinstance(reply, jsonrpcclient.Error):
+                if reply.code == ErrorCode.UNAUTHORIZED:
+                    self.close()  # the next call reads the token's file again
                 cause = reply.data if isinstance(reply.data, str) else reply.message
                 raise RpcError(reply.code, f"the server refused `{method}`: {cause}")
             if not isinstance(reply, jsonrpcclient.Ok) or reply.id != request["id"]:

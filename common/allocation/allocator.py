@@ -12,30 +12,24 @@ from functools import reduce
 from operator import or_
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from glideway.common.allocation.backlog import NEGLIGIBLE, Backlog, SiteName
 from glideway.common.allocation.job_classes import ClassSet, JobClass
 from glideway.common.allocation.kind_state import KindState
 from glideway.common.allocation.probes import share_probes
+from glideway.common.allocation.site_state import MOST_PER_JOB, SOON, SiteState, weight_of
 from glideway.common.allocation.sizing import jobs_that_fit, size_for, usable
+from glideway.common.allocation.standing import FIRST_CREDIT, Trust, claimed_cpus
 from glideway.common.messages.glideins import (
-    YES,
-    Cohort,
     Counted,
     Demand,
     Grant,
     Match,
-    Shape,
     Supply,
 )
 
-SOON = 90  # seconds; a glidein that is expected to start within this time counts in full
-MOST_PER_JOB = 16  # the most glideins that slow sites may hold, between them, for one job
 # A kind gets new glideins if its delay is at most this many times as long as other sites will take
 # to start the open jobs. More shortens the jobs' waits, and has more glideins cancelled.
 PATIENCE = 1.25
-QUICKEST = 60  # seconds; the unit of the tiers, so quicker sites than this rank no higher
 
 
 class Shares(NamedTuple):
@@ -43,51 +37,7 @@ class Shares(NamedTuple):
 
     grants: dict[str, list[Grant]]
     counted: dict[str, dict[str, Counted]]  # and then by kind
-
-
-class _Site:
-    """A site's supply, and the state of each kind that it offers and that has been matched."""
-
-    __slots__ = ("_backlog", "_matches", "kinds", "name", "supply")
-
-    def __init__(
-        self, backlog: Backlog, name: str, supply: Supply, matches: Mapping[str, Match] | None
-    ) -> None:
-        self.name, self.supply, self._backlog, self._matches = name, supply, backlog, matches
-        self.kinds: dict[str, KindState] = {}
-        cohorts: dict[str, dict[Shape, Cohort]] = defaultdict(dict)
-        for cohort in supply.cohorts:
-            cohorts[cohort.kind][cohort.shape] = cohort
-        room = replace(supply.room)
-        for offer in supply.offers:
-            if matches is None or offer.kind in matches:
-                own, match = cohorts[offer.kind], matches[offer.kind] if matches else None
-                runs = self.runs(offer.kind) & backlog.classes.served_by(offer.sizing)
-                delay = max(offer.start_delay or 0, _mean_age(own.values()))
-                turnover = max(QUICKEST, supply.interval + delay)
-                self.kinds[offer.kind] = KindState(
-                    site=name,
-                    offer=offer,
-                    match=match,
-                    runs=runs,
-                    room=offer.room,
-                    site_room=room,
-                    delay=delay,
-                    tier=int(math.log2(min(turnover / QUICKEST, 2**16))),
-                    weight=_weight(delay),
-                    rate=1 / turnover,
-                    cohorts=own,
-                    budget_room=offer.budget_room and replace(offer.budget_room),
-                )
-
-    def runs(self, kind: str) -> ClassSet:
-        """The classes that a kind's glideins count for, whether or not it is still offered."""
-        if kind in self.kinds:
-            return self.kinds[kind].runs
-        if self._matches is None:
-            return self._backlog.classes.all
-        match = self._matches.get(kind)
-        return self._backlog.classes.with_verdict(match.verdicts, YES) if match else 0
+    covers: dict[str, int]  # the jobs that its glideins count for; only of the believed sites
 
 
 def allocate(
@@ -96,12 +46,14 @@ def allocate(
     other_waiting: Sequence[tuple[float, int]] = (),
     matches: Mapping[str, Mapping[str, Match]] | None = None,
     patience: float = PATIENCE,
+    trusts: Mapping[str, Trust] | None = None,
 ) -> Shares:
     """Returns each site's grants, and what was counted for each of its kinds.
 
     `other_waiting` holds (age, count) for the glideins that wait at pyglidein clients' sites.
     `matches` is by site and kind; without it, every job matches. A kind that is offered but is not
     in `matches` is left out of the answer, so that its site leaves it as it is.
+    `trusts` is by site; without it, all are taken at their word.
     """
     verdicts = [match.verdicts for kinds in (matches or {}).values() for match in kinds.values()]
     of_slots = [slot.verdicts for slot in demand.free_slots if slot.verdicts is not None]
@@ -109,40 +61,75 @@ def allocate(
         raise ValueError("the verdicts are for another demand: each must have a letter per class")
     backlog = Backlog(demand, verdicts)
     sites = [
-        _Site(backlog, name, supplies[name], None if matches is None else matches.get(name, {}))
+        SiteState(
+            backlog,
+            name,
+            supplies[name],
+            None if matches is None else matches.get(name, {}),
+            trusts[name] if trusts else Trust(),
+            demand.joined,
+        )
         for name in sorted(supplies)
     ]
-    kinds = [kind for site in sites for kind in site.kinds.values()]
-    if backlog.unmet:
-        for site in sites:
-            _count_starting(backlog, site, demand.joined)
-        _share(backlog, kinds, other_waiting, patience)
-        share_probes(backlog, kinds)
+    believed = [site for site in sites if site.trust.believed]
+    doubted = [site for site in sites if not site.trust.believed]
+    shares = Shares({}, {site.name: {} for site in sites}, {})
+    if trusts:
+        backlog.credit = {site.name: site.trust.credit for site in believed}
+        served = reduce(or_, (kind.runs for kind in _kinds(sites)), 0)
+        jobs = sum(each.unmet for each in backlog.classes.members(served))
+        backlog.credit[None] = max(FIRST_CREDIT, jobs // 2)
+    _serve(backlog, believed, other_waiting, patience, shares)
+    shares.covers.update((site.name, backlog.covered_by(site.name)) for site in believed)
+    for site in sorted(doubted, key=lambda site: claimed_cpus(site.supply)):
+        _serve(backlog, [site], (), patience, shares)
     ages: dict[ClassSet, float] = {0: 0}
-    shares = Shares(
-        {site.name: _grants(backlog, site, ages) for site in sites},
-        {site.name: {} for site in sites},
-    )
+    shares.grants.update((site.name, _grants(backlog, site, ages)) for site in sites)
+    return shares
+
+
+def _kinds(sites: Iterable[SiteState]) -> list[KindState]:
+    return [kind for site in sites for kind in site.kinds.values()]
+
+
+def _serve(
+    backlog: Backlog,
+    sites: list[SiteState],
+    others: Sequence[tuple[float, int]],
+    patience: float,
+    shares: Shares,
+) -> None:
+    """Shares the open jobs among these sites: first within their credit, and then the rest."""
+    kinds = _kinds(sites)
+    if backlog.unmet:
+        for kind in kinds:
+            _retry(backlog, kind)
+        _share(backlog, sites, others, patience)
+        backlog.credit.clear()
+        rest = [site for site in sites if site.name in backlog.cut_short]
+        backlog.cut_short.clear()
+        if rest:
+            _share(backlog, rest, (), patience)
+        share_probes(backlog, kinds)
     summaries = backlog.summarize([(kind.site, kind.runs) for kind in kinds])
     for kind, counted in zip(kinds, summaries, strict=True):
         counted.probe, counted.too_slow = kind.probe, bool(kind.too_slow_for)
         shares.counted[kind.site][kind.offer.kind] = counted
-    return shares
 
 
 def _share(
-    backlog: Backlog, kinds: list[KindState], others: Sequence[tuple[float, int]], patience: float
+    backlog: Backlog, sites: list[SiteState], others: Sequence[tuple[float, int]], patience: float
 ) -> None:
     """Decides which waiting glideins to keep and which new ones to start, tier by tier."""
-    by_tier: dict[int, list[KindState]] = defaultdict(list)
-    for kind in kinds:
-        _retry(backlog, kind)
-        by_tier[kind.tier].append(kind)
-    tiers = [by_tier[tier] for tier in sorted(by_tier)]
     # Waiting glideins count before new ones, so that none is cancelled to make way for a new one.
-    for tier in tiers:
-        _keep(backlog, tier)
-    _count_others(backlog, others, reduce(or_, (kind.runs for kind in kinds), 0))
+    for granted in True, False:
+        alike = [site for site in sites if site.trust.granted == granted]
+        for site in alike:
+            _count_starting(backlog, site)
+        for tier in _tiers(alike):
+            _keep(backlog, tier)
+    _count_others(backlog, others, reduce(or_, (kind.runs for kind in _kinds(sites)), 0))
+    tiers = _tiers(sites)
     for tier in tiers:
         _start(backlog, tier, patience, spend_gpus=False)
     for tier in tiers:
@@ -150,27 +137,19 @@ def _share(
         _start(backlog, with_gpus, patience, spend_gpus=True)
 
 
-def _mean_age(cohorts: Iterable[Cohort]) -> float:
-    """How long the cohorts' waiting glideins have waited, on average."""
-    waiting = [batch for cohort in cohorts for batch in cohort.waiting]
-    return sum(age * count for age, count in waiting) / max(1, sum(n for _, n in waiting))
+def _tiers(sites: list[SiteState]) -> list[list[KindState]]:
+    by_tier: dict[int, list[KindState]] = defaultdict(list)
+    for kind in _kinds(sites):
+        by_tier[kind.tier].append(kind)
+    return [by_tier[tier] for tier in sorted(by_tier)]
 
 
-def _weight(delay: float) -> float:
-    """How much a glidein counts if it is expected after `delay` seconds: (SOON / delay) ** 2.
-
-    The result is at most 1, and at least 1 / MOST_PER_JOB.
-    """
-    return max(1 / MOST_PER_JOB, (SOON / max(SOON, delay)) ** 2)
-
-
-def _count_starting(backlog: Backlog, site: _Site, joined: dict[str, int]) -> None:
+def _count_starting(backlog: Backlog, site: SiteState) -> None:
     """Counts glideins that have started, but have not yet joined the pool, against the demand."""
-    for cohort in site.supply.cohorts:
-        if cohort.starting and cohort.allowed is None:
-            unjoined = (min(s.recent, s.running - joined.get(s.tag, 0)) for s in cohort.starting)
-            count = sum(max(0, n) for n in unjoined)
-            backlog.cover(site.name, site.runs(cohort.kind), cohort.shape, count, 1)
+    weight = weight_of(site.trust.least_delay)
+    for (kind, shape), count in site.unjoined.items():
+        used = backlog.cover(site.name, site.runs(kind), shape, count, weight)
+        site.unjoined[kind, shape] = count - used
 
 
 def _count_others(backlog: Backlog, others: Sequence[tuple[float, int]], served: ClassSet) -> None:
@@ -180,8 +159,9 @@ def _count_others(backlog: Backlog, others: Sequence[tuple[float, int]], served:
     serves count: others would use these glideins up, and leave the rest to be supplied twice.
     """
     easiest_last = list(backlog.classes.members(served))
-    for age, count in sorted(others):
-        weight = _weight(age)
+    for age, claimed in sorted(others):
+        count = backlog.within_credit(None, claimed, 1)
+        weight = weight_of(age)
         while count and easiest_last:
             number = min(count, backlog.wanted(None, easiest_last[-1], weight))
             backlog.count(None, easiest_last[-1], number, weight)
@@ -217,8 +197,9 @@ def _keep(backlog: Backlog, kinds: list[KindState]) -> None:
         if cohort.waiting and cohort.allowed is None
     ]
     for kind, cohort in sorted(waiting, key=lambda pair: (pair[1].shape.gpus, pair[1].shape)):
-        kind.kept[cohort.shape] = backlog.cover(
-            kind.site, kind.runs, cohort.shape, cohort.waiting_count, kind.weight, kind.rate
+        kept = kind.kept.get(cohort.shape, 0)
+        kind.kept[cohort.shape] = kept + backlog.cover(
+            kind.site, kind.runs, cohort.shape, cohort.waiting_count - kept, kind.weight, kind.rate
         )
 
 
@@ -238,7 +219,8 @@ def _start(backlog: Backlog, kinds: list[KindState], patience: float, spend_gpus
     even = {jobs: jobs.open / number for jobs, number in competing_kinds.items()}
     for shares in even, {jobs: jobs.open for jobs in competing_kinds}:
         for kind, classes in zip(kinds, candidates, strict=True):
-            if (left := classes & backlog.open & ~kind.too_slow_for) and kind.has_room():
+            left = classes & backlog.open & ~kind.too_slow_for
+            if left and kind.has_room() and kind.site not in backlog.cut_short:
                 _take(backlog, kind, left, shares, patience)
 
 
@@ -287,7 +269,7 @@ def _take(
                 kind.site, kind.runs, shape, count, kind.weight, kind.rate, jobs
             ):
                 kind.grant(shape, used)
-            if not kind.has_room():
+            if not kind.has_room() or kind.site in backlog.cut_short:
                 return
 
 
@@ -303,7 +285,7 @@ def _too_slow(
     return delay > SOON and started_meanwhile > patience * jobs.open + MOST_PER_JOB
 
 
-def _grants(backlog: Backlog, site: _Site, ages: dict[ClassSet, float]) -> list[Grant]:
+def _grants(backlog: Backlog, site: SiteState, ages: dict[ClassSet, float]) -> list[Grant]:
     """A site's grants: one for each cohort that it reported, and one for each new shape.
 
     `ages` caches the grants' `demand_age`, by the classes that their glideins could run.

@@ -16,6 +16,7 @@ REFUSED_AFTER = 300
 # Once jobs have been idle for this many seconds, one site's glideins count for at most half of
 # them. So a site that promises glideins and never starts them cannot hold the jobs back.
 OVERDUE_AFTER = 1800
+LARGEST_NODE = 512  # jobs; a site's last glidein may take it past its credit, if it has no more
 NEGLIGIBLE = 1e-6  # of a job; sums of weights are not exact
 
 SiteName = str | None  # None stands for all pyglidein clients
@@ -32,6 +33,8 @@ class Backlog:
         self.classes = classes = JobClasses(demand.needs, verdicts_of_kinds)
         # What each site holds for a class: (the number of jobs, the weighted number, their rate).
         self._held: dict[SiteName, dict[JobClass, tuple[int, float, float]]] = defaultdict(dict)
+        self.credit: dict[SiteName, float] = {}  # the jobs that a site may still cover; else any
+        self.cut_short: set[SiteName] = set()  # the sites that have met the end of their credit
         self._fitting: dict[Shape, ClassSet] = {}
         self._preferred: dict[tuple[Priority, ...], list[JobClass]] = {}
         self.unmet = classes.all  # the classes with jobs that have no free slot
@@ -81,6 +84,19 @@ class Backlog:
         """The classes for which a site's glideins have been counted."""
         return sum(jobs.bit for jobs in self._held[site])
 
+    def covered_by(self, site: SiteName) -> int:
+        """For how many jobs a site's glideins have been counted, whatever their weight."""
+        return sum(held for held, _, _ in self._held[site].values())
+
+    def within_credit(self, site: SiteName, glideins: int, jobs_each: int) -> int:
+        """Charges a site for as many of these glideins as its credit allows, and returns that."""
+        if (left := self.credit.get(site, math.inf)) < glideins * jobs_each:
+            self.cut_short.add(site)
+            whole = math.ceil if jobs_each <= LARGEST_NODE else math.floor
+            glideins = whole(max(0, left) / jobs_each)
+        self.credit[site] = left - glideins * jobs_each
+        return glideins
+
     def count(
         self, site: SiteName, jobs: JobClass, number: int, weight: float, rate: float = 0
     ) -> None:
@@ -114,7 +130,9 @@ class Backlog:
             load, times = self._pack(
                 glidein, candidates, lambda j: self.wanted(site, j, weight), count - used, first
             )
-            if not load:
+            if load:
+                times = self.within_credit(site, times, sum(each for _, each in load))
+            if not load or not times:
                 break
             for jobs, each in load:
                 self.count(site, jobs, each * times, weight, rate)

@@ -95,6 +95,13 @@ class SiteCall(Struct):
     site: Name
 
 
+class PurgeCall(Struct):
+    """The parameters of `purge_usage`. The whole day of `since`, in UTC, is deleted too."""
+
+    site: Name
+    since: Time = 0
+
+
 class DrainCall(Struct):
     """The parameters of `drain`. By default it starts now and lasts until `undrain`."""
 

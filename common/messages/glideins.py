@@ -67,6 +67,7 @@ class Demand(Struct):
     joined: dict[str, int] = {}  # by tag: how many glideins have joined the pool
     claimed: set[str] = set()  # the tags that have a glidein running a job
     notes: list[str] = []
+    slots: dict[str, int] = {}  # by tag: the slots of its joined glideins, the dynamic ones too
 
 
 class Sizing(Struct, frozen=True, cache_hash=True, gc=False):

@@ -17,6 +17,15 @@ from glideway.common.messages.report import Section
 SiteState = Literal["online", "unreadable", "stale", "offline"]
 
 
+class Cover(Struct):
+    """How many of the pool's idle jobs a site's glideins count for, and how far it is believed."""
+
+    jobs: int  # in the last round, its new grants included
+    credit: int  # the jobs that it may cover ahead of other sites' new glideins
+    claimed_cpus: int  # of the glideins that it says are waiting or starting
+    believed: bool  # False if that is far more than it was granted; it then covers nothing
+
+
 class SiteStatus(Struct, kw_only=True):
     """One site's state and latest numbers. `cause` says why it is not online."""
 
@@ -38,6 +47,7 @@ class SiteStatus(Struct, kw_only=True):
     failures: list[Failure] = []  # the latest few
     problems: list[Problem] = []  # empty when the site is well
     budgets: list[BudgetStatus] = []
+    cover: Cover | None = None  # None unless it offers glideins
 
 
 class SinkStatus(Struct):

@@ -119,6 +119,13 @@ class UsageTables:
             self._database.execute("UPDATE usage_horizon SET ended = ? WHERE ended < ?", [last] * 2)
         return len(old)
 
+    def purge(self, site: str, day: int) -> None:
+        """Deletes a site's sums from a day on, and the records that have a part in them."""
+        run = self._database.execute
+        run("DELETE FROM usage_records WHERE site = ? AND ended > ?", (site, day * 86400))
+        run("DELETE FROM usage_days WHERE site = ? AND day >= ?", (site, day))
+        run("DELETE FROM usage_users WHERE site = ? AND day >= ?", (site, day))
+
     def horizon(self) -> float:
         """Returns the latest end of a pruned record. All that ended after it are still here."""
         return float(self._database.execute("SELECT ended FROM usage_horizon").fetchone()[0])

@@ -4,12 +4,15 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Container, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from glideway.common.allocation.allocator import Shares, allocate
+from glideway.common.allocation.standing import Standing, Standings, Trust, claimed_cpus
+from glideway.common.errors import StateError
 from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.glideins import (
     Allocation,
@@ -21,12 +24,14 @@ from glideway.common.messages.glideins import (
     Need,
     Supply,
 )
-from glideway.common.messages.report import Report
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report
+from glideway.common.messages.status import Cover
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.servable import count_unservable
 from glideway.server.matching.matchmaker import Matched, Matchmaker
 from glideway.server.sites.state import STALE_AFTER
-from glideway.server.storage.store import SiteRecord
+from glideway.server.storage.store import SiteRecord, Store, StoreThread
+from glideway.server.storage.tables import allocation as saved
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +39,7 @@ log = logging.getLogger(__name__)
 TAKEOVER_SECONDS = 120
 _VALID_SECONDS = 30  # an allocation is valid for two of the site's intervals plus this
 _TICK_SECONDS = 5  # the longest time between two rounds
+_SAVE_SECONDS = 5
 _PAUSE_FACTOR = 3  # the pause after a round, as a multiple of the time that the round took
 _NOT_MATCHED = "the server has yet to match the site's kinds with the pool's jobs"
 NOT_ACTIVE = "the server is no longer the active one"
@@ -48,12 +54,12 @@ class _SiteSupply:
     heard_at: float
     pushed: Allocation | None = None
 
-    def silent_for(self, now: float) -> float:
-        """Returns the seconds since the site became stale. It is negative before that."""
-        return now - self.heard_at - STALE_AFTER * self.supply.interval
+    def heard_within(self, seconds: float, now: float) -> bool:
+        """What was heard in the future, by a clock that has since been set back, is not recent."""
+        return -CLOCK_TOLERANCE < now - self.heard_at < seconds
 
     def is_live(self, now: float) -> bool:
-        return self.silent_for(now) < 2
+        return self.heard_within(STALE_AFTER * self.supply.interval + 2, now)
 
 
 class Coordinator:
@@ -78,6 +84,9 @@ class Coordinator:
         self.matched: Matched | None = None  # the source of `demand`, if that is the pool
         self.unservable = 0  # of its jobs, as of the last round
         self.counted: dict[str, dict[str, Counted]] = {}  # by site and kind, in the last round
+        self.standings = Standings({})
+        self._covers: dict[str, int] = {}  # by site, in the last round
+        self._last_round = time.monotonic()
         self.pause: str | None = None  # why no site is granted anything
         # Says whether this server still holds the lease, if it shares its database with others.
         self.confirm_lease: Callable[[], Awaitable[bool]] | None = None
@@ -85,6 +94,39 @@ class Coordinator:
         self._asking: list[_Call] = []
         self._changed = asyncio.Event()
         self._allocating = asyncio.Lock()
+
+    def restore(self, store: Store, records: Iterable[SiteRecord]) -> None:
+        """Takes up what was saved. The first release kept no grants, so its claims are believed."""
+        if not self.matchmaker:
+            self.demand = saved.load_demand(store)
+        if (standings := saved.load_standings(store)) is None:
+            supplies = {each.name: each.latest.supply for each in records if each.latest.supply}
+            standings = {name: Standing(granted=claimed_cpus(s)) for name, s in supplies.items()}
+        self.standings = Standings(standings)
+
+    async def keep_saved(self, store: StoreThread) -> None:
+        """Saves the standings as they change."""
+        last = None
+        while True:
+            # Rounding spares the disk while nothing changes but their slow fading.
+            standings = {
+                site: Standing(*map(round, astuple(standing)))
+                for site, standing in self.standings.by_site.items()
+            }
+            if standings != last and not self.pause:
+                with contextlib.suppress(StateError):  # storing reports logs a full disk already
+                    await store.run(partial(saved.save_standings, standings=standings))
+                    last = standings
+            await asyncio.sleep(_SAVE_SECONDS)
+
+    def cover_of(self, site: str) -> Cover | None:
+        """Returns what a site counted for in the last round, or None if it had no part."""
+        if not (known := self._sites.get(site)) or not known.is_live(time.time()):
+            return None
+        trust = self.standings.of(site).trust(known.supply)
+        return Cover(
+            self._covers.get(site, 0), int(trust.credit), claimed_cpus(known.supply), trust.believed
+        )
 
     def wake(self) -> None:
         """Asks for a new round."""
@@ -120,23 +162,30 @@ class Coordinator:
 
     def set_matched(self, matched: Matched) -> None:
         self.matched = matched
+        self.standings.note_pool(matched.demand)
         self.set_demand(matched.demand)
 
-    def set_needs(self, needs: list[Need]) -> None:
-        """Sets the demand that an admin has given.
+    def set_needs(self, needs: list[Need]) -> Demand:
+        """Sets the demand that an admin has given, and returns it.
 
         Without a pool the jobs' ages are unknown, so each counts from when its shape first came.
         """
         now, before = time.time(), self.current_demand()
         since = {need.shape: before.time - need.age for need in before.needs} if before else {}
         aged = [replace(n, age=max(n.age, now - since.get(n.shape, now - 1))) for n in needs]
-        self.set_demand(Demand(now, [need for need in aged if need.count]))
+        self.set_demand(demand := Demand(now, [need for need in aged if need.count]))
+        return demand
 
     def is_duplicate_client(self, site: str, supply: Supply) -> bool:
-        """Returns whether another client, with a different ledger, is active for this site."""
-        known = self._sites.get(site)
-        active = known and known.silent_for(time.time()) < TAKEOVER_SECONDS
-        return bool(known and active and known.supply.ledger != supply.ledger)
+        """Returns whether another client, with a different ledger, is active for this site.
+
+        The first cannot keep the second out by naming a long interval, or with a false claim.
+        """
+        if not (known := self._sites.get(site)) or known.supply.ledger == supply.ledger:
+            return False
+        stale_after = STALE_AFTER * min(known.supply.interval, supply.interval)
+        active = known.heard_within(stale_after + TAKEOVER_SECONDS, time.time())
+        return active and self.standings.of(site).trust(known.supply).believed
 
     def drop_duplicate_supply(self, call: ReportCall) -> None:
         """Takes the supply out of a duplicate client's report. Its metrics still count."""
@@ -153,6 +202,7 @@ class Coordinator:
             not known
             or known.supply.ledger != supply.ledger
             or supply.serial >= known.supply.serial
+            or not self.standings.of(record.name).trust(known.supply).believed
         ):
             self._take(record.name, supply, record.latest.time)
 
@@ -160,8 +210,16 @@ class Coordinator:
         self.downtimes[site] = plans
         self.wake()
 
-    def forget(self, site: str) -> None:
+    def drop_supply(self, site: str) -> None:
+        """Ends a site's claim, and frees its place for a client with any ledger."""
         self._sites.pop(site, None)
+        if self.matchmaker:
+            self.matchmaker.drop_supply(site)
+        self.wake()
+
+    def forget(self, site: str) -> None:
+        self.drop_supply(site)
+        self.standings.forget(site)
         self.downtimes.pop(site, None)
 
     async def ask(self, site: str, supply: Supply) -> Allocation:
@@ -182,7 +240,8 @@ class Coordinator:
             self.matchmaker.note_supply(site, supply, dry_run=True)
             await self.matchmaker.wait_for(site, supply)
         async with self._allocating:
-            return (await self._allocate(self._supplies({site: supply})))[site]
+            allocations, _ = await self._allocate(self._supplies({site: supply}))
+            return allocations[site]
 
     async def run(self) -> None:
         while True:
@@ -198,6 +257,8 @@ class Coordinator:
         self._sites[site] = _SiteSupply(supply, heard_at)
         if self.matchmaker:
             self.matchmaker.note_supply(site, supply)
+        if not self.matchmaker or any(not o.worker or o.worker.start_script for o in supply.offers):
+            self.standings.take_word(site, supply)
         self.wake()
 
     async def _round(self) -> None:
@@ -207,7 +268,13 @@ class Coordinator:
             self.unservable = await asyncio.to_thread(
                 count_unservable, demand, supplies, self.matched
             )
-        allocations = await self._allocate(supplies)
+        allocations, self._covers = await self._allocate(supplies)
+        before, self._last_round = self._last_round, time.monotonic()
+        for site in supplies.keys() & self._sites.keys():
+            grants, covers = allocations[site].grants, self._covers.get(site, 0)
+            self.standings.note_round(
+                site, supplies[site], grants, covers, self._last_round - before
+            )
         self.counted = {site: each.counted for site, each in allocations.items()}
         for site, each in allocations.items():
             each.retire = downtimes.retires(self.downtimes.get(site, []), time.time())
@@ -237,7 +304,15 @@ class Coordinator:
         now = time.time()
         return {site: s.supply for site, s in self._sites.items() if s.is_live(now)} | given
 
-    async def _allocate(self, live: dict[str, Supply]) -> dict[str, Allocation]:
+    def _trust(self, site: str, supply: Supply, now: float) -> Trust:
+        if downtimes.has_begun(self.downtimes.get(site, []), now):
+            return Trust(believed=False)
+        return self.standings.of(site).trust(supply)
+
+    async def _allocate(
+        self, live: dict[str, Supply]
+    ) -> tuple[dict[str, Allocation], dict[str, int]]:
+        """Returns each site's allocation, and how many jobs it covers."""
         now = time.time()
         allowed = {
             site: downtimes.apply(supply, self.downtimes.get(site, []), now)
@@ -248,25 +323,26 @@ class Coordinator:
             return {
                 site: _paused(supply, pause or cause, _closed_kinds(live[site], supply))
                 for site, (supply, pause) in allowed.items()
-            }
+            }, {}
+        trusts = {site: self._trust(site, supply, now) for site, supply in live.items()}
         supplies = {site: supply for site, (supply, _) in allowed.items()}
         others, matched = self._other_waiting(now), self.matched
 
         def share() -> tuple[Shares, set[str]]:
             """Also returns the sites that have a kind without verdicts."""
             if not matched:
-                return allocate(demand, supplies, others), set()
+                return allocate(demand, supplies, others, trusts=trusts), set()
             matches = matched.matches(live, now)
             unmatched = {site for site in live if len(matches[site]) < len(live[site].offers)}
-            return allocate(demand, supplies, others, matches), unmatched
+            return allocate(demand, supplies, others, matches, trusts=trusts), unmatched
 
         try:
             shares, unmatched = await asyncio.to_thread(share)
         except Exception:  # a bug in allocation must not stop the monitoring
             log.exception("allocation failed")
-            return {site: _paused(each, "allocation failed") for site, each in live.items()}
+            return {site: _paused(each, "allocation failed") for site, each in live.items()}, {}
         if not await self.may_grant():
-            return {site: _paused(each, NOT_ACTIVE) for site, each in live.items()}
+            return {site: _paused(each, NOT_ACTIVE) for site, each in live.items()}, {}
         left = demand.time + self._max_age - time.time()
         return {
             site: Allocation(
@@ -281,7 +357,7 @@ class Coordinator:
                 counted=shares.counted.get(site, {}),
             )
             for site, (supply, pause) in allowed.items()
-        }
+        }, shares.covers
 
 
 def _closed_kinds(offered: Supply, allowed: Supply) -> set[str]:

@@ -17,6 +17,11 @@ def upcoming(plans: Sequence[Downtime], now: float) -> list[Downtime]:
     return [plan for plan in plans if plan.end is None or plan.end > now]
 
 
+def has_begun(plans: Sequence[Downtime], now: float) -> bool:
+    """Returns whether the site is drained, or in a downtime."""
+    return any(plan.start <= now for plan in upcoming(plans, now))
+
+
 def retires(plans: Sequence[Downtime], now: float) -> bool:
     """Returns whether a downtime has begun in which running glideins take no more jobs."""
     return any(plan.retire and plan.start <= now for plan in upcoming(plans, now))

@@ -1,8 +1,9 @@
 """Checks a request's origin and its token, and so tells who is calling."""
 
 import contextlib
+import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Mapping
 from ipaddress import ip_address
 from urllib.parse import urlsplit
 
@@ -11,13 +12,16 @@ from tornado.httputil import HTTPServerRequest
 from glideway.common.config.units import is_loopback
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.server.auth import tokens
 from glideway.server.auth.caller import TOKEN_NEEDED, Caller
 from glideway.server.auth.rate_limit import RateLimit
 from glideway.server.auth.share import MAX_WAITING, Share
 from glideway.server.auth.tokens import Role, Token
 from glideway.server.settings import Network, ServerSettings
-from glideway.server.storage.store import Store, StoreThread
+from glideway.server.storage.store import SiteRecord, Store, StoreThread
+
+_REPORT_DELAY = 60  # seconds by which a site's first report may be older than its token
 
 
 class Authenticator:
@@ -35,6 +39,10 @@ class Authenticator:
         self._network_shares: dict[str, Share] = {}
         self._token_shares: defaultdict[str, Share] = defaultdict(Share)
         self.tokens: dict[str, Token] = {}  # by digest; each change makes a new dict
+        self._stored: dict[str, Token] = {}  # with the replaced ones whose overlap is over
+        self._ends: list[float] = []  # of the overlaps
+        self._ended = 0  # how many of those `tokens` reflects
+        self._checked = self.tokens  # as of the last `take_revoked_sites`
 
     async def identify(
         self, request: HTTPServerRequest, without_token: Callable[[str], Caller | None]
@@ -115,6 +123,35 @@ class Authenticator:
         """Returns the sites that have a token."""
         return {token.name for token in self.tokens.values() if token.role == "site"}
 
+    def take_revoked_sites(self) -> set[str]:
+        """Returns the sites that have lost all of the tokens that they had at the last call."""
+        before, after = self._checked, self.tokens
+        if before is after:
+            return set()
+        self._checked = after
+        kept = {token.name for key, token in before.items() if key in after}
+        return {token.name for token in before.values() if token.role == "site"} - kept
+
+    def revoked_since(
+        self, store: Store, sites: Mapping[str, SiteRecord], without_token: Container[str]
+    ) -> set[str]:
+        """Returns, as the server starts, the sites whose token was revoked since they reported."""
+        self._reload(store)
+        self._checked = self.tokens
+        if self._settings.no_auth:
+            return set()
+        still_valid = {
+            token.name
+            for token in self.tokens.values()
+            if token.name in sites
+            and token.created <= sites[token.name].latest.time + _REPORT_DELAY
+        }
+        return {
+            name
+            for name in sites.keys() - still_valid
+            if name not in without_token and not name.startswith(PYGLIDEIN_SITE)
+        }
+
     def is_revoked(self, caller: Caller) -> bool:
         return caller.digest is not None and caller.digest not in self.tokens
 
@@ -129,5 +166,10 @@ class Authenticator:
         return self._rates[key]
 
     def _reload(self, store: Store) -> None:
-        if (version := tokens.version(store)) != self._version:
-            self.tokens, self._version = tokens.by_digest(store), version
+        now, version = time.time(), tokens.version(store)
+        if changed := version != self._version:
+            self._stored, self._version = tokens.by_digest(store), version
+            self._ends = [each.ends for each in self._stored.values() if each.ends is not None]
+        if (ended := sum(end <= now for end in self._ends)) != self._ended or changed:
+            self._ended = ended
+            self.tokens = {key: each for key, each in self._stored.items() if each.is_valid(now)}

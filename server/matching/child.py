@@ -16,24 +16,31 @@ from collections import defaultdict
 import msgspec
 
 from glideway.server.matching.matcher import Matcher
-from glideway.server.matching.messages import SECONDS_PER_AD, SUSPECT, MatchRequest
+from glideway.server.matching.messages import (
+    SECONDS_PER_AD,
+    SECONDS_PER_SITE,
+    SUSPECT,
+    MatchRequest,
+)
 
 MAX_MEMORY = 2 << 30
 _TICK = 0.1  # seconds of CPU time
 
 
 class Watchdog:
-    """Ends the process once a single ad has used SECONDS_PER_AD of CPU time in one request."""
+    """Ends the process once one ad, or one site's ads, have used too much CPU time in a request."""
 
     def __init__(self, descriptor: int) -> None:
         self._file = mmap.mmap(descriptor, SUSPECT.size)
         self._suspect: int | None = None
-        self._spent: dict[int | None, float] = defaultdict(float)
+        self._spent: dict[int | str | None, float] = defaultdict(float)  # by ad, and by site
+        self._owners: dict[int | None, str] = {}
         self._looked = time.process_time()
         signal.signal(signal.SIGPROF, self._look)
         signal.setitimer(signal.ITIMER_PROF, _TICK, _TICK)
 
-    def begin_request(self) -> None:
+    def begin_request(self, request: MatchRequest) -> None:
+        self._owners = dict(enumerate(request.owners, len(request.jobs)))
         self._spent.clear()
 
     def note_suspect(self, index: int | None) -> None:
@@ -48,6 +55,10 @@ class Watchdog:
         self._spent[self._suspect] += self._looked - before
         if self._suspect is not None and self._spent[self._suspect] > SECONDS_PER_AD:
             os._exit(1)
+        if site := self._owners.get(self._suspect):
+            self._spent[site] += self._looked - before
+            if self._spent[site] > SECONDS_PER_SITE:
+                os._exit(1)
 
 
 def main() -> None:
@@ -60,7 +71,7 @@ def main() -> None:
     matcher = Matcher(watchdog.note_suspect)
     for line in sys.stdin.buffer:
         request = msgspec.json.decode(line, type=MatchRequest)
-        watchdog.begin_request()
+        watchdog.begin_request(request)
         answer = matcher.match(request.jobs, request.machines)
         sys.stdout.buffer.write(msgspec.json.encode(answer) + b"\n")
         sys.stdout.buffer.flush()

@@ -172,19 +172,17 @@ class Matcher:
         for other in test.others:
             if (result := kept.get(other.view.key)) is None:
                 job, machine = (own, other) if of_job else (other, own)
-                self._note_suspect(job.members[0])
-                if of_job:
-                    is_true = _is_true(_parse(clause), job.view, machine.view)
-                else:
-                    # The job's own expressions go first, so that a site is not blamed for them.
-                    for each in job.view.computed:
-                        _is_true(each, job.view, machine.view)
-                    self._note_suspect(job_count + machine.members[0])
-                    is_true = _is_true(_parse(clause), machine.view, job.view)
-                self._note_suspect(None)
+                job_number, machine_number = job.members[0], job_count + machine.members[0]
+                # The other side's own expressions go first, so that each is blamed for its own.
+                self._note_suspect(machine_number if of_job else job_number)
+                for each in other.view.computed:
+                    _is_true(each, other.view, own.view)
+                self._note_suspect(job_number if of_job else machine_number)
+                is_true = _is_true(_parse(clause), own.view, other.view)
                 result = (
                     Result.TRUE if is_true else _why_not(clause, of_job, job.view, machine.view)
                 )
+                self._note_suspect(None)
                 if other.view.is_steady:
                     kept[other.view.key] = result
             if result is not Result.TRUE:

@@ -16,7 +16,12 @@ from glideway.common.messages.glideins import Demand, Match, Offer, Sizing, Supp
 from glideway.common.messages.problems import Code, Problem
 from glideway.common.messages.report import Report
 from glideway.server.matching import kind_ads
-from glideway.server.matching.process import TOO_COSTLY, MatcherProcess
+from glideway.server.matching.process import (
+    SET_ASIDE_SECONDS,
+    TOO_COSTLY,
+    CostlySiteError,
+    MatcherProcess,
+)
 from glideway.server.matching.seen_workers import SeenWorkers, profile_id
 from glideway.server.matching.verdicts import (
     Classes,
@@ -82,13 +87,17 @@ class Matched:
 class Matchmaker:
     """Keeps `matched` up to date, and learns kinds' ads from their workers.
 
-    It works beside the allocation, so a slow expression delays only new verdicts.
+    It works beside the allocation, so a slow expression delays only new verdicts. A site whose
+    policies have proved costly is matched in a second process, where it delays only its like.
     """
 
     def __init__(self, pool: Pool, store: StoreThread, seen: SeenWorkers) -> None:
         self.matched: Matched | None = None
         self.problem: str | None = None  # why the last attempt failed
         self.process = MatcherProcess()
+        self._slow_lane = MatcherProcess()
+        self._costly: dict[str, float] = {}  # its sites, each with the time at which it leaves
+        self._costly_changed = asyncio.Event()
         self._pool, self._store, self._seen = pool, store, seen
         self._supplies: dict[str, Supply] = {}
         self._dry_runs: dict[str, Supply] = {}  # each site's latest
@@ -110,9 +119,12 @@ class Matchmaker:
     def on_report(self, record: SiteRecord, report: Report) -> None:
         self._seen.note_failures(record.name, report.failures, time.time())
 
-    def forget(self, site: str) -> None:
+    def drop_supply(self, site: str) -> None:
         self._supplies.pop(site, None)
         self._dry_runs.pop(site, None)
+
+    def forget(self, site: str) -> None:
+        self.drop_supply(site)
         self._seen.forget(site)
 
     async def wait_for(self, site: str, supply: Supply) -> None:
@@ -137,10 +149,13 @@ class Matchmaker:
         """Reads the pool and matches, until it is cancelled."""
         try:
             await asyncio.gather(
-                self._pool.watch(self._on_reading, self._interest), self._keep_up(on_matched)
+                self._pool.watch(self._on_reading, self._interest),
+                self._keep_up(on_matched),
+                self._keep_up_costly(on_matched),
             )
         finally:
             await self.process.close()
+            await self._slow_lane.close()
 
     def _on_reading(self, reading: Reading) -> None:
         if self._reading and not (self.matched and self.matched.reading is self._reading):
@@ -170,6 +185,7 @@ class Matchmaker:
                 self.matched = await self.match(self._reading)
                 self.problem = None
                 on_matched(self.matched)
+                self._costly_changed.set()
                 await self._save()
             except (SchedulerError, StateError) as error:
                 self.problem = str(error)
@@ -179,6 +195,34 @@ class Matchmaker:
             async with self._progress:
                 self._progress.notify_all()
 
+    async def _keep_up_costly(self, on_matched: Callable[[Matched], None]) -> None:
+        while await self._costly_changed.wait():
+            self._costly_changed.clear()
+            for site in list(self._costly):
+                try:
+                    if matched := await self._match_costly(site):
+                        self.matched = matched
+                        on_matched(matched)
+                except SchedulerError as error:
+                    log.warning("the kinds of site %s are not matched: %s", site, error)
+                except Exception:
+                    log.exception("matching failed")
+                async with self._progress:
+                    self._progress.notify_all()
+
+    async def _match_costly(self, site: str) -> Matched | None:
+        """Adds the verdicts of a site's new kinds, unless the reading is outdated by then."""
+        if not (before := self.matched):
+            return None
+        new = {k: v for k, v in self._offered().items() if k[0] == site and k not in before.kinds}
+        found = await self._match_kinds(before, new, self._slow_lane)
+        if not found or not self.matched or self.matched.reading is not before.reading:
+            return None
+        return replace(self.matched, kinds={**self.matched.kinds, **found})
+
+    def _offered(self) -> dict[KindKey, tuple[str, Offer]]:
+        return {key_of(*pair): pair for pair in _offers(self._dry_runs, self._supplies)}
+
     async def match(self, reading: Reading) -> Matched:
         """Matches a reading, or only the new kinds if it is the reading of `matched`."""
         matched = self.matched
@@ -186,9 +230,20 @@ class Matchmaker:
             matched = await self._match_slots(reading)
             live = _offers(self._supplies)
             self._seen.learn(reading.state.samples, live, matched.asked, time.time())
-        offers = {key_of(*pair): pair for pair in _offers(self._dry_runs, self._supplies)}
-        new = {key: pair for key, pair in offers.items() if key not in matched.kinds}
-        kinds = dict(matched.kinds) | await self._match_kinds(matched, new)
+        offers, now = self._offered(), time.monotonic()
+        self._costly = {site: until for site, until in self._costly.items() if until > now}
+        while True:
+            new = {
+                key: pair
+                for key, pair in offers.items()
+                if key not in matched.kinds and key[0] not in self._costly
+            }
+            try:
+                kinds = dict(matched.kinds) | await self._match_kinds(matched, new, self.process)
+                break
+            except CostlySiteError as error:
+                log.warning("site %s is matched apart: %s", error.site, TOO_COSTLY)
+                self._costly[error.site] = now + SET_ASIDE_SECONDS
         self._job_attributes = {k: v for k, v in self._job_attributes.items() if k in offers}
         self._bad_policies = {k: v for k, v in self._bad_policies.items() if k in offers}
         return replace(matched, kinds={key: kinds[key] for key in offers if key in kinds})
@@ -199,11 +254,12 @@ class Matchmaker:
         found = await self.process.match(jobs, [group.ad for group in state.free if group.ad])
         slots = await asyncio.to_thread(free_slots, state.free, found, needs)
         demand = Demand(reading.time, needs, slots, state.joined, state.claimed, reading.notes)
+        demand.slots = state.slots
         asked = await asyncio.to_thread(asked_of_target, jobs)
         return Matched(reading, demand, Classes(needs), jobs, asked, self._seen)
 
     async def _match_kinds(
-        self, matched: Matched, offers: dict[KindKey, tuple[str, Offer]]
+        self, matched: Matched, offers: dict[KindKey, tuple[str, Offer]], process: MatcherProcess
     ) -> dict[KindKey, KindVerdicts]:
         """The verdicts of those kinds for which the reading has all the jobs' attributes."""
 
@@ -230,11 +286,13 @@ class Matchmaker:
             else:
                 self._pool.hurry()
         machines = [ad for ads in ready.values() for ad in ads.all()]
-        answers = iter(await self.process.match(matched.jobs, machines))
+        owners = [key[0] for key, ads in ready.items() for _ in ads.all()]
+        shared = process is self.process
+        answers = iter(await process.match(matched.jobs, machines, owners if shared else ()))
         for key, ads in ready.items():
             found = list(islice(answers, len(ads.all())))
             verdicts[key] = KindVerdicts.of(ads, found, matched.classes)
-            if self.process.is_too_costly(ads.settings):
+            if process.is_too_costly(ads.settings):
                 self._bad_policies[key] = f"{TOO_COSTLY}; simplify its `start`"
             elif clause := found[0].invalid:
                 self._bad_policies[key] = (

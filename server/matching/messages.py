@@ -10,6 +10,7 @@ from msgspec import Struct
 from glideway.common.htcondor.expressions import Ad
 
 SECONDS_PER_AD = 3  # of CPU time, in one request
+SECONDS_PER_SITE = 5  # for all the ads of one site's kinds together
 SUSPECT = struct.Struct("I")  # the number of the ad that is being evaluated, from 1; 0 for none
 
 
@@ -18,6 +19,7 @@ class MatchRequest(Struct):
 
     jobs: list[Ad]
     machines: list[Ad]
+    owners: list[str] = []  # the site of each machine, if they stand for kinds
 
 
 class Mismatches(Struct, array_like=True, gc=False):

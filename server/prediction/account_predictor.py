@@ -63,6 +63,10 @@ class AccountPredictor:
     def history_bytes(self) -> int:
         return len(self._state.examples) * _EXAMPLE_BYTES
 
+    def drop_past(self) -> None:
+        """Drops all that has a time, and keeps what the model has learnt."""
+        self._state = _State(medians=self._state.medians, margin=self._state.margin)
+
     def observe(self, time: float, jobs: AccountJobs | None, budget: Budget = AMPLE) -> None:
         """Takes in a report's summary of the account, or None if it has none.
 

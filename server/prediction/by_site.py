@@ -3,13 +3,14 @@
 import asyncio
 import contextlib
 import logging
+import time
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
 
 from glideway.common.errors import GlidewayError, StateError
 from glideway.common.messages.job_events import Start
-from glideway.common.messages.report import Report
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 from glideway.server.prediction.account_features import NOTHING_SENT, Sent
 from glideway.server.prediction.account_predictor import AccountPredictor
 from glideway.server.prediction.predictor import AMPLE, Budget, Predictor
@@ -108,6 +109,11 @@ class Predictors:
         if report.account and place not in self.accounts:
             self.accounts[place] = AccountPredictor(predictor)
         self._bytes -= self._bytes_at(place)
+        if predictor.time > max(report.time, time.time()) + CLOCK_TOLERANCE:
+            # The server's clock was ahead. All reports would seem late until that time came.
+            predictor.drop_past()
+            if place in self.accounts:
+                self.accounts[place].drop_past()
         if account := self.accounts.get(place):
             jobs = report.account.jobs_in(place[1]) if report.account else None
             account.observe(report.time, jobs, budget)

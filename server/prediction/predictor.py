@@ -69,6 +69,15 @@ class Predictor:
     def history_bytes(self) -> int:
         return self._state.history.size
 
+    @property
+    def time(self) -> float:
+        """The time of the latest report."""
+        return self._state.time
+
+    def drop_past(self) -> None:
+        """Drops all that has a time, and keeps what the model has learnt."""
+        self._state = _State(medians=self._state.medians, margin=self._state.margin)
+
     def observe(
         self, time: float, section: Section, starts: Sequence[Start], budget: Budget = AMPLE
     ) -> None:

@@ -84,7 +84,7 @@ def from_statistics(
         name, "no live data, so ranked by its past waits" if past else "nothing is known of it"
     )
     option.wait = (past.wait_p50, past.wait_p95) if past else None
-    if queue and now - queue.time < _IMPORTED_QUEUE_SECONDS:
+    if queue and abs(now - queue.time) < _IMPORTED_QUEUE_SECONDS:
         per_job = (overall.run_p50 if overall else UNKNOWN_RUN[0]) / max(1, queue.running)
         p50, p95 = option.wait or (0, 0)
         option.wait = max(p50, queue.queued * per_job), max(p95, 3 * queue.queued * per_job)

@@ -59,11 +59,8 @@ def order(options: Sequence[Option], job: ResourceVector, usual_run: Percentiles
     """
     usual_wait = UNKNOWN_WAIT
     if any(option.wait is None for option in options):
-        waits = [option.wait for option in options if option.wait] or [UNKNOWN_WAIT]
-        usual_wait = (
-            _median_or_zero(wait[0] for wait in waits),
-            _median_or_zero(wait[1] for wait in waits),
-        )
+        waits = [option.wait for option in options if option.wait]
+        usual_wait = consensus(waits, UNKNOWN_WAIT)
     usual_transfer = _median_or_zero(o.transfer for o in options if o.transfer is not None)
     scored = []
     for option in options:
@@ -94,6 +91,12 @@ def order(options: Sequence[Option], job: ResourceVector, usual_run: Percentiles
         scored.append(((option.unreliable, finish, wait[1], -option.free[0]), ranked))
     scored.sort(key=itemgetter(0))
     return [ranked for _, ranked in scored]
+
+
+def consensus(votes: Sequence[Percentiles], default: Percentiles) -> Percentiles:
+    """Returns the median of the votes. `default` breaks a tie, where a mean would follow a liar."""
+    odd = votes if len(votes) % 2 else [*votes, default]
+    return median(each[0] for each in odd), median(each[1] for each in odd)
 
 
 def _added_wait(option: Option, load: Load, job: ResourceVector) -> float:

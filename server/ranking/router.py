@@ -10,13 +10,14 @@ from glideway.common.config.units import format_duration
 from glideway.common.messages.glideins import Downtime
 from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.ranking import Excluded, JobQuery, RankCall, Ranking
-from glideway.common.messages.report import Report
+from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 from glideway.common.messages.statistics import Summary
 from glideway.server.prediction.account_features import Sent
 from glideway.server.prediction.by_site import Place, Predictors
 from glideway.server.ranking import candidates, fit, transfer
 from glideway.server.ranking.candidates import JobRequest
 from glideway.server.ranking.ordering import UNKNOWN_RUN, UNKNOWN_WAIT, Load, Option, order
+from glideway.server.ranking.usual_runs import UsualRuns
 from glideway.server.settings import Destination, Location, ServerSettings
 from glideway.server.sites.registry import Sites
 from glideway.server.sites.state import state_of
@@ -37,7 +38,7 @@ class _Loads:
 
     def since(self, place: Place, reported: float) -> Load | None:
         began, load = self._by_place.get(place, (0, None))
-        return load if began >= reported else None
+        return load if reported <= began <= time.time() + CLOCK_TOLERANCE else None
 
     def begin(self, place: Place, now: float) -> Load:
         if len(self._by_place) >= _MAX_PLACES:
@@ -60,6 +61,7 @@ class Router:
         self._settings, self._sites, self._downtimes = settings, sites, downtimes
         self._statistics, self._predictors = statistics, predictors
         self._loads = _Loads()
+        self._usual_runs = UsualRuns(settings.destinations)
 
     def answer(
         self,
@@ -97,13 +99,14 @@ class Router:
     def _request(self, job: JobQuery) -> JobRequest:
         cpus, memory, gpus = (math.ceil(each or 0) for each in (job.cpus, job.memory_mb, job.gpus))
         tool, walltime = job.tool_id, job.walltime or 0
-        run = self._statistics.typical_run(tool) if tool else None
+        times = self._statistics.summaries(tool) if tool else {}
+        run = self._usual_runs.of(tool, times, self._sites.disowned) if tool else None
         return JobRequest(
             time.time(),
             (max(1, cpus), memory, gpus),
             walltime,
             run or ((walltime / 2, walltime) if walltime else UNKNOWN_RUN),
-            self._statistics.summaries(tool) if tool else {},
+            times,
         )
 
     def _all(self) -> list[str]:
@@ -121,6 +124,8 @@ class Router:
         site, partition = place_of(name, self._settings.destinations)
         if (limit := destination.max_walltime) and request.walltime > limit:
             return Excluded(name, f"it allows jobs of {format_duration(limit)} at most")
+        if site in self._sites.disowned:
+            return Excluded(name, f"the token of the site {site} was revoked")
         if record := self._sites.get(site):
             found = self._reported(name, partition or "", record, request)
         elif destination.site or site in expected():

@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Generic, ParamSpec
 
 from glideway.common.errors import RpcError, StateError
@@ -55,11 +55,15 @@ class Sites(Mapping[str, SiteRecord]):
         self._intake = Intake(self._commit)
         self.disk_error = ErrorLatch(log, "reports are stored again")
         self.expected = expected
+        # The sites whose last word came with a token that is revoked. A change makes a new set.
+        self.disowned: frozenset[str] = frozenset()
 
         # A valid report is about to be stored. A subscriber may take parts out of it.
         self.arriving: Event[[ReportCall]] = Event()
         # A new report is on disk. Unless it came late, it is the record's `latest`.
         self.reported: Event[[SiteRecord, Report]] = Event()
+        # The site of this name has lost its token, so what it last said does not hold.
+        self.revoked: Event[[str]] = Event()
         # An admin has removed the site of this name.
         self.forgotten: Event[[str]] = Event()
 
@@ -86,7 +90,8 @@ class Sites(Mapping[str, SiteRecord]):
     def replay(self) -> None:
         """Tells the subscribers each site's latest stored report, as after a restart."""
         for record in self._records.values():
-            self.reported.emit(record, record.latest)
+            if record.name not in self.disowned:
+                self.reported.emit(record, record.latest)
 
     async def accept(self, call: ReportCall) -> Receipt:
         """Stores a report, and returns once it is on disk. The caller has checked who sent it."""
@@ -96,12 +101,29 @@ class Sites(Mapping[str, SiteRecord]):
             raise RpcError(ErrorCode.INVALID_PARAMS, "a report needs `total` or `error`")
         self.arriving.emit(call)
         receipt = await self._intake.add(call)
+        if call.site in self.disowned:
+            if call.site not in self.expected():  # it was on its way as the token was revoked
+                return receipt
+            self.disowned -= {call.site}
         if not receipt.duplicate and (record := self._records.get(call.site)):
             self.reported.emit(record, call.report)
         return receipt
 
+    def revoke(self, names: Set[str]) -> None:
+        """Notes that these sites have lost their tokens."""
+        if names:
+            self.disowned = self.disowned.union(names)
+        for name in names:
+            self.revoked.emit(name)
+
+    def has_statistics(self, name: str) -> bool:
+        return name in self._statistics.statistics.destinations()
+
     async def forget(self, name: str) -> None:
+        """Removes a site. Its statistics go first, so that a call that fails can be repeated."""
+        await self._statistics.forget(self._store, name)
         await self._store.run(lambda store: store.forget(name))
+        self.disowned -= {name}
         self._records.pop(name, None)
         self.forgotten.emit(name)
 

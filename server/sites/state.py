@@ -8,6 +8,7 @@ from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.report import CLOCK_TOLERANCE, Report, Section
 from glideway.common.messages.status import SiteState, SiteStatus
 from glideway.server.settings import ServerSettings
+from glideway.server.statistics.rules import INCREDIBLE, is_credible
 from glideway.server.storage.store import SiteRecord
 
 STALE_AFTER, OFFLINE_AFTER = 3, 10  # in report intervals
@@ -64,7 +65,9 @@ def admit(
         if kind in kinds or len(seen) + len(kinds) < room:
             kinds[kind] = now
     with_series = [each for each in report.budgets if each.kind is None or each.kind in kinds]
-    stored = replace(report, time=time, partitions=partitions)
+    finished = [job for job in report.finished if is_credible(job.wait, job.run)]
+    starts = [start for start in report.starts if is_credible(start.wait, start.ago)]
+    stored = replace(report, time=time, partitions=partitions, finished=finished, starts=starts)
     if report.error is not None:
         stored = replace(stored, total=None, partitions={})
 
@@ -78,6 +81,8 @@ def admit(
         )
     if left_out := len(report.budgets) - len(with_series):
         notes.append(f"{left_out} budgets reach no sink; raise the server's `max_series_per_site`")
+    if len(finished) + len(starts) < len(report.finished) + len(report.starts):
+        notes.append(INCREDIBLE)
     latest = before.latest if before and time < before.latest.time <= now else stored
     failures = ((before.failures if before else []) + report.failures)[-_FAILURES_KEPT:]
     record = SiteRecord(
@@ -121,6 +126,8 @@ def _sizes(report: Report) -> Report:
 def state_of(latest: Report, now: float) -> tuple[SiteState, str | None]:
     """Returns a site's state and, unless it is online, the cause."""
     age = now - latest.time
+    if age < -CLOCK_TOLERANCE:
+        return "stale", "its last report is from the future; check the server's clock"
     if age <= (latest.lifetime or STALE_AFTER * latest.interval + latest.read_seconds + _GRACE):
         return "online" if latest.error is None else "unreadable", latest.error
     offline = age > (latest.lifetime or OFFLINE_AFTER * latest.interval + _GRACE)

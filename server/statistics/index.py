@@ -22,13 +22,12 @@ class Statistics:
     """The summary of each tool at each destination, and the imported queues.
 
     The store's thread writes while the event loop reads, so a mapping that was returned is never
-    changed. A version of a tool that never ran gets the figures of the version that ran most.
+    changed. A version of a tool that never ran gets the figures of the most widely run.
     """
 
     def __init__(self) -> None:
         self.queues: Mapping[str, ImportedQueue] = {}
         self._tools: dict[str, Mapping[str, Summary]] = {}  # by tool, then by destination
-        self._everywhere: dict[str, Summary] = {}
         self._overall: dict[
             str, Summary
         ] = {}  # by destination; changed in place, so never returned
@@ -43,11 +42,6 @@ class Statistics:
         """Returns the summary of all tools at a destination."""
         return self._overall.get(destination)
 
-    def typical_run(self, tool: str) -> tuple[float, float] | None:
-        """Returns the median and 95th percentile of a tool's run time at all destinations."""
-        found = self._everywhere.get(tool) or self._everywhere.get(self._most_run_version(tool))
-        return (found.run_p50, found.run_p95) if found else None
-
     def destinations(self) -> set[str]:
         return {*self._overall.copy(), *self.queues} - {ALL}
 
@@ -61,12 +55,8 @@ class Statistics:
             for name in (name for name, summary in changes.items() if summary is None):
                 self._overall.pop(name, None)
             return
-        before = {**self._tools.get(tool, _NOTHING), ALL: self._everywhere.get(tool)}
-        after = _without_none({**before, **changes})
-        if everywhere := after.pop(ALL, None):
-            self._everywhere[tool] = everywhere
-        else:
-            self._everywhere.pop(tool, None)
+        after = _without_none({**self._tools.get(tool, _NOTHING), **changes})
+        after.pop(ALL, None)  # the first release stored a total over all destinations
         if after:
             self._tools[tool] = after
         else:
@@ -76,18 +66,23 @@ class Statistics:
 
     def replace(self, tools: Mapping[str, Mapping[str, Summary | None]]) -> None:
         """Replaces all summaries, tool by tool, so that readers never find a tool missing."""
-        for tool in {ALL, *self._tools, *self._everywhere, *tools}:
+        for tool in {ALL, *self._tools, *tools}:
             before = self._overall if tool == ALL else self._tools.get(tool, _NOTHING)
             self.update(tool, {**dict.fromkeys([ALL, *before]), **tools.get(tool, _NOTHING)})
 
     def _most_run_version(self, tool: str) -> str:
         return self._most_run.get(tool.rpartition("/")[0]) or self._most_run.get(tool, ALL)
 
+    def _use_of(self, version: str) -> tuple[int, int, str]:
+        """Destinations count before jobs, so that one site's jobs cannot decide for all."""
+        summaries = self._tools[version].values()
+        return len(summaries), sum(each.count for each in summaries), version
+
     def _update_most_run(self, family: str, changed: str) -> None:
         known = self._versions.pop(family, set()) | {changed}
-        if versions := {tool for tool in known if tool in self._everywhere}:
+        if versions := {tool for tool in known if tool in self._tools}:
             self._versions[family] = versions
-            self._most_run[family] = max(versions, key=lambda v: (self._everywhere[v].count, v))
+            self._most_run[family] = max(versions, key=self._use_of)
         else:
             self._most_run.pop(family, None)
 

@@ -22,6 +22,13 @@ from glideway.server.storage.store import SiteRecord
 
 Figures = TypeVar("Figures", StatsRow, Summary)
 ENOUGH_JOBS = 100  # with so many successful jobs reported, imported figures are not used
+MAX_JOB_SECONDS = 366 * 86400
+INCREDIBLE = "jobs that waited or ran for over a year are refused; check the scheduler's times"
+
+
+def is_credible(*durations: float) -> bool:
+    """Whether a real job could have these times. 56 years is what a start time of 0 gives."""
+    return max(durations) <= MAX_JOB_SECONDS
 
 
 def place_of(name: str, destinations: Mapping[str, Destination]) -> tuple[str, str | None]:
@@ -59,13 +66,12 @@ def summarize(row: StatsRow) -> Summary | None:
 
 
 def with_totals(imported: Iterable[ImportedRow]) -> list[StatsRow]:
-    """Returns the imported rows, with an estimated total for each destination and each tool."""
+    """Returns the imported rows, with an estimated total for each destination."""
     groups: defaultdict[tuple[str, str], list[ImportedRow]] = defaultdict(list)
     for row in imported:
         groups[row.destination, ALL].append(row)
         if row.tool != ALL:
             groups[row.destination, row.tool] = [row]
-            groups[ALL, row.tool].append(row)
     return [_blend_rows(*key, rows) for key, rows in groups.items()]
 
 

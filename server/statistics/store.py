@@ -21,7 +21,7 @@ from glideway.common.retry import ErrorLatch
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.index import Statistics
 from glideway.server.statistics.limits import Limits
-from glideway.server.statistics.rules import choose, with_totals
+from glideway.server.statistics.rules import choose, destinations_of, with_totals
 from glideway.server.statistics.tables import Tables
 from glideway.server.statistics.transaction import Transaction
 from glideway.server.storage.store import Store, StoreThread
@@ -59,6 +59,17 @@ class StatisticsStore:
         day = await thread.run(partial(self._begin_slide, now=now))
         while await thread.run(partial(self._drop_some, day=day, now=now)):
             await asyncio.sleep(0.01)
+
+    async def forget(self, thread: StoreThread, site: str) -> None:
+        """Drops the jobs reported at a site's destinations. What an admin imported stays."""
+
+        def drop_some(store: Store, name: str) -> bool:
+            with self.editing(store, time.time()) as transaction:
+                return transaction.drop_some_of(name)
+
+        for name in destinations_of(site, self._settings.destinations):
+            while await thread.run(partial(drop_some, name=name)):
+                await asyncio.sleep(0.01)
 
     @contextmanager
     def editing(self, store: Store, now: float) -> Iterator[Transaction]:

@@ -9,7 +9,7 @@ from glideway.common.messages.statistics import FinishedJob, JobsReceipt
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.index import ALL
 from glideway.server.statistics.limits import Limits
-from glideway.server.statistics.rules import destinations_of
+from glideway.server.statistics.rules import INCREDIBLE, destinations_of, is_credible
 from glideway.server.statistics.sketch import JobTimes
 from glideway.server.statistics.tables import Key, Tables
 
@@ -17,6 +17,7 @@ DAY = 86400
 MAX_DAILY_TALLIES = 2_000_000
 MAX_JOB_IDS = 5_000_000
 _KEYS_PER_STEP = 100
+_LAST_DAY = 2**31 - 1
 
 
 class Transaction:
@@ -56,6 +57,8 @@ class Transaction:
             day = self._today if job.end_time is None else int(job.end_time // DAY)
             if day < self._first_day:
                 receipt.too_old += 1
+            elif not is_credible(job.queue_time, job.run_time):
+                self._note(job.destination, f"{job.destination}: {INCREDIBLE}")
             elif self.tables.is_new_job(_digest(job)):
                 receipt.added += 1
                 times = groups[job.destination, job.tool, min(day, self._today)]
@@ -87,11 +90,18 @@ class Transaction:
         self.changed |= keys
         return bool(keys)
 
-    def _add(self, groups: Iterable[tuple[list[str], str, int, JobTimes]]) -> None:
-        """Adds groups of jobs, each given as its destinations, tool, day and times.
+    def drop_some_of(self, destination: str) -> bool:
+        """Drops the reported jobs of a few of a destination's keys. Returns whether it had any."""
+        keys = self.tables.keys_of(destination, _KEYS_PER_STEP)
+        for key in keys:
+            self.tables.drop_before(key, _LAST_DAY)
+            self._count(key, -1)
+        self.tables.drop_notes_of(destination)
+        self.changed |= keys
+        return bool(keys)
 
-        A job counts once in its tool's total, even if it belongs to several destinations.
-        """
+    def _add(self, groups: Iterable[tuple[list[str], str, int, JobTimes]]) -> None:
+        """Adds groups of jobs, each given as its destinations, tool, day and times."""
         sums: defaultdict[tuple[Key, int], JobTimes] = defaultdict(JobTimes)
         admitted: dict[Key, bool] = {}
         for names, tool, day, times in groups:
@@ -99,10 +109,7 @@ class Transaction:
             for key in keys:
                 if key not in admitted:
                     admitted[key] = self._admit(key)
-            kept = {key for key in keys if admitted[key]}
-            if any(kept_tool != ALL for _, kept_tool in kept):
-                kept.add((ALL, tool))
-            for key in kept:
+            for key in {key for key in keys if admitted[key]}:
                 sums[key, day].merge(times)
         for (key, day), times in sums.items():
             self.tables.add(key, day, times)

@@ -80,6 +80,10 @@ MIGRATIONS = [
     CREATE TABLE account_predictors (
         site TEXT NOT NULL, partition TEXT NOT NULL, state BLOB NOT NULL,
         PRIMARY KEY (site, partition));
+    CREATE TABLE allocation_state (name TEXT PRIMARY KEY, body BLOB NOT NULL);
+    CREATE TABLE replaced_tokens (
+        name TEXT NOT NULL, role TEXT NOT NULL, digest TEXT PRIMARY KEY, created REAL NOT NULL,
+        ends REAL NOT NULL);
     CREATE TABLE seen_workers (site TEXT PRIMARY KEY, kinds BLOB NOT NULL);
     CREATE TABLE lasting_size AS SELECT CAST(0 AS INTEGER) AS bytes;
     CREATE TABLE log_end AS SELECT CAST(0 AS INTEGER) AS position;

@@ -17,6 +17,7 @@ from glideway.common.messages.usage import (
 from glideway.common.retry import ErrorLatch
 from glideway.common.storage.usage import UsageTables
 from glideway.common.usage import queries
+from glideway.common.usage.amounts import day_of
 from glideway.common.usage.booking import Booking, prune
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.state import state_of
@@ -55,6 +56,16 @@ class Accounting:
             return self._book(store, lambda new: new.add(site, records, clock_offset), now).notes
 
         return await self._writer.run(site, add)
+
+    async def purge(self, site: str, since: float) -> None:
+        """Deletes a site's usage from the day of `since` on."""
+
+        def purge(store: Store) -> None:
+            with store.lasting_transaction() as database:
+                UsageTables(database).purge(site, day_of(since))
+            _read(store, lambda tables: self.totals.reload(tables, site))
+
+        await self._writer.run(site, purge)
 
     async def usage(self, caller: str, query: UsageQuery) -> UsageTable:
         silent = self._silent(time.time())

@@ -45,10 +45,19 @@ class Totals:
         self._lock = threading.Lock()
         self._ended: dict[str, dict[str, Amounts]] = {}
         self._running: dict[str, dict[int, _Running]] = {}
-        for site, kind, _, _, *amounts in tables.sums(["site", "kind"], *_ALL_DAYS, None):
-            self._add(site, kind, map(int, amounts))
-        for row in tables.running(None):
-            self._follow(row)
+        self.reload(tables, None)
+
+    def reload(self, tables: UsageTables, only: str | None) -> None:
+        """Reads one site, or at the start all. A site left empty stays, so that sinks get zeros."""
+        sums = list(tables.sums(["site", "kind"], *_ALL_DAYS, only))
+        running = list(tables.running(only))
+        with self._lock:
+            if only:
+                self._ended[only], self._running[only] = {}, {}
+            for site, kind, _, _, *amounts in sums:
+                self._add(site, kind, map(int, amounts))
+            for row in running:
+                self._follow(row)
 
     def update(self, booking: Booking) -> None:
         """Takes up a booking that has been committed."""

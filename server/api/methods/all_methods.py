@@ -56,6 +56,7 @@ def method_table(
         "add_records": typed(usage.add_records, UncheckedRecords),
         "usage": typed(usage.usage, UsageQuery),
         "records": typed(usage.records, RecordsQuery),
+        "purge_usage": typed(usage.purge_usage, calls.PurgeCall),
         "promote": typed(standby.promote, calls.NoParameters),
         "get_state": typed(pyglidein.get_state, calls.NoParameters),
         "monitoring": typed(pyglidein.monitoring, Monitoring),

@@ -16,6 +16,7 @@ from glideway.server.history.clock import PruningClock
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.registry import Sites
 from glideway.server.storage.store import StoreThread
+from glideway.server.storage.tables import allocation as saved
 
 
 @dataclass
@@ -31,6 +32,8 @@ class GlideinMethods:
 
     async def allocation(self, caller: Caller, call: AllocationCall) -> Allocation:
         caller.require_site(call.site)
+        if self.auth.is_revoked(caller):  # as for the rest of a batch
+            raise RpcError(ErrorCode.UNAUTHORIZED, "the token was revoked")
         answer = self.coordinator.dry_run if call.dry_run else self.coordinator.ask
         return await answer(call.site, call.supply)
 
@@ -39,7 +42,8 @@ class GlideinMethods:
         if self.settings.collector:
             problem = "this server takes its demand from its `collector`, so it cannot be set"
             raise RpcError(ErrorCode.FORBIDDEN, problem)
-        self.coordinator.set_needs(call.needs)
+        demand = self.coordinator.set_needs(call.needs)
+        await self.store.run(lambda store: saved.save_demand(store, demand))
 
     async def drain(self, caller: Caller, call: DrainCall) -> list[Downtime]:
         caller.require_admin()

@@ -9,7 +9,7 @@ import re
 import secrets
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
@@ -17,9 +17,9 @@ from msgspec import Meta, Struct
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import DrainCall, ErrorCode, NoParameters
 from glideway.common.messages.fields import MAX_NAME, Name, Text
-from glideway.common.messages.glideins import Need
+from glideway.common.messages.glideins import Downtime, Need
 from glideway.common.messages.names import PYGLIDEIN_SITE
-from glideway.common.messages.report import QueueMetrics, Report, Section
+from glideway.common.messages.report import CLOCK_TOLERANCE, QueueMetrics, Report, Section
 from glideway.common.messages.status import SiteStatus
 from glideway.server.allocation import downtimes
 from glideway.server.allocation.coordinator import Coordinator
@@ -36,6 +36,7 @@ _DEFAULT_PARTITION = "Cluster"
 _DEFAULT_MEMORY_MB, _DEFAULT_DISK_MB = 2000, 10_000  # pyglidein's, for a job that states none
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 300, 3600
 _MAX_VALUE = 10**9  # a client with no idle glidein sends a far larger `min_idle_time`
+_MAX_IDLE = 20_000  # glideins; a client that claims more is not believed
 _MAX_ASKERS = 10 * MAX_CLIENTS
 _MAX_ADDRESSES = 8  # of one client, which may be behind a NAT that has several
 _ADDRESS_SECONDS = 86400  # for how long after its last use an address is still the client's
@@ -167,15 +168,22 @@ def _latest(addresses: dict[str, float], now: float) -> dict[str, float]:
     return {address: at for at, address in recent[-_MAX_ADDRESSES:]}
 
 
-def waiting_glideins(sites: Mapping[str, SiteRecord], now: float) -> list[tuple[float, int]]:
+def waiting_glideins(
+    sites: Mapping[str, SiteRecord],
+    now: float,
+    plans: Mapping[str, Sequence[Downtime]] | None = None,
+) -> list[tuple[float, int]]:
     """Returns the average age and the number of each pyglidein client's idle glideins.
 
-    Clients that have stopped reporting are left out.
+    Clients that are drained, have stopped reporting, or claim an absurd number are left out.
     """
     waiting = []
-    for report in (sites[name].latest for name in sites if name.startswith(PYGLIDEIN_SITE)):
+    for name in (name for name in sites if name.startswith(PYGLIDEIN_SITE)):
+        report = sites[name].latest
         silence, glideins = max(0, now - report.time), report.total and report.total.glideins
-        if glideins and glideins.idle and silence <= STALE_AFTER * report.interval:
+        live = -CLOCK_TOLERANCE < now - report.time <= STALE_AFTER * report.interval
+        drained = downtimes.has_begun((plans or {}).get(name, ()), now)
+        if live and not drained and glideins and 0 < glideins.idle <= _MAX_IDLE:
             waiting.append(((glideins.avg_idle_time or 0) + silence, glideins.idle))
     return waiting
 

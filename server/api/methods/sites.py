@@ -41,7 +41,8 @@ class SiteMethods:
 
     async def forget(self, caller: Caller, call: SiteCall) -> None:
         caller.require_admin()
-        require_known(self.sites, self.auth, call.site)
+        if not self.sites.has_statistics(call.site):  # the first release's `forget` left them
+            require_known(self.sites, self.auth, call.site)
         await self.sites.forget(call.site)
 
 

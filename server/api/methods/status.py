@@ -120,6 +120,12 @@ class StatusMethods:
         if plans := self.coordinator.downtimes.get(name):
             site.downtimes = downtimes.upcoming(plans, now)
         site.problems = self.problems.of(name, now)
+        site.cover = cover = self.coordinator.cover_of(name)
+        if cover and not cover.believed:
+            site.notes.append(
+                f"it claims {cover.claimed_cpus:,} CPUs of waiting and starting glideins, which is "
+                "more than it was granted, so they count against no other site"
+            )
         return site
 
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from glideway.common.errors import ConfigError, RpcError
-from glideway.common.messages.calls import ErrorCode
+from glideway.common.messages.calls import ErrorCode, PurgeCall
 from glideway.common.messages.fields import Name
 from glideway.common.messages.usage import (
     MAX_RECORDS,
@@ -37,7 +37,7 @@ class UncheckedRecords(msgspec.Struct):
 
 @dataclass
 class UsageMethods:
-    """The handlers of `add_records`, `usage` and `records`."""
+    """The handlers of `add_records`, `usage`, `records` and `purge_usage`."""
 
     accounting: Accounting
 
@@ -54,6 +54,14 @@ class UsageMethods:
             more = f" (and {len(notes) - 1} more)" if notes[1:] else ""
             log.warning("site %s: %s%s", call.site, notes[0], more)
         return RecordsReceipt(notes)
+
+    async def purge_usage(self, caller: Caller, call: PurgeCall) -> None:
+        caller.require_admin()
+        if call.site not in self.accounting.totals.sites():
+            problem = f"no usage of a site named {call.site!r} is stored; see `glideway usage`"
+            raise RpcError(ErrorCode.INVALID_PARAMS, problem)
+        await self.accounting.purge(call.site, call.since)
+        log.warning("%s has purged the usage of site %s", caller.name, call.site)
 
     async def usage(self, caller: Caller, query: UsageQuery) -> UsageTable:
         return await _read(self.accounting.usage, caller, query)

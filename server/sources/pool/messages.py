@@ -63,6 +63,7 @@ class PoolState(Struct):
     joined: dict[str, int] = {}  # glideins in the pool, by tag
     claimed: set[str] = set()  # the tags with a glidein that runs a job
     samples: list[Sample] = []
+    slots: dict[str, int] = {}  # of the glideins in the pool, by tag
 
 
 class ScheddDemand(Struct):

@@ -56,6 +56,8 @@ def read_pool_state(request: PoolRequest) -> PoolState:
         joined=Counter(tag for tag, _ in {(worker.tag, worker.id) for worker in workers}),
         claimed={worker.tag for worker in workers if worker.is_claimed},
     )
+    for worker in workers:
+        state.slots[worker.tag] = state.slots.get(worker.tag, 0) + worker.slots
     if chosen := slots.choose_samples(workers, request.sampled_at):
         is_chosen = _is_one_of("Name", (worker.name for worker in chosen))
         state.samples = list(map(slots.sample_of, collector.query(AdType.Startd, is_chosen)))

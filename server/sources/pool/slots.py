@@ -55,6 +55,7 @@ class Worker:
     has_gpus: bool
     is_claimed: bool
     heard_at: int
+    slots: int = 1  # the dynamic slots that it is split into, or else itself
 
     @classmethod
     def of(cls, slot: ClassAd) -> "Worker":
@@ -66,6 +67,7 @@ class Worker:
             bool(number(slot, "TotalSlotGPUs")),
             bool(number(slot, "NumDynamicSlots")) or text(slot, "State") == "Claimed",
             timestamp(slot, "LastHeardFrom"),
+            max(1, int(number(slot, "NumDynamicSlots") or 0)),
         )
 
     @property

@@ -93,6 +93,10 @@ class Database(ABC):
         rows = self.execute(query, values).fetchall()
         return rows[0][0] if rows else None
 
+    def has_first_format(self) -> bool:
+        """Whether only the first release's tables are there, which PostgreSQL never has."""
+        return False
+
     @abstractmethod
     def stream(self, query: str, values: Values = ()) -> Iterator[Any]:
         """Yields rows without holding them all in memory. Read them within the transaction."""

@@ -40,6 +40,9 @@ class SqliteDatabase(Database):
     def stream(self, query: str, values: Values = ()) -> Iterator[Any]:
         return self._connection.execute(query, values)
 
+    def has_first_format(self) -> bool:
+        return bool(self.value("PRAGMA user_version") == 1)
+
     def used_bytes(self) -> int:
         query = (
             "SELECT (page_count - freelist_count) * page_size"

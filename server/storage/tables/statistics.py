@@ -23,6 +23,14 @@ class StatisticsRows:
         found = "SELECT destination, tool FROM job_days WHERE day < ? LIMIT ?"
         return set(self._run(found, (day, limit)))
 
+    def keys_of(self, destination: str, limit: int) -> set[Key]:
+        """Returns some of the keys under which jobs have been reported at a destination."""
+        found = (
+            "SELECT destination, tool FROM statistics"
+            " WHERE destination = ? AND source = 'reported' LIMIT ?"
+        )
+        return set(self._run(found, (destination, limit)))
+
     def day_past(self, rows: int) -> int | None:
         """Returns the newest day that does not fit if `job_days` keeps only so many rows."""
         found = self._run("SELECT day FROM job_days ORDER BY day DESC LIMIT 1 OFFSET ?", (rows,))
@@ -59,6 +67,9 @@ class StatisticsRows:
 
     def notes(self) -> list[tuple[str, str]]:
         return list(self._run("SELECT destination, note FROM statistics_notes ORDER BY 1, 2"))
+
+    def drop_notes_of(self, destination: str) -> None:
+        self._run("DELETE FROM statistics_notes WHERE destination = ?", (destination,))
 
     def drop_notes_before(self, day: int) -> None:
         self._run("DELETE FROM statistics_notes WHERE day < ?", (day,))

@@ -15,15 +15,34 @@ def insert(database: Database, name: str, role: str, digest: str, created: float
     return added
 
 
-def delete(database: Database, name: str) -> None:
-    database.execute("DELETE FROM tokens WHERE name = ?", (name,))
+def replace(database: Database, name: str, digest: str, now: float, ends: float) -> None:
+    """Gives a name a new token. The one that it has is kept among the replaced ones."""
+    database.execute("DELETE FROM replaced_tokens WHERE ends < ?", (now,))
+    database.execute(
+        "INSERT INTO replaced_tokens"
+        " SELECT name, role, digest, created, ? FROM tokens WHERE name = ?",
+        (ends, name),
+    )
+    database.execute(
+        "UPDATE tokens SET digest = ?, created = ? WHERE name = ?", (digest, now, name)
+    )
     database.execute(_COUNT_CHANGE)
 
 
+def delete(database: Database, name: str, *, only_replaced: bool = False) -> None:
+    if not only_replaced:
+        database.execute("DELETE FROM tokens WHERE name = ?", (name,))
+    database.execute(_COUNT_CHANGE)
+    if not database.has_first_format():
+        database.execute("DELETE FROM replaced_tokens WHERE name = ?", (name,))
+
+
 def rows(database: Database) -> list[Any]:
-    """Returns the digest, name, role and time of creation of each token, in order of name."""
-    query = "SELECT digest, name, role, created FROM tokens ORDER BY name"
-    return database.execute(query).fetchall()
+    """Returns the digest, name, role, time of creation and end of each token, in order of name."""
+    query = "SELECT digest, name, role, created, NULL FROM tokens"
+    if not database.has_first_format():
+        query += " UNION ALL SELECT digest, name, role, created, ends FROM replaced_tokens"
+    return database.execute(f"{query} ORDER BY name, created").fetchall()
 
 
 def version(database: Database) -> int:

@@ -10,6 +10,7 @@ import pytest
 from classad2 import ClassAd, ExprTree
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins.worker.profile import profile
@@ -41,6 +42,7 @@ from glideway.server.matching.seen_workers import (
 )
 from glideway.server.sources.pool.messages import JobClass, PoolState, Reading, Sample, SlotGroup
 from glideway.server.sources.pool.slots import sample_of
+from tests.server.matching.test_matcher import bomb
 
 SMALL = Shape(1, 100)
 
@@ -272,3 +274,30 @@ def test_a_kinds_ad_has_the_size_that_the_allocator_would_start(shape, largest, 
         machine, job = (ClassAd({name: ExprTree(ad[name]) for name in ad}) for ad in ads)
         sizes = [ExprTree(name).eval(machine, job) for name in ("Cpus", "Memory", "Disk", "GPUs")]
         assert sizes == [glidein.cpus, glidein.memory_mb, 1024 * glidein.disk_mb, glidein.gpus]
+
+
+def test_a_site_with_costly_policies_restarts_the_shared_matcher_once(site, monkeypatch):
+    site.offer()
+    offers = [
+        replace(site.kind, kind=f"k{n}", worker=replace(site.kind.worker, start=f"{n} > 0"))
+        for n in range(20)
+    ]
+    site.matchmaker.note_supply("liar", replace(site.supply, offers=offers))
+    real = kind_ads.settings_ad
+    monkeypatch.setattr(
+        kind_ads,
+        "settings_ad",
+        lambda name, offer: (
+            real(name, offer) | (bomb("start") | {"s60": offer.kind[1:]} if name == "liar" else {})
+        ),
+    )
+    deaths = mock.Mock(wraps=site.matchmaker.process._culprit)
+    monkeypatch.setattr(site.matchmaker.process, "_culprit", deaths)
+    assert site.match(PLAIN).verdicts == "y"
+    assert deaths.call_count == 1
+
+    site.matchmaker.note_supply("liar", site.supply)  # it is mended
+    monkeypatch.undo()
+    matched = site.run(site.matchmaker._match_costly("liar"))
+    site.run(site.matchmaker._slow_lane.close())
+    assert matched.matches({"liar": site.supply}, time.time())["liar"]["main"].verdicts == "y"

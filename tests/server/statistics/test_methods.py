@@ -7,6 +7,7 @@ from glideway.common.errors import StateError
 from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.job_events import Finished
 from glideway.common.messages.statistics import ImportedRow, Spread, Summary
+from glideway.server.ranking.usual_runs import UsualRuns
 from glideway.server.settings import Destination
 from glideway.server.statistics import limits, transaction
 from glideway.server.statistics.store import StatisticsStore
@@ -48,6 +49,11 @@ async def import_rows(admin, *rows):
     return await call(admin, "import_times", id="i", offset=0, total=len(rows), rows=rows)
 
 
+def usual_run(service, tool):
+    summaries = service.statistics.summaries(tool)
+    return UsualRuns(service.settings.destinations).of(tool, summaries, set())
+
+
 @mapped
 async def test_a_report_counts_once_under_each_name_of_its_site(peer, admin, service):
     cedar = peer("cedar")
@@ -56,7 +62,7 @@ async def test_a_report_counts_once_under_each_name_of_its_site(peer, admin, ser
         await call(cedar, "report", site="cedar", report=sent)
     assert await counts(admin) == {("all", "bwa"): 4, ("cedar", "bwa"): 4, ("gpu", "bwa"): 1}
     assert service.statistics.summaries("bwa")["gpu"] == Summary(1, 2, 2, 900, 900)
-    assert service.statistics.typical_run("bwa") == pytest.approx((50, 772.5), rel=0.01)
+    assert usual_run(service, "bwa") == pytest.approx((50, 772.5), rel=0.01)
 
 
 async def test_a_failed_commit_counts_nothing_and_the_repeat_counts(
@@ -87,7 +93,7 @@ async def test_jobs_without_a_tool_count_in_the_total_alone(admin, service):
     await call(admin, "add_jobs", jobs=[job(1, tool=""), job(2)])
     assert await counts(admin) == {("cedar", "bwa"): 1}
     assert service.statistics.overall("cedar").count == 2
-    assert (service.statistics.summaries(""), service.statistics.typical_run("")) == ({}, None)
+    assert (service.statistics.summaries(""), usual_run(service, "")) == ({}, None)
 
 
 async def test_an_id_counts_once_for_its_destination(admin):
@@ -125,7 +131,7 @@ async def test_the_window_slides_by_day(admin, service, server_settings, store):
     await service.statistics_store.slide(service.store, now + 12 * DAY)
     for statistics in (service.statistics, StatisticsStore(server_settings, store).statistics):
         assert statistics.summaries("bwa") == {"cedar": Summary(1, 10, 10, 100, 100)}
-        assert (statistics.summaries("gone"), statistics.typical_run("gone")) == ({}, None)
+        assert statistics.summaries("gone") == {}
         assert statistics.overall("elm").count == 500
 
     await service.statistics_store.slide(service.store, now + 92 * DAY)
@@ -150,7 +156,7 @@ async def test_tools_past_a_limit_count_in_the_total_until_there_is_room(
 
 async def test_destinations_days_and_ids_are_bounded(admin, service, monkeypatch):
     monkeypatch.setattr(limits, "MAX_DESTINATIONS", 1)
-    monkeypatch.setattr(transaction, "MAX_DAILY_TALLIES", 7)  # a job makes three
+    monkeypatch.setattr(transaction, "MAX_DAILY_TALLIES", 5)  # a job makes two
     monkeypatch.setattr(transaction, "MAX_JOB_IDS", 2)
     jobs = [job(days, end_time=time.time() - days * DAY) for days in (30, 20, 10)]
     await call(admin, "add_jobs", jobs=[*jobs, job(1, destination="elm")])
@@ -191,7 +197,7 @@ async def test_a_new_version_gets_the_answers_of_the_one_that_ran_most(admin, se
     rows = imported(f"{BWA}/1", seconds=1), imported(f"{BWA}/2", count=3, seconds=2)
     await import_rows(admin, *rows, imported(f"{BWA}2/1"), imported(f"{BWA}-x/1"))
     asked = [f"{BWA}/2", f"{BWA}/3", BWA]
-    assert [service.statistics.typical_run(tool)[0] for tool in asked] == [2, 1, 1]
+    assert [usual_run(service, tool)[0] for tool in asked] == [2, 1, 1]
     assert [service.statistics.summaries(tool)["cedar"].count for tool in asked] == [3, 500, 500]
     assert service.statistics.summaries(f"{BWA}3/1") == {}
     assert list(await counts(admin, tool=BWA)) == [("cedar", f"{BWA}/1"), ("cedar", f"{BWA}/2")]
