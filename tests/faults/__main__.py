@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from tests.faults import failover
+from tests.faults import failover, liars
 from tests.faults.evidence import await_reports, count, settle
 from tests.faults.strikes import FAULTS
 from tests.faults.world import World, wait_for
@@ -41,6 +41,7 @@ def run(world, chance, rounds):
 SCENARIOS = {
     "one-server": (World, run),
     "failover": (failover.Pair, failover.run),
+    "liars": (liars.make_world, liars.run),
 }
 
 

@@ -143,15 +143,17 @@ class Carbon(socketserver.ThreadingTCPServer):
 
 
 class World:
-    def __init__(self, folder, stack):
+    def __init__(self, folder, stack, settings=""):
         """`stack` ends all that is started here."""
         self.carbon, self.port = stack.enter_context(Carbon()), free_port()
         self.server = Part(
             folder / "server",
             *("server", "--no-auth", "--state-dir", folder / "server"),
+            *("--config", folder / "server.toml"),
             *("--listen", f"127.0.0.1:{self.port}"),
             *("--carbon", f"127.0.0.1:{self.carbon.server_address[1]}"),
         )
+        (folder / "server.toml").write_text(settings)
         stack.callback(self.server.kill)
         self.start_server()
         self.sites = []
