@@ -9,7 +9,7 @@ import pytest
 
 from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.settings import ClientSettings
-from glideway.common.errors import RpcError
+from glideway.common.errors import LinkError, RpcError
 from glideway.server.auth import tokens
 from glideway.server.storage.migrations import MIGRATIONS
 from tests.builders import report, request
@@ -51,7 +51,7 @@ async def test_a_running_client_moves_to_the_successor(server, tmp_path, transpo
                 await client.send(report())
         await client.send(report())
     file.write_text(old)
-    with pytest.raises(Exception, match="revoked"):
+    with pytest.raises((LinkError, RpcError), match=r"401|revoked"):
         await RpcClient(settings).send(report())
 
 
