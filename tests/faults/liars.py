@@ -42,7 +42,8 @@ def _claim(name):
 
 def _huge_room(world):
     granted = world.call("allocation", site=LIAR, supply=roomy(interval=86400))
-    assert (taken := sum(grant["start"] for grant in granted["grants"])) > JOBS / 2
+    taken = sum(grant["start"] for grant in granted["grants"])
+    assert taken > JOBS / 2
     return f"it was granted {taken} glideins, and starts none"
 
 
