@@ -79,7 +79,7 @@ def test_glideins_count_first_for_the_jobs_with_fewest_choices(oak, cedar):
 
 def test_a_kind_that_is_not_matched_yet_is_left_as_it_is():
     shares = share(idle(9), a=(site(cohort(SMALL, 5)), None))
-    assert shares == ({"a": []}, {"a": {}})
+    assert shares == ({"a": []}, {"a": {}}, {"a": 0})
     assert allocate(idle(9), {"a": site()}, matches={}).grants == {"a": []}
 
 
