@@ -41,6 +41,7 @@ def _claim(name):
 
 
 def _huge_room(world):
+    _tell(world)
     granted = world.call("allocation", site=LIAR, supply=roomy(interval=86400))
     taken = sum(grant["start"] for grant in granted["grants"])
     assert taken > JOBS / 2
