@@ -97,9 +97,10 @@ class Coordinator:
 
     def restore(self, store: Store, records: Iterable[SiteRecord]) -> None:
         """Takes up what was saved. The first release kept no grants, so its claims are believed."""
-        if not self.matchmaker:
-            self.demand = saved.load_demand(store)
-        if (standings := saved.load_standings(store)) is None:
+        with store.transaction() as database:
+            self.demand = None if self.matchmaker else saved.load_demand(database)
+            standings = saved.load_standings(database)
+        if standings is None:
             supplies = {each.name: each.latest.supply for each in records if each.latest.supply}
             standings = {name: Standing(granted=claimed_cpus(s)) for name, s in supplies.items()}
         self.standings = Standings(standings)
@@ -115,7 +116,7 @@ class Coordinator:
             }
             if standings != last and not self.pause:
                 with contextlib.suppress(StateError):  # storing reports logs a full disk already
-                    await store.run(partial(saved.save_standings, standings=standings))
+                    await store.run(partial(_save_standings, standings=standings))
                     last = standings
             await asyncio.sleep(_SAVE_SECONDS)
 
@@ -358,6 +359,11 @@ class Coordinator:
             )
             for site, (supply, pause) in allowed.items()
         }, shares.covers
+
+
+def _save_standings(store: Store, standings: dict[str, Standing]) -> None:
+    with store.transaction() as database:
+        saved.save_standings(database, standings)
 
 
 def _closed_kinds(offered: Supply, allowed: Supply) -> set[str]:

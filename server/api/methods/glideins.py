@@ -15,7 +15,7 @@ from glideway.server.auth.caller import Caller
 from glideway.server.history.clock import PruningClock
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.registry import Sites
-from glideway.server.storage.store import StoreThread
+from glideway.server.storage.store import Store, StoreThread
 from glideway.server.storage.tables import allocation as saved
 
 
@@ -43,7 +43,12 @@ class GlideinMethods:
             problem = "this server takes its demand from its `collector`, so it cannot be set"
             raise RpcError(ErrorCode.FORBIDDEN, problem)
         demand = self.coordinator.set_needs(call.needs)
-        await self.store.run(lambda store: saved.save_demand(store, demand))
+
+        def save(store: Store) -> None:
+            with store.transaction() as database:
+                saved.save_demand(database, demand)
+
+        await self.store.run(save)
 
     async def drain(self, caller: Caller, call: DrainCall) -> list[Downtime]:
         caller.require_admin()
