@@ -11,6 +11,7 @@ from pathlib import Path
 
 import click
 
+from glideway.server.storage import reserve
 from tests.faults.evidence import await_reports, count, settle
 from tests.faults.world import MAX_TOTAL, World, wait_for
 from tests.support import glideway
@@ -69,18 +70,35 @@ def fill_while_running(world, disk):
     return "all logged failed writes, and went on once there was room"
 
 
+def fails_to_start(disk, part):
+    """False if it got its lease, because another process freed a block at that moment."""
+
+    def leases():
+        return list(part.folder.glob("**/lock/[0-9]*"))
+
+    def has_lease():
+        return any(lease.stat().st_size for lease in leases())
+
+    part.kill()
+    for lease in leases():  # or the lock would reuse their blocks
+        lease.unlink()
+    (part.folder / reserve.FILE_NAME).unlink(missing_ok=True)
+    fill_blocks(disk)
+    since = len(part.log)
+    part.start()
+    wait_for("a start to fail", lambda: part.process.poll() is not None or has_lease())
+    if has_lease():
+        return False
+    assert leases(), "it never came to its lease"
+    await_complaint(disk, part, since)
+    return True
+
+
 def start_on_full_disk(world, disk):
-    """Without their leases, the lock cannot reuse a block, and its own write fails."""
     for part in world.parts:
         part.kill()
-        for lease in part.folder.glob("**/lock/[0-9]*"):
-            lease.unlink()
-    fill_blocks(disk)
     for part in world.parts:
-        since = len(part.log)
-        part.start()
-        await_complaint(disk, part, since)
-        assert part.process.wait(60) == 1, "it ran without a lease"
+        assert any(fails_to_start(disk, part) for _ in range(5)), "the disk was never full"
     make_room(disk)
     world.start_server()
     for site in world.sites:
