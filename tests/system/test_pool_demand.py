@@ -139,6 +139,9 @@ def test_a_glidein_joins_is_claimed_and_offers_what_is_left(pool):
     assert (demand.state.joined, demand.state.claimed, demand.classes) == ({"tag": 1}, {"tag"}, [])
     assert [(s.shape.cpus, s.shape.memory_mb) for s in free_slots(demand)] == [(2, 1488)]
 
+    pool.wait_until_running(pool.submit("request_memory = 512"))
+    eventually(lambda: read().state.slots == {"tag": 2})
+
 
 def test_a_frozen_schedds_last_answer_counts_until_it_is_back(pool):
     pool.submit(*SMALL, count=2)

@@ -27,6 +27,7 @@ def server(tmp_path):
     server.kill()
 
 
+@pytest.mark.sqlite
 @pytest.mark.gen_test(timeout=120)
 @pytest.mark.parametrize(("transport", "ending"), [("websocket", "by hand"), ("post", "in time")])
 async def test_a_running_client_moves_to_the_successor(server, tmp_path, transport, ending):
@@ -77,6 +78,7 @@ async def test_the_old_token_ends_with_the_overlap_and_revoke_ends_both(
     assert await accepted() == [False, False]
 
 
+@pytest.mark.sqlite
 def test_the_commands_leave_an_older_servers_database_as_it_is(tmp_path):
     with contextlib.closing(sqlite3.connect(tmp_path / "server.db")) as database:
         database.executescript(f"{MIGRATIONS[0]}; PRAGMA user_version = 1")
