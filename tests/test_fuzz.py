@@ -190,6 +190,7 @@ METHODS = {
     "add_records": usage.RecordsCall,
     "usage": usage.UsageQuery,
     "records": usage.RecordsQuery,
+    "purge_usage": calls.PurgeCall,
     "promote": calls.NoParameters,
     "get_state": calls.NoParameters,
     "monitoring": pyglidein.Monitoring,
@@ -223,7 +224,8 @@ def test_no_call_makes_a_method_fail(start_server, tmp_path):
             answered.add(name)
         else:
             assert reply["error"]["code"] != ErrorCode.INTERNAL_ERROR, call
-    assert answered >= METHODS.keys() - {"promote", "why"}  # they need a standby, and a pool
+    # These need a standby, a pool, and a site with hours.
+    assert answered >= METHODS.keys() - {"promote", "why", "purge_usage"}
     assert [fetch(server, path)[0] for path in ("/", "/metrics")] == [200, 200]
     server.stop()
     assert server.start().status()["sites"]  # what it took, it can read back

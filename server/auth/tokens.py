@@ -46,7 +46,7 @@ def add(store: Store, name: str, role: Role) -> str:
     with store.transaction() as database:
         if not table.insert(database, name, role, digest(secret), time.time()):
             raise ConfigError(
-                f"`{name}` has a token already; `glideway token replace` makes its successor"
+                f"`{name}` has a token already; revoke it first, or use `token replace`"
             )
     return secret
 
