@@ -21,6 +21,7 @@ from tests.relay import Relay
 from tests.support import free_port
 
 READY_SECONDS = 30
+LATE = f"takeovers later than {READY_SECONDS} s"
 AT_ONCE = "grants while another server had the lease"
 # The database itself notes when each term begins, by the clock that the probes use too.
 _AUDIT = """
@@ -239,5 +240,5 @@ def run(pair, chance, rounds):
         pair.await_grants()
     settle(pair)
     seen, harm = count(pair)
-    harm[f"takeovers later than {READY_SECONDS} s"] = late
+    harm[LATE] = late
     return seen, harm

@@ -11,6 +11,7 @@ from glideway.client.settings import ClientSettings
 from glideway.common.errors import RpcError
 from glideway.common.messages.calls import ErrorCode, ReportCall
 from tests.builders import report
+from tests.compatibility.versions import RELEASES, VersionDaemon, install_release
 from tests.postgres import Postgres
 from tests.support import eventually, glideway, glideway_json
 
@@ -61,6 +62,24 @@ def test_one_waits_and_says_so_and_takes_over_with_all_state(postgres, start_ser
     await_ready(two)
     [site] = glideway_json("status", "--server", one.url, "--server", two.url)["sites"]
     assert (site["site"], len(site["downtimes"])) == ("cedar", 1)
+
+
+@pytest.mark.parametrize("commit", RELEASES)
+def test_a_released_client_follows_the_active_server(
+    postgres, start_server, daemons, tmp_path, commit
+):
+    release = install_release(commit, tmp_path / "release")
+    flags = "--no-auth", "--database", postgres.new_url()
+    one, two = start_server(*flags), start_server(*flags)
+    site = ["client", "--site", "cedar", "--scheduler", "local", "--interval", "1"]
+    site += ["--state-dir", tmp_path / "site", "--server", two.url, "--server", one.url]
+    daemons.append(VersionDaemon(release, tmp_path / "client.log", site).start())
+    assert "another holds" in release.run("status", "--server", two.url).stdout
+    eventually(lambda: one.history("cedar"), timeout=60)
+    one.stop()
+    await_ready(two)
+    before = len(two.history("cedar"))
+    eventually(lambda: len(two.history("cedar")) > before, timeout=60)
 
 
 def test_a_server_outlasts_its_database_from_the_start(start_server, tmp_path):
