@@ -158,12 +158,15 @@ def judge_allocations(allocations):
     return verdict(text, max(waits) < limit and served == 1)
 
 
-async def measure(count, *, restart=False, glideins=False, database=None):
+async def measure(count, *, restart=False, glideins=False, database=None, together=None):
     """Returns the cores and megabytes used, and whether the goals were met."""
     names, statsd = [f"site{number}" for number in range(count)], await Statsd().start()
-    with Server(names, statsd, 'demand_max_age = "1h"', database) as server:
-        age_predictors(server, names)
-        server.start()
+    settings = 'demand_max_age = "1h"'
+    with await asyncio.to_thread(Server, names, statsd, settings, database) as server:
+        await asyncio.to_thread(age_predictors, server, names)
+        await asyncio.to_thread(server.start)
+        if together:
+            await together.wait()
         supplies = await offer_glideins(server, count) if glideins else {}
         crowd = Crowd(server, Reporter(busy_report(), statsd), supplies)
         await crowd.join(names)
@@ -226,11 +229,12 @@ async def on_both_databases(count):
     from tests.postgres import Postgres
 
     prepare(count)
+    together = asyncio.Barrier(2)
     with Postgres(durable=True) as postgres:
         print(f"PostgreSQL {postgres.query('SHOW server_version')[0][0]}")
         (sqlite, _, met), (cores, _, met_too) = await asyncio.gather(
-            measure(count, glideins=True),
-            measure(count, glideins=True, database=postgres.new_url()),
+            measure(count, glideins=True, together=together),
+            measure(count, glideins=True, together=together, database=postgres.new_url()),
         )
     text = f"PostgreSQL: {cores / sqlite:.2f} times the server's CPU (goal: {MAX_POSTGRES_RATIO})"
     return all([verdict(text, cores <= MAX_POSTGRES_RATIO * sqlite), met, met_too])

@@ -7,6 +7,7 @@ from contextlib import closing
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from glideway.common.config.postgres_url import PostgresUrl
 from glideway.common.errors import ConfigError, StateError
@@ -72,7 +73,7 @@ def test_a_state_of_format_1_moves_whole_and_a_server_goes_on_from_it(state, url
         daemons.append(server := Server(state, "--no-auth", "--database", url))
         server.start()
         eventually(lambda: server.site("cedar"))
-        server.send("cedar", sent := report())
+        server.send("cedar", sent := replace(report(), id="after the move"))
         assert [(each.position, each.report.id) for each in store.reports_after(last, 9)] == [
             (last + 1, sent.id)
         ]
