@@ -236,8 +236,10 @@ async def on_both_databases(count):
             measure(count, glideins=True, together=together),
             measure(count, glideins=True, together=together, database=postgres.new_url()),
         )
+    if not (met and met_too):
+        return verdict("PostgreSQL: no ratio, since the two did not both carry the load", False)
     text = f"PostgreSQL: {cores / sqlite:.2f} times the server's CPU (goal: {MAX_POSTGRES_RATIO})"
-    return all([verdict(text, cores <= MAX_POSTGRES_RATIO * sqlite), met, met_too])
+    return verdict(text, cores <= MAX_POSTGRES_RATIO * sqlite)
 
 
 def prepare(count):
