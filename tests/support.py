@@ -97,13 +97,15 @@ def write_command(folder, name, script):
 class Daemon:
     """A `glideway` process that can be stopped and started again."""
 
+    wrapper = ()  # a command that runs it
+
     def __init__(self, log_file, arguments, **options):
         self.log_file, self.arguments, self.options = log_file, arguments, options
         self.process = None
 
     def start(self):
         with self.log_file.open("a") as log:
-            command = command_line(self.arguments)
+            command = [*self.wrapper, *command_line(self.arguments)]
             self.process = subprocess.Popen(command, stdout=log, stderr=log, **self.options)
         return self
 

@@ -94,6 +94,7 @@ class SitePage(ChartPage):
             ],
             waits=list(zip(bands, past.waits, strict=True)),
             actions=list(past.actions),
+            begins=past.begins,
             jobs=jobs,
             trusted=self.trusted,
         )

@@ -2,12 +2,15 @@
 
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from operator import sub
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import astuple
 
-from glideway.server.history.points import Charted, Slot, merge, slots_of
+from glideway.server.history.points import Charted, Point, Slot, merge, slots_of
 
 DAY = 86400
 
@@ -21,16 +24,30 @@ class Tier(NamedTuple):
 
 
 # Each step is a multiple of the one before. The last is what a year's chart shows.
+# A block of over 2 kB would leave the rest of its page in SQLite empty.
 TIERS = (
-    Tier(600, DAY // 4, 31 * DAY),
-    Tier(7200, 2 * DAY, 366 * DAY),
-    Tier(2 * DAY, 64 * DAY, 5 * 366 * DAY),
+    Tier(600, 18 * 600, 31 * DAY),
+    Tier(7200, 18 * 7200, 366 * DAY),
+    Tier(2 * DAY, 64 * DAY, 366 * DAY),
 )
 
 Block = dict[int, Slot]  # by the number of the step within the block
 BlockKey = tuple[int, int, str]  # the step, the block's start and the partition
 
-_decode = msgspec.json.Decoder(Block).decode
+_Columns = tuple[list[int], list[Sequence[Any]]]  # the steps' numbers, and each field's values
+_TIMES = [Point.__struct_fields__.index(name) for name in ("first", "due")]  # kept as differences
+
+
+class _Stored(msgspec.Struct, array_like=True):
+    """A block field by field, since like values compress best side by side."""
+
+    numbers: list[int]
+    waits: list[list[int] | None]
+    jobs: _Columns
+    glideins: _Columns
+
+
+_decode = msgspec.json.Decoder(_Stored).decode
 
 
 def roll_up(reports: Iterable[Charted]) -> dict[BlockKey, Block]:
@@ -57,11 +74,41 @@ def add_to(stored: bytes | None, added: Block) -> bytes:
         block[number] = slot = merge(block.get(number), slot)
         for point in filter(None, (slot.jobs, slot.glideins)):  # a sum's last digits are noise
             point.sum_avg_idle_time = round(point.sum_avg_idle_time, 3)
-    return zlib.compress(msgspec.json.encode(block), 4)
+    return pack(block)
 
 
-def unpack(stored: bytes) -> Block:
+def pack(block: Block) -> bytes:
+    numbers = sorted(block)
+    jobs = {number: point for number in numbers if (point := block[number].jobs)}
+    glideins = {number: point for number in numbers if (point := block[number].glideins)}
+    waits = [block[number].waits for number in numbers]
+    stored = _Stored(numbers, waits, _to_columns(jobs), _to_columns(glideins))
+    return zlib.compress(msgspec.json.encode(stored))
+
+
+def unpack(body: bytes) -> Block:
     try:
-        return _decode(zlib.decompress(stored))
+        stored = _decode(zlib.decompress(body))
     except zlib.error as error:
         raise msgspec.DecodeError(f"a roll-up is garbled: {error}") from None
+    jobs, glideins = _from_columns(stored.jobs), _from_columns(stored.glideins)
+    return {
+        number: Slot(jobs.get(number), glideins.get(number), waits)
+        for number, waits in zip(stored.numbers, stored.waits, strict=True)
+    }
+
+
+def _to_columns(points: dict[int, Point]) -> _Columns:
+    columns: list[Sequence[Any]] = list(zip(*map(astuple, points.values()), strict=True))
+    for index in _TIMES if columns else ():
+        columns[index] = list(map(sub, columns[index], (0, *columns[index])))
+    return list(points), columns
+
+
+def _from_columns(stored: _Columns) -> dict[int, Point]:
+    numbers, columns = stored
+    if not numbers:
+        return {}
+    for index in _TIMES:
+        columns[index] = list(accumulate(columns[index]))
+    return dict(zip(numbers, map(Point, *columns), strict=True))

@@ -21,12 +21,12 @@ from tests.server.sinks.test_forwarder import ListSink
 
 
 def bulky(chance, jobs=2000):
-    """A report of up to 870 kB that hardly compresses."""
+    """A report of up to 870 kB that hardly compresses, and adds nothing to the statistics."""
 
     def text(length):
         return base64.b64encode(chance.randbytes(length))[:length].decode()
 
-    return report(finished=[Finished(1, 1, text(255), text(128)) for _ in range(jobs)])
+    return report(finished=[Finished(1, 1, text(255), text(128), count=0) for _ in range(jobs)])
 
 
 def sizes(store):

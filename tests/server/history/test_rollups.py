@@ -141,14 +141,14 @@ def test_a_chart_takes_coarser_steps_where_the_finer_are_gone(store):
 
 def test_each_tier_is_kept_for_its_own_time(store):
     now = time.time()
-    add(store, "cedar", [report(time=now - days * DAY) for days in (1, 30, 40, 365, 380, 2000)])
+    add(store, "cedar", [report(time=now - days * DAY) for days in (1, 30, 40, 365, 440)])
     roll_all(store)
     tidy(store)
     with store.transaction() as database:
         kept = [rollups.of_partition(database, "cedar", "", tier.step, 0) for tier in TIERS]
         oldest = min(start for start, _ in kept[2])
     assert (len(kept[0]), len(kept[1])) == (2, 4)
-    assert now - 450 * DAY < oldest <= now - 380 * DAY
+    assert now - 430 * DAY < oldest <= now - 365 * DAY
 
 
 def test_forget_ends_the_roll_ups_and_leaves_the_sinks_their_reports(store):

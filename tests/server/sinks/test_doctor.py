@@ -8,11 +8,12 @@ from tests.support import free_port
 
 
 def results(folder, text):
-    """Returns the rows that follow the server's own four."""
+    """Returns the rows that follow the server's own, of which TLS is the last."""
     own = f'state_dir = "state"\nlisten = "127.0.0.1:{free_port()}"'
     (folder / "server.toml").write_text(f"{own}\n{text}")
     found = doctor.findings(loader.load(ServerSettings, folder / "server.toml"))
-    return [(each.check, each.result) for each in found][4:]
+    rows = [(each.check, each.result) for each in found]
+    return rows[rows.index(("TLS", "ok")) + 1 :]
 
 
 def test_only_graphite_is_checked_when_nothing_is_configured(tmp_path):
