@@ -11,6 +11,7 @@ from contextlib import closing
 from pathlib import Path
 
 import msgspec
+import psutil
 from server_rig import Server, Statsd, verdict
 from varied_reports import PARTITIONS, Site
 
@@ -110,11 +111,12 @@ def migration(folder, megabytes):
     with closing(sqlite3.connect(file)) as database, database:
         database.executemany("INSERT INTO reports VALUES (NULL, ?, ?, ?, ?, ?)", rows)
     before, began = file.stat().st_size, time.perf_counter()
-    with closing(Store(folder)):
-        took = time.perf_counter() - began
-        grown = sum(each.stat().st_size for each in folder.iterdir()) / before - 1
-    text = f"format 1, {before / 1e6:.0f} MB: opens in {took:.1f} s, and grows by {grown:.1%}"
-    return verdict(f"{text} (goal: 10%)", grown <= 0.1)
+    cpu, written = time.process_time(), psutil.Process().io_counters().write_chars
+    Store(folder).close()
+    took, cpu = time.perf_counter() - began, time.process_time() - cpu
+    share = (psutil.Process().io_counters().write_chars - written) / before  # temporary files too
+    text = f"format 1, {before / 1e6:.0f} MB: opens in {took:.1f} s ({cpu:.1f} s of CPU)"
+    return verdict(f"{text}, and writes {share:.1%} of its size (goal: 10%)", share <= 0.1)
 
 
 def main():
@@ -122,7 +124,7 @@ def main():
     parser.add_argument("--only", choices=["storage", "charts", "migration"])
     parser.add_argument("--sites", type=int, default=4, help="from which storage is scaled")
     parser.add_argument("--days", type=int, default=3, help="from which storage is scaled")
-    parser.add_argument("--megabytes", type=int, default=1000, help="of the file of format 1")
+    parser.add_argument("--megabytes", type=int, default=300, help="of the file of format 1")
     flags = parser.parse_args()
     parts = {
         "storage": lambda folder: storage(folder, flags.sites, flags.days),

@@ -11,7 +11,7 @@ from glideway.common.storage.usage import USAGE_TABLES
 
 SQLITE_ONLY = "/* SQLite only */"
 # The reports of format 1 stay as they are, and the running server rolls them up bit by bit.
-# Grouping by an expression makes SQLite read the table in its order, not through an index.
+# The LIMIT keeps SQLite from sorting the reports with their bodies, in a file as large as they are.
 _HISTORY_TABLES = """
     CREATE INDEX reports_by_received ON reports (received);
     CREATE TABLE history_sites (
@@ -19,9 +19,11 @@ _HISTORY_TABLES = """
         rollup_bytes INTEGER NOT NULL DEFAULT 0, rolled INTEGER NOT NULL DEFAULT 0,
         waiting_since REAL, waiting_from REAL);
     INSERT INTO history_sites /* SQLite only */
-        SELECT site, sum(80 + 3 * length(CAST(site || id AS BLOB)) + length(body)), 0, 0,
-            min(received), min(time)
-        FROM reports GROUP BY +site;
+        SELECT site, sum(size), 0, 0, min(received), min(time) FROM (
+            SELECT site, received, time,
+                80 + 3 * length(CAST(site || id AS BLOB)) + length(body) AS size
+            FROM reports LIMIT -1)
+        GROUP BY site;
     CREATE TABLE rollups (
         site TEXT NOT NULL, step INTEGER NOT NULL, start INTEGER NOT NULL, partition TEXT NOT NULL,
         body BLOB NOT NULL, PRIMARY KEY (site, step, start, partition));
