@@ -45,7 +45,7 @@ class Association(NamedTuple):
     bounds: Bounds
 
 
-class Accounting(NamedTuple):
+class AccountLimits(NamedTuple):
     """What the accounting database holds for our user."""
 
     associations: list[Association]

@@ -103,7 +103,7 @@ class ClusterReader:
                     ours.add(each.name)
         return ours
 
-    def _accounting(self) -> accounting.Accounting | None:
+    def _accounting(self) -> accounting.AccountLimits | None:
         if self.controller.has("AccountingStorageEnforce", "associations"):
             with noting(self.snapshot.notes, "the limits of accounts and QOS are unknown"):
                 found = self.slurm.rarely("accounting", self._read_accounting)
@@ -112,7 +112,7 @@ class ClusterReader:
                 return found
         return None
 
-    def _read_accounting(self) -> accounting.Accounting:
+    def _read_accounting(self) -> accounting.AccountLimits:
         show = partial(self.slurm.run, "sacctmgr", "--noheader", "--parsable2", "show")
         release, cluster = self.controller.release, self.controller.settings.get("ClusterName", "")
         ours = ("withassoc", "where", f"name={self.slurm.account.name}", f"cluster={cluster}")
@@ -121,7 +121,7 @@ class ClusterReader:
                 "user", *ours, f"format={','.join(accounting.association_columns(release))}"
             )
             qos = show("qos", f"format={','.join(accounting.QOS_COLUMNS)}")
-            return accounting.Accounting(
+            return accounting.AccountLimits(
                 accounting.parse_associations(user, release), accounting.parse_qos(qos)
             )
 

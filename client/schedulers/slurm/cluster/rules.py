@@ -6,7 +6,12 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from glideway.client.schedulers.slurm.cluster.accounting import NO_QOS, Accounting, Association, Qos
+from glideway.client.schedulers.slurm.cluster.accounting import (
+    NO_QOS,
+    AccountLimits,
+    Association,
+    Qos,
+)
 from glideway.client.schedulers.slurm.cluster.partitions import Partition
 from glideway.client.schedulers.slurm.cluster.reservations import Reservation
 from glideway.client.schedulers.slurm.controller import Controller
@@ -23,7 +28,7 @@ class Rules:
 
     controller: Controller
     partitions: dict[str, Partition]
-    accounting: Accounting | None  # None if Slurm enforces none, or if it is unknown
+    accounting: AccountLimits | None  # None if Slurm enforces none, or if it is unknown
     reservations: dict[str, Reservation] | None  # None if they are unknown
 
     @property
@@ -128,7 +133,7 @@ class Rules:
 
 
 def _associations(
-    accounting: Accounting, partition: Partition, account: str, by_default: bool
+    accounting: AccountLimits, partition: Partition, account: str, by_default: bool
 ) -> list[Association]:
     """Returns those that a job may get. An account's one for this partition goes first."""
     chosen = {}
