@@ -67,18 +67,28 @@ class SiteSource:
     tables: UsageTables
     site: str
     silence: str | None  # why the ends of running glideins may be missing
+    records_since: float
 
     def usage(self, query: UsageQuery) -> UsageTable:
         silent = [self.site] if self.silence else []
         found = queries.usage_table(self.tables, query, time.time(), silent)
-        found.notes += filter(None, [self.silence])
+        found.notes += self._notes(query.since)
         return found
 
     def records(self, query: RecordsQuery) -> RecordsPage:
         page = queries.records_page(self.tables, query, time.time())
         page.notes = [note.replace("`retention`", f"{KEPT_DAYS} days") for note in page.notes]
-        page.notes += filter(None, [self.silence])
+        page.notes += self._notes(query.since)
         return page
+
+    def _notes(self, since: float) -> Iterator[str]:
+        if self.silence:
+            yield self.silence
+        if since < self.records_since:
+            yield (
+                f"glideins that ended before {format_time(self.records_since)} are left out, "
+                "as the first release kept no records"
+            )
 
 
 @contextmanager
@@ -96,12 +106,13 @@ def site_source(settings: ClientSettings) -> Iterator[SiteSource]:
             if settings.site not in (None, site):
                 raise ConfigError(f"{file} has the records of `{site}`, not of `{settings.site}`")
             tables, now = UsageTables(database), time.time()
+            saved = ledger.load(settings.state_dir)
             # A crash can leave records in the outbox that the spool does not have yet.
-            SiteRecords(database).add(site, ledger.load(settings.state_dir).outbox.values(), now)
+            SiteRecords(database).add(site, saved.outbox.values(), now)
             silence = _silence(settings, tables.count_running(site), now)
             while booking.close_overdue(tables, now).rows:
                 pass
-            yield SiteSource(tables, site, silence)
+            yield SiteSource(tables, site, silence, saved.records_since)
 
 
 def _silence(settings: ClientSettings, running: int, now: float) -> str | None:

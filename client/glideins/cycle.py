@@ -51,6 +51,7 @@ class GlideinCycle:
         settings = scheduler.settings
         self._factory = Factory(scheduler, check_lock)
         self._source = AllocationSource(settings, rpc)
+        self._sends_records = settings.sends_records
         s3 = settings.glideins and settings.glideins.s3
         self._store = s3 and LogStore(s3, settings.required_site(), settings.network_timeout)
         self._upload_error = ErrorLatch(log, "logs are uploaded again")
@@ -87,6 +88,7 @@ class GlideinCycle:
             report.problems.append(problem(Code.GLIDEIN_ERROR, text))
         report.problems += factory.problems()
         report.budgets = factory.budgets.statuses()
+        report.records_since = factory.ledger.records_since if self._sends_records else None
         if note := factory.budgets.copy_error.problem:
             report.add_note(note)
         if snapshot:

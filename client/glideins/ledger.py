@@ -181,6 +181,8 @@ class Ledger(Struct):
     bills: dict[str, Bill] = {}  # by tag
     billed_until: float = 0  # the reading that `bills` and `charges` last took in
     budgets: BudgetState = field(default_factory=BudgetState)
+    kills: dict[str, dict[str, Kills]] = {}  # by kind and by pool job
+    records_since: float = 0  # the last reading by the first release, which kept no records
 
     def own_tags(self) -> set[str]:
         """The tags of the entries that are surely this client's.
@@ -188,8 +190,6 @@ class Ledger(Struct):
         The first release adopted every pool's glideins, so its adoptions prove nothing.
         """
         return {tag for tag, entry in self.entries.items() if pool_of(tag) or not entry.adopted}
-
-    kills: dict[str, dict[str, Kills]] = {}  # by kind and by pool job
 
     def clear_backoffs(self) -> None:
         self.health, self.refusals = [], {}
@@ -217,6 +217,8 @@ def load(state_dir: Path) -> Ledger:
             f"{file} is damaged ({error}) and was left as it is; move it away, "
             "and the client will find its glideins in the queue by their tags"
         ) from None
+    if found == 1:
+        ledger.records_since = ledger.time
     ledger.format = FORMAT  # an older format only lacks fields
     # A copied state folder gets a new id, so the server can tell its client from the original.
     if ledger.folder != folder:

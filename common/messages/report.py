@@ -126,6 +126,8 @@ class Report(Struct, kw_only=True):
     terms: dict[Name, PartitionTerms] = {}  # of all partitions, or none; not kept in the history
     account: Account | UnsetType = UNSET  # with `router_account`; not kept in the history
     budgets: Annotated[list[BudgetStatus], Meta(max_length=MAX_BUDGETS)] = []
+    # Glideins that ended before this have no records. It is None if the client sends none at all.
+    records_since: Time | None = None
 
     def add_note(self, text: str) -> None:
         """Adds a note. If the report has no room for more, it replaces the last one."""

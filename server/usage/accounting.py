@@ -22,6 +22,7 @@ from glideway.common.usage.booking import Booking, prune
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.state import state_of
 from glideway.server.storage.store import SiteRecord, Store
+from glideway.server.usage import gaps
 from glideway.server.usage.paging import page_of
 from glideway.server.usage.totals import Totals
 from glideway.server.usage.turns import Turns
@@ -74,7 +75,7 @@ class Accounting:
             return page_of(queries.usage_table(tables, query, time.time(), silent), query)
 
         table = await self._reader.run(caller, lambda store: _read(store, read))
-        table.notes += self._on_unknown(query.site)
+        table.notes += self._notes(query, table.until)
         return table
 
     async def records(self, caller: str, query: RecordsQuery) -> RecordsPage:
@@ -82,7 +83,7 @@ class Accounting:
             return queries.records_page(tables, query, time.time())
 
         page = await self._reader.run(caller, lambda store: _read(store, read))
-        page.notes += self._on_unknown(query.site)
+        page.notes += self._notes(query, page.until)
         return page
 
     async def run(self, clock: Callable[[], float]) -> None:
@@ -106,10 +107,14 @@ class Accounting:
         states = ((name, state_of(site.latest, now)[0]) for name, site in self._sites.items())
         return {name for name, state in states if state != "online"}
 
-    def _on_unknown(self, site: str | None) -> list[str]:
-        if site is None or site in self._sites or site in self.totals.sites():
-            return []
-        return [f"no site named {site!r} has reported, or has run a glidein"]
+    def _notes(self, query: UsageQuery | RecordsQuery, until: float) -> list[str]:
+        """Returns what the answer lacks, or only estimates."""
+        site, silent = query.site, self._silent(time.time())
+        if site is not None and site not in self._sites and site not in self.totals.sites():
+            return [f"no site named {site!r} has reported, or has run a glidein"]
+        reports = {name: each.latest for name, each in self._sites.items() if site in (None, name)}
+        unended = [name for name in silent & reports.keys() if self.totals.runs_before(name, until)]
+        return gaps.notes(reports, unended, query.since)
 
     def _tidy(self, store: Store, now: float) -> bool:
         """Does a batch of the work, and says whether there may be more."""

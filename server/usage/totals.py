@@ -71,6 +71,11 @@ class Totals:
         with self._lock:
             return sorted(self._ended)
 
+    def runs_before(self, site: str, time: float) -> bool:
+        """Says whether a glidein of the site started before this time, and counts as running."""
+        with self._lock:
+            return any(each.started < time for each in self._running.get(site, {}).values())
+
     def of_site(self, site: str, now: float) -> list[UsageRow]:
         """Returns a row for each of the site's kinds, in the order of their names."""
         with self._lock:

@@ -66,6 +66,13 @@ def test_a_period_splits_the_hours(own):
     assert row["busy_core_hours"] == row["completed_core_hours"] == 2
 
 
+def test_a_note_says_that_the_first_release_kept_no_records(own, tmp_path):
+    (tmp_path / "state" / ledger.FILE_NAME).write_text(json.dumps({"format": 1, "time": MIDNIGHT}))
+    ledger.save(ledger.load(tmp_path / "state"), tmp_path / "state")
+    assert "are left out" in run("usage", *own, "--from", BEFORE).stderr
+    assert not run("usage", *own, "--from", AFTER).stderr
+
+
 def test_the_table_has_totals_and_says_what_is_estimated(own):
     text = run("usage", *own, "--by", "Kind,day", "--from", BEFORE).stdout
     lines = [" ".join(line.split()) for line in text.splitlines()]

@@ -55,6 +55,19 @@ def test_records_wait_for_an_old_server_to_be_upgraded(release, server, site):
     eventually(lambda: [row["glideins"] for row in server.call("usage")["rows"]] == [2], PATIENCE)
 
 
+def test_usage_says_what_an_old_client_leaves_out(release, server, site):
+    server.start(CURRENT)
+    site.start(release)
+    server.set_demand(100)
+    server.wait_for_glideins(running=2, idle=3)
+    assert "send no records" in glideway("usage", *server.as_admin).stderr
+    site.daemon.stop()
+    site.start(CURRENT)
+    eventually(lambda: [row["glideins"] for row in server.call("usage")["rows"]] == [2], PATIENCE)
+    (note,) = server.call("usage")["notes"]
+    assert "upgraded" in note
+
+
 def test_a_budget_holds_with_an_old_server(release, server, site):
     server.start(release)
     site.start(CURRENT, glideins="budget = { core_hours = 60.1 }")  # three glideins of 20 hours

@@ -103,6 +103,27 @@ async def test_the_running_glideins_of_a_silent_site_are_an_estimate(peer, servi
     cedar, fir = (await ask(reader, "usage"))["rows"]
     assert cedar["estimated_core_hours"] == 0
     assert fir["estimated_core_hours"] == fir["charged_core_hours"] > 0
+    (note,) = (await ask(reader, "usage"))["notes"]
+    assert "not online" in note and note.endswith(": fir")
+    assert not (await ask(reader, "usage", {"until": 1}))["notes"]
+
+
+@pytest.mark.gen_test(timeout=60)
+async def test_notes_name_the_sites_whose_glideins_have_no_records(peer, service):
+    reader, cedar = peer("grafana", "reader"), peer("cedar")
+    await service.auth.refresh()
+    for site, since in (("cedar", 0), ("old", None), ("upgraded", 5000), ("watcher", None)):
+        sent = report(records_since=since)
+        sent.total.glideins.running = int(site != "watcher")
+        await service.sites.accept(ReportCall(site, sent))
+
+    async def named(caller, method, **query):
+        return [note.rpartition(": ")[2] for note in (await ask(caller, method, query))["notes"]]
+
+    for method in ("usage", "records"):
+        assert await named(reader, method) == ["old", "upgraded (1970-01-01)"]
+        assert await named(reader, method, since=5000) == ["old"]
+        assert await named(cedar, method) == []
 
 
 @pytest.mark.gen_test(timeout=60)
