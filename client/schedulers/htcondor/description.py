@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from glideway.client.glidein_settings import Kind
+from glideway.client.schedulers.htcondor.chirp import RETIRE_TEST
 from glideway.client.schedulers.htcondor.messages import RETIRE_ATTRIBUTE
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
@@ -26,8 +27,6 @@ _RESERVED = re.compile(
 )
 # Commands whose value from the site is joined to ours.
 _MERGED = ("requirements", "periodicremove", "transferinputfiles", "transferinput")
-# A running job learns of changes to its ad only through condor_chirp, which is not on the PATH.
-_CHIRP_PATH = "$PATH:$_CONDOR_BIN/../libexec/condor:$_CONDOR_BIN/../libexec:/usr/libexec/condor"
 _FORBIDS_CHIRP = re.compile(r"\s*(\+|my\.)WantRemoteUpdates\s*=\s*false\s*", re.IGNORECASE)
 _GRID_UNIVERSE = re.compile(r"\s*universe\s*=\s*grid\s*", re.IGNORECASE)
 
@@ -41,8 +40,7 @@ def retire_test(kind: Kind) -> str | None:
     """The command with which a glidein reads its own ad, unless the site forbids that."""
     if any(map(_FORBIDS_CHIRP.fullmatch, [*kind.directives, *kind.submit_arguments])):
         return None
-    read = f"PATH={_CHIRP_PATH} timeout 10 condor_chirp get_job_attr {RETIRE_ATTRIBUTE}"
-    return f"[[ $({read} 2>/dev/null) == true ]]"
+    return RETIRE_TEST
 
 
 def script_file(launch: Launch) -> Path:

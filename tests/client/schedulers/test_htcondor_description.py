@@ -38,5 +38,5 @@ def test_paths_that_cannot_stay_text_are_refused(path):
 
 
 def test_a_site_can_forbid_the_channel_for_retiring():
-    assert "condor_chirp" in retire_test(Kind(directives=["+WantRemoteUpdatesX = false"]))
+    assert "GlidewayRetire" in retire_test(Kind(directives=["+WantRemoteUpdatesX = false"]))
     assert retire_test(Kind(directives=["+WantRemoteUpdates = False"])) is None
