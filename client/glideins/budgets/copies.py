@@ -42,16 +42,15 @@ def folders(settings: ClientSettings) -> tuple[Path, Path]:
 def load_ledger(settings: ClientSettings) -> Ledger:
     """The site's ledger. If it has a budget, that is the latest of the file and its copies."""
     assert settings.glideins
-    latest = ledger.load(settings.state_dir)
-    if not budgets_of(settings.glideins):
-        return latest
-    is_unusable = False
-    for folder in folders(settings):
+    spares, is_unusable = {}, False
+    # The copies are written last and read first, so none looks newer because a client runs.
+    for folder in folders(settings) if budgets_of(settings.glideins) else ():
         try:
-            spare = ledger.load(folder)
+            spares[folder] = ledger.load(folder)
         except StateError:
-            is_unusable |= folder.is_dir()
-            continue
+            is_unusable |= os.access(folder, os.F_OK)
+    latest = ledger.load(settings.state_dir)
+    for folder, spare in spares.items():
         if spare.time and not os.access(folder, os.W_OK):  # so it may be out of date
             is_unusable = True
         elif (spare.time, spare.serial) > (latest.time, latest.serial):
@@ -91,7 +90,8 @@ def write_notes(settings: ClientSettings, notes: list[SpentNote]) -> None:
 def read_notes(settings: ClientSettings) -> dict[str, list[SpentNote]]:
     """The waiting notes by their file's name, the oldest first."""
     found = {}
-    for file in (file for folder in folders(settings) for file in folder.glob("spent.*.json")):
+    readable = [folder for folder in folders(settings) if os.access(folder, os.R_OK)]
+    for file in (file for folder in readable for file in folder.glob("spent.*.json")):
         with explained(file), contextlib.suppress(FileNotFoundError):
             found[file.name] = msgspec.json.decode(file.read_bytes(), type=list[SpentNote])
     return dict(sorted(found.items()))

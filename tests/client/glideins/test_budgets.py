@@ -257,6 +257,17 @@ def test_a_damaged_copy_is_no_first_start(make):
     assert list(world.problems()) == ["budget_unknown"]
 
 
+def test_a_home_that_cannot_be_entered_costs_only_its_copy(make, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / ("x" * 300)))  # which stops root too
+    world = make(core_hours=100)
+    enter(world, 50)
+    world.run(7)
+    world.lose("ledger")
+    world.cycle()
+    assert world.balance().spent == pytest.approx(50 + world.cluster.charged())
+    assert "no copy of the ledger can be kept" in world.factory.budgets.copy_error.problem
+
+
 def read_budget(tmp_path, table):
     file = tmp_path / "site.toml"
     file.write_text(f'[glideins]\ncollector = "c"\npartitions.a = {{}}\n[glideins.budget]\n{table}')
