@@ -65,9 +65,9 @@ def problems(balances: Balances, kinds: Mapping[str, Kind], why_unknown: str) ->
             or (runs_out and runs_out < balances.now + _LOW_DAYS * DAY)
         ):
             code = Code.BUDGET_LOW
+            # The log repeats a problem whenever its text changes, so this has no moving figures.
             when = f", and it runs out on {_day(runs_out)}" if runs_out else ""
-            text = f"is low: {used}, {_figure(balance.reserved)} are reserved{when}"
-            text += f"; ask for more hours, and raise `{budget.unit}`"
+            text = f"is low{when}; ask for more hours, and raise `{budget.unit}`"
         else:
             continue
         yield problem(code, f"{budget.name} {text}", budget.kind)
