@@ -354,6 +354,7 @@ class Factory:
 
     def _save(self) -> None:
         self._check_lock()
+        self.budgets.note_reserved()
         ledger.save(self.ledger, self._client.state_dir)
         self.budgets.save_copies()
         if self._serving and self._owner.since is None:

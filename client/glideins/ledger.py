@@ -154,6 +154,7 @@ class BudgetState(Struct, omit_defaults=True):
     notes_taken: list[str] = []  # the admin's files that `corrections` has taken in
     kind_lists: list[list[str]] = []  # the kinds that have stood in the settings together
     usual_sizes: dict[str, tuple[Shape, float]] = {}  # by kind: its latest glidein, and when seen
+    reserved: dict[str, float] = {}  # by the budget's name, for those who have not read the queue
 
 
 class Ledger(Struct):

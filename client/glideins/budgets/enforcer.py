@@ -17,6 +17,7 @@ from glideway.common.messages.problems import Problem
 from glideway.common.retry import ErrorLatch
 
 log = logging.getLogger(__name__)
+_RECOVERY_PAUSE = 900  # seconds; a year of the scheduler's history is too much for each cycle
 _USUAL_FOR = 3600  # seconds for which a kind's latest size stands for its demand, once it is gone
 
 
@@ -33,6 +34,8 @@ class BudgetEnforcer:
         self._fits = {name: Fit(kind) for name, kind in self._settings.partitions.items()}
         self._jobs: Mapping[str, list[Job]] = {}
         self._why_unknown = "the client has not learnt what was spent before its ledger began"
+        self._recover_at = 0.0
+        self._has_observed = False
         self.copy_error = ErrorLatch(log, "the copies of the ledger are saved again")
 
     def take_notes(self) -> None:
@@ -57,16 +60,18 @@ class BudgetEnforcer:
     ) -> dict[str, Fit]:
         """Follows the ledger's latest reading. Returns the fits, cut to what the budgets allow."""
         ledger, state = self._ledger, self._ledger.budgets
-        self._fits, self._jobs = fits, jobs
+        self._fits, self._jobs, self._has_observed = fits, jobs, True
         state.began = state.began or ledger.time
         state.had_predecessor |= is_first and bool(jobs)
         if not self._budgets:
             return fits
-        if not all(map(self._spending.is_known, self._budgets)):
+        if ledger.time >= self._recover_at and not all(map(self._spending.is_known, self._budgets)):
             try:
                 recovery.recover(ledger, self._scheduler, self.balances(), owner)
             except recovery.UnknownBalanceError as error:
                 self._why_unknown = str(error)
+                if not isinstance(error, recovery.SilentServerError):
+                    self._recover_at = ledger.time + _RECOVERY_PAUSE
         usual = state.usual_sizes | {
             e.kind: (e.shape, ledger.time) for e in ledger.entries.values()
         }
@@ -75,7 +80,17 @@ class BudgetEnforcer:
         return {name: self._cut_down(name, fit, balances.copy()) for name, fit in fits.items()}
 
     def balances(self) -> Balances:
-        return Balances(self._scheduler, self._ledger, self._fits, self._jobs, self._now())
+        balances = Balances(self._scheduler, self._ledger, self._fits, self._jobs, self._now())
+        if not self._has_observed:  # only a reading shows what the scheduler will allocate
+            for each in balances.all:
+                each.reserved = max(
+                    each.reserved, self._ledger.budgets.reserved.get(each.budget.name, 0)
+                )
+        return balances
+
+    def note_reserved(self) -> None:
+        """Call it before the ledger is saved."""
+        self._ledger.budgets.reserved = {b.budget.name: b.reserved for b in self.balances().all}
 
     def statuses(self) -> list[BudgetStatus]:
         return status.statuses(self.balances())

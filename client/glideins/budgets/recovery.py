@@ -3,7 +3,6 @@
 It runs once for each ledger, and errs on the high side.
 """
 
-import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from datetime import date
@@ -17,21 +16,27 @@ from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Charge, Charges, Ledger
 from glideway.client.glideins.pool import Owner
 from glideway.client.glideins.tracking import adopt
-from glideway.client.schedulers.base import Scheduler
+from glideway.client.schedulers.base import PartialHistoryError, Scheduler
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job
 from glideway.common.errors import GlidewayError, LinkError, RpcError, SchedulerError
 from glideway.common.messages.budgets import BudgetStatus
 from glideway.common.messages.calls import ErrorCode, StatusQuery
+from glideway.common.messages.problems import Code
 from glideway.common.messages.status import Status
 from glideway.common.messages.usage import UsageQuery, UsageTable
 
 _LONGEST_HISTORY = 366 * DAY  # that is read for a budget without `from`
+_LONGEST_SILENCE = DAY  # beyond it, the caps bound the site's spending too loosely to be of use
 _SAME = 0.99  # the history is taken as whole if it has this share of the server's hours
 
 
 class UnknownBalanceError(GlidewayError):
     """Nothing tells what was spent. The text says why."""
+
+
+class SilentServerError(UnknownBalanceError):
+    """The server gives no answer."""
 
 
 @dataclass
@@ -42,6 +47,12 @@ class ServerMemory:
     # The budgets of the site's last report, and what the server had counted by then.
     reported: list[BudgetStatus] = field(default_factory=list)
     charges_by_then: Charges = field(default_factory=dict)
+    reported_at: float = 0  # 0 if those figures are older than the report
+    forgotten: bool = False  # a report without figures has replaced the last one with them
+
+    def last(self, budget: Budget) -> BudgetStatus | None:
+        key = budget.kind, budget.unit
+        return next((each for each in self.reported if (each.kind, each.unit) == key), None)
 
 
 def ask_server(settings: ClientSettings, until: float) -> ServerMemory | None:
@@ -71,11 +82,10 @@ def ask_server(settings: ClientSettings, until: float) -> ServerMemory | None:
             return None
         raise
     for last in rpc_client.call(settings, "status", StatusQuery(site), Status).sites:
-        if last.budgets:
-            memory.reported, memory.charges_by_then = (
-                last.budgets,
-                charges(last.time or time.time()),
-            )
+        memory.forgotten = any(each.code == Code.BUDGET_UNKNOWN for each in last.problems)
+        if last.budgets and last.time:
+            memory.reported, memory.charges_by_then = last.budgets, charges(last.time)
+            memory.reported_at = last.time if last.total else 0
     return memory
 
 
@@ -92,35 +102,52 @@ def recover(
     try:
         server = ask_server(settings, state.began)
     except GlidewayError as error:
-        raise UnknownBalanceError(f"the server has yet to say what was spent ({error})") from None
+        raise SilentServerError(f"the server has yet to say what was spent ({error})") from None
     since = min(budget.start or state.began - _LONGEST_HISTORY for budget in unknown)
-    try:
-        with calling("read_history"):
-            jobs = scheduler.read_history(since)
-    except SchedulerError as error:
-        if not server:
-            raise UnknownBalanceError(f"the scheduler's history is unreadable ({error})") from None
-        jobs = None
-    history = _from_history(ledger, jobs or [], settings.glideins, owner)
+    jobs, is_whole = _read_history(scheduler, since, is_needed=not server)
+    history = _from_history(ledger, jobs, settings.glideins, owner)
     delivered = server.charges if server else {}
-    accounted = _total(history, since) + _billed_before(ledger)
-    if jobs is not None and accounted >= _SAME * _total(delivered, since):
+    in_history, on_server = _total(history, since), _total(delivered, since)
+    if server and server.forgotten and (in_history or on_server):
+        raise UnknownBalanceError(
+            "glideins ran before this ledger began, and the server no longer has the report "
+            "that would show any hours that an admin entered"
+        )
+    if is_whole and in_history + _billed_before(ledger) >= _SAME * on_server:
         before_history = {
             kind: {day: charge for day, charge in days.items() if (day + 1) * DAY <= since}
             for kind, days in delivered.items()
         }
         state.earlier = _highest(history, before_history)
-    elif delivered or state.had_predecessor or (server and server.reported):
-        if not server or settings.glideins.demand_file:  # it runs on while no record is delivered
+    elif in_history or on_server or state.had_predecessor or (server and server.reported):
+        if (
+            not server
+            or not all(map(server.last, unknown))
+            or state.began - server.reported_at > _LONGEST_SILENCE
+        ):
             raise UnknownBalanceError(
-                "an earlier ledger is lost, and neither the server nor the scheduler's history "
-                "is sure to know all of its glideins"
+                "glideins may have run before this ledger began, and neither the server nor the "
+                "scheduler's history is sure to know all of them"
             )
         state.earlier = _highest(history, delivered)
-        _add_undelivered(ledger, settings, balances)
+        _add_unreported(ledger, settings.glideins, balances, server.reported_at)
     state.recovered = True
     if server:
         _restore_corrections(server, unknown, balances)
+
+
+def _read_history(scheduler: Scheduler, since: float, *, is_needed: bool) -> tuple[list[Job], bool]:
+    """The glideins that the scheduler remembers, and whether those are surely all."""
+    try:
+        with calling("read_history", PartialHistoryError):
+            jobs = scheduler.read_history(since)
+    except PartialHistoryError as partial:
+        return partial.jobs, False
+    except SchedulerError as error:
+        if is_needed:
+            raise UnknownBalanceError(f"the scheduler's history is unreadable ({error})") from None
+        jobs = None
+    return jobs or [], jobs is not None
 
 
 def _from_history(
@@ -161,28 +188,29 @@ def _highest(*sources: Charges) -> Charges:
     return merged
 
 
-def _add_undelivered(ledger: Ledger, settings: ClientSettings, balances: Balances) -> None:
-    """Charges the most that glideins can have used of which no record reached the server.
+def _add_unreported(
+    ledger: Ledger, settings: GlideinSettings, balances: Balances, reported_at: float
+) -> None:
+    """Charges the most that the caps allow, from the site's last report until the ledger began.
 
-    A site that cannot deliver gets no grants. So they are those that waited at the last delivery,
-    and those of one more cycle.
+    The report has the site's own count, so this holds whichever records have reached the server.
     """
-    assert settings.glideins
-    day = int(ledger.budgets.began // DAY)
-    for name, kind in settings.glideins.partitions.items():
-        count = min(kind.max_total, kind.max_idle) + min(kind.max_total, kind.max_per_cycle)
+    state = ledger.budgets
+    for name, kind in settings.partitions.items():
         held = balances.held(name, kind.sizing.largest)
-        charge = ledger.budgets.earlier.setdefault(name, {}).setdefault(day, Charge())
-        charge.core_seconds += count * held.cpus * held.walltime
-        charge.gpu_seconds += count * held.gpus * held.walltime
+        cpus, gpus = kind.max_total * held.cpus, kind.max_total * held.gpus
+        cpus, gpus = (
+            min(cpus, settings.max_total_cpus or cpus),
+            min(gpus, settings.max_total_gpus or gpus),
+        )
+        add_time(state.earlier, name, reported_at, state.began, cpus, gpus)
 
 
 def _restore_corrections(server: ServerMemory, budgets: list[Budget], balances: Balances) -> None:
-    """Adds what the last report had beyond the server's own count: the hours an admin entered."""
+    """Adds what the last report had beyond the server's records: entered or undelivered hours."""
     spending = balances.spending
-    reported = {(each.kind, each.unit): each for each in server.reported}
     for budget in budgets:
-        last = reported.get((budget.kind, budget.unit))
+        last = server.last(budget)
         if (
             last
             and (budget.start or 0) <= balances.now

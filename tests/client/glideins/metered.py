@@ -131,7 +131,8 @@ class MeteredWorld(World):
         if self.server == "down":
             raise LinkError("connection refused")
         when, budgets = self.reported
-        return self.server and recovery.ServerMemory(self._usage(until), budgets, self._usage(when))
+        usage = self._usage(until), budgets, self._usage(when)
+        return self.server and recovery.ServerMemory(*usage, reported_at=when)
 
     def _usage(self, until):
         charges = {}

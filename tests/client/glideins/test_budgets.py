@@ -2,19 +2,23 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
+from unittest import mock
 
 import pytest
 from msgspec import structs
 
 from glideway.client.glidein_settings import BudgetSettings, Kind
-from glideway.client.glideins.budgets import copies
+from glideway.client.glideins.budgets import copies, recovery
 from glideway.client.glideins.budgets.spending import budgets_of, midnight
+from glideway.client.schedulers.base import PartialHistoryError
 from glideway.client.settings import ClientSettings
 from glideway.common.allocation.allocator import allocate
 from glideway.common.allocation.wording import describe_decision
 from glideway.common.config.loader import load
-from glideway.common.errors import ConfigError
+from glideway.common.errors import ConfigError, SchedulerError
 from glideway.common.messages.glideins import Demand, Need, Shape
+from glideway.common.messages.problems import Code, problem
+from glideway.common.messages.status import SiteStatus
 from tests.builders import NOW
 from tests.client.glideins.metered import MeteredWorld
 from tests.client.glideins.world import SMALL
@@ -58,13 +62,23 @@ def test_walltime_is_reserved_as_the_scheduler_gives_it_and_the_rest_comes_back(
     assert (world.balance().spent, world.balance().reserved, world.balance().left) == (5, 0, 95)
 
 
+def test_the_reservation_is_known_before_the_queue_is_read(make):
+    world = make(core_hours=100)
+    world.cluster.cpu_step = 2
+    world.cycle()
+    world.restart()
+    assert world.balance().reserved == 20
+
+
 def test_a_budget_goes_from_well_to_low_to_spent_and_decisions_name_it(make):
     world = make(core_hours=40)
     world.cycle()
     assert world.problems() == {}
     world.run(6)
     assert world.balance().runs_out == pytest.approx(NOW + 9 * HOUR, abs=HOUR)
-    assert "it runs out on" in world.problems()["budget_low"]
+    assert "it runs out on" in (low := world.problems()["budget_low"])
+    world.cycle()
+    assert world.problems()["budget_low"] == low  # or the log would have it in each cycle
     (decision,) = world.run(60)
     assert "because the site's budget for core-hours allows no more" in describe_decision(decision)
     assert "is used up (40 of 40 are spent)" in world.problems()["budget_spent"]
@@ -232,6 +246,63 @@ def test_the_server_restores_the_hours_and_what_an_admin_entered(make):
     world.server = "up"
     world.cycle()
     assert 0 <= world.balance().spent - 500 - world.cluster.charged() <= 30
+
+
+def test_hours_of_which_the_server_got_no_record_or_report_are_not_spent_again(make):
+    world = make({"main": replace(MAIN, max_cpus=1)}, server="up", core_hours=1000)
+    world.run(20)
+    world.records.clear()  # only the reports got through
+    world.server = "down"  # and then they were held up, while grants went on
+    world.run(20, wait=HOUR)
+    world.server = "up"
+    world.lose("everything")
+    world.cycle()
+    assert 0 <= world.balance().spent - world.cluster.charged() <= 20
+
+
+def test_a_server_that_has_not_heard_of_the_site_for_days_is_not_trusted(make):
+    world = make(server="up", core_hours=1000)
+    world.run(3)
+    world.lose("everything")
+    world.cycle(wait=2 * DAY)
+    assert list(world.problems()) == ["budget_unknown"]
+
+
+@pytest.mark.parametrize("ran_before", [False, True])
+def test_a_partial_history_stops_a_site_only_if_it_shows_glideins(make, ran_before):
+    world = make(core_hours=100)
+    if ran_before:
+        world.run(1)
+        world.cluster.wait(3 * HOUR)
+        world.lose("everything")
+    partial = PartialHistoryError("it is purged", world.cluster.ran)
+    world.cluster.read_history = mock.Mock(side_effect=partial)
+    world.cycle()
+    assert ("budget_unknown" in world.problems()) == ran_before
+    assert world.cluster.submitted == 5
+
+
+def test_an_unreadable_history_is_asked_again_but_not_in_each_cycle(make):
+    world = make(core_hours=100)
+    world.cluster.read_history = mock.Mock(side_effect=[SchedulerError("no answer"), []])
+    world.run(10, wait=60)
+    assert "history is unreadable (no answer)" in world.problems()["budget_unknown"]
+    world.cycle(wait=600)
+    assert world.cluster.submitted == 5
+
+
+def test_entered_hours_are_not_forgotten_with_the_report_that_had_them(make, monkeypatch):
+    world = make(core_hours=100)
+    world.cluster.keeps_history = True
+    enter(world, 60)
+    world.run(15)
+    world.lose("everything")
+    # The server came back between two cycles, and got the spooled reports of the empty ledger.
+    last = SiteStatus(site="cedar", state="online", problems=[problem(Code.BUDGET_UNKNOWN, "")])
+    monkeypatch.setattr(recovery.rpc_client, "call", lambda *_: mock.Mock(rows=[], sites=[last]))
+    monkeypatch.setattr(world, "_ask_server", recovery.ask_server)
+    world.cycle()
+    assert "hours that an admin entered" in world.problems()["budget_unknown"]
 
 
 def test_with_nothing_to_recover_from_the_admin_is_asked(make):
