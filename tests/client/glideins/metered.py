@@ -1,9 +1,12 @@
 """A world whose batch system enforces walltimes, and knows what it really charged."""
 
 import math
+import os
 import shutil
 from dataclasses import replace
 from unittest import mock
+
+import pytest
 
 from glideway.client.glideins import ledger
 from glideway.client.glideins.accounting.charges import add_time
@@ -11,6 +14,12 @@ from glideway.client.glideins.budgets import copies, recovery
 from glideway.client.snapshot import Limits, State
 from glideway.common.errors import LinkError
 from tests.client.glideins.world import Cluster, World
+
+
+@pytest.fixture(autouse=True)
+def no_fsync(monkeypatch):
+    """Import it to save half of the time. No crash in these worlds takes the page cache."""
+    monkeypatch.setattr(os, "fsync", lambda _: None)
 
 
 class MeteredCluster(Cluster):

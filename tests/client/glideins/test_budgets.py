@@ -20,7 +20,7 @@ from glideway.common.messages.glideins import Demand, Need, Shape
 from glideway.common.messages.problems import Code, problem
 from glideway.common.messages.status import SiteStatus
 from tests.builders import NOW
-from tests.client.glideins.metered import MeteredWorld
+from tests.client.glideins.metered import MeteredWorld, no_fsync  # noqa: F401
 from tests.client.glideins.world import SMALL
 
 HOUR, DAY = 3600, 86400

@@ -25,7 +25,7 @@ from glideway.common.allocation.sizing import size_for
 from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.glideins import Allocation, Grant, Shape
 from tests.builders import NOW, job
-from tests.client.glideins.metered import MeteredWorld
+from tests.client.glideins.metered import MeteredWorld, no_fsync  # noqa: F401
 from tests.client.glideins.world import World
 
 SHAPES = [Shape(1, 1024), Shape(2, 4096), Shape(4, 2048, gpus=1), Shape(1, 512, gpus=2)]
