@@ -61,6 +61,7 @@ def test_the_demand_moves_on_and_a_lost_ledger_refills_nothing(
     assert "budget_low" in [each["code"] for each in server.site("cedar")["problems"]]
 
     client.kill()
+    assert "ask for more hours" in glideway("budget", *poor).stdout
     (tmp_path / "cedar" / "ledger.json").unlink()
     for copies in tmp_path / "cedar" / "budget", tmp_path / "xdg" / "glideway" / "budgets":
         shutil.rmtree(copies)

@@ -69,6 +69,8 @@ def budget(
         return
     click.echo("\n".join(enforcer.describe()))
     if ledger.time:
+        for problem in enforcer.problems():
+            click.echo(f"{problem.message} [{problem.code}]")
         click.echo(f"The client last read the queue at {format_time(ledger.time)}.")
 
 

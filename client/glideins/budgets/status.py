@@ -42,10 +42,12 @@ def statuses(balances: Balances) -> list[BudgetStatus]:
 
 
 def problems(balances: Balances, kinds: Mapping[str, Kind], why_unknown: str) -> Iterator[Problem]:
-    """At most one problem for each budget."""
+    """At most one problem for each budget.
+
+    The log repeats a problem whenever its text changes, so the texts have no moving figures.
+    """
     for balance in balances.all:
         budget, cheapest = balance.budget, _cheapest(balance.budget, balances, kinds)
-        used = f"{_figure(balance.spent)} of {_figure(budget.total)} are spent"
         stopped = "so no glidein starts that would use it"
         runs_out = _runs_out(balance, balances)
         code = Code.BUDGET_SPENT
@@ -58,14 +60,13 @@ def problems(balances: Balances, kinds: Mapping[str, Kind], why_unknown: str) ->
             text = f"has an unknown balance, {stopped}; enter it with `{command(budget)}`"
             text += f". The cause: {why_unknown}"
         elif budget.total - balance.spent < cheapest:
-            text = f"is used up ({used}), {stopped}; raise `{budget.unit}` if the site has more"
+            text = f"is used up, {stopped}; raise `{budget.unit}` if the site has more"
         elif (
             balance.spent >= _LOW_SHARE * budget.total
             or balance.left < cheapest
             or (runs_out and runs_out < balances.now + _LOW_DAYS * DAY)
         ):
             code = Code.BUDGET_LOW
-            # The log repeats a problem whenever its text changes, so this has no moving figures.
             when = f", and it runs out on {_day(runs_out)}" if runs_out else ""
             text = f"is low{when}; ask for more hours, and raise `{budget.unit}`"
         else:

@@ -81,7 +81,8 @@ def test_a_budget_goes_from_well_to_low_to_spent_and_decisions_name_it(make):
     assert world.problems()["budget_low"] == low  # or the log would have it in each cycle
     (decision,) = world.run(60)
     assert "because the site's budget for core-hours allows no more" in describe_decision(decision)
-    assert "is used up (40 of 40 are spent)" in world.problems()["budget_spent"]
+    assert "is used up" in world.problems()["budget_spent"]
+    assert world.balance().spent == 40
 
 
 @pytest.mark.parametrize("need", [SMALL, LARGE])
