@@ -123,7 +123,7 @@ def _hours(amount: float) -> float:
 
 def _figure(amount: float) -> str:
     hours = _hours(amount)
-    return f"{hours:,.0f}" if hours >= 100 else f"{hours:.3g}"
+    return f"{hours:,.0f}" if hours >= 100 else f"{round(hours, 4):.3g}"
 
 
 def _day(time: float) -> str:

@@ -212,6 +212,13 @@ def test_what_an_admin_enters_replaces_the_count_once(make):
     assert world.balance().spent == 52
 
 
+def test_a_tiny_rest_is_shown_without_an_exponent(make):
+    world = make(core_hours=1)
+    enter(world, 0.99997)
+    world.cycle()
+    assert ", 0 left" in world.factory.budgets.describe()[0]
+
+
 def test_what_an_admin_entered_ends_with_its_period(make):
     world = make(core_hours=100, from_=day(-5), needs=[])
     enter(world, 60)
