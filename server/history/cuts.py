@@ -21,4 +21,7 @@ def describe(store: Store, now: float) -> str | None:
             losses.append(f"{part} of {who} that were only {age} old, which shortens {harm}")
     if not losses:
         return None
-    return f"`history_limit` has deleted {', and '.join(losses)}; raise it to keep more"
+    fix = "raise it to keep more"
+    if all(each.part == REPORTS for each in cuts):
+        fix += ", or lower `retention` if that is long enough"
+    return f"`history_limit` has deleted {', and '.join(losses)}; {fix}"

@@ -51,6 +51,7 @@ def test_a_site_of_huge_reports_loses_only_its_own(store):
     assert 18 << 20 < store.limited_bytes() <= 20 << 20
     assert [each.report.id for each in store.reports_after(0, 100)] == [r.id for r in honest]
     assert "reports of bulky that were only" in cuts.describe(store, time.time())
+    assert "lower `retention`" in cuts.describe(store, time.time())
     assert cuts.describe(store, time.time() + cuts.SHOWN_SECONDS) is None
 
 
