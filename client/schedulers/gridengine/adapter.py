@@ -178,7 +178,12 @@ class GridEngine(CommandScheduler):
         if not self.options.accounting:
             return None
         notes: list[str] = []
-        jobs = ended_glideins(self._finished(since, notes, "-o", self.account.name), since)
+        try:
+            jobs = ended_glideins(self._finished(since, notes, "-o", self.account.name), since)
+        except CommandError as error:
+            if "accounting: No such file" not in error.stdout + error.stderr:
+                raise
+            raise PartialHistoryError("Grid Engine has no accounting file here", []) from None
         if notes:
             raise PartialHistoryError(notes[0], jobs)
         if self._may_be_rotated() and not has_usage(self.run("qacct", "-e", _stamp(since))):

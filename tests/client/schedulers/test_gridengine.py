@@ -13,6 +13,7 @@ from glideway.client.glidein_settings import GlideinSettings, Kind
 from glideway.client.glideins.worker import job_script
 from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import summarize
+from glideway.client.schedulers.base import PartialHistoryError
 from glideway.client.schedulers.gridengine import submit
 from glideway.client.schedulers.gridengine.accounting import parse_finished
 from glideway.client.schedulers.gridengine.adapter import GridEngine, GridEngineSettings
@@ -209,6 +210,13 @@ def test_a_qacct_that_cannot_select_by_end(system, adapter):
     system.answer = lambda c, *rest: answer([*c, "-E", "-m"] if c[0] == "qacct" else c, *rest)
     failing(system, "qacct", 1, "usage: qacct [options]", when=lambda command: "-E" in command)
     assert [job.id for job in adapter.read(time.time() - 120).jobs] == ["101"]
+
+
+def test_without_an_accounting_file_the_history_is_partial(system, adapter):
+    missing = "/var/lib/gridengine/default/common/accounting: No such file or directory"
+    failing(system, "qacct", 1, missing)
+    with pytest.raises(PartialHistoryError, match="no accounting file"):
+        adapter.read_history(1)
 
 
 def test_a_slow_qacct_is_left_alone_for_a_while(system, adapter):
