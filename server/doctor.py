@@ -29,10 +29,11 @@ _METRICS_SINKS = ("graphite", "influxdb")  # listed before Pulsar's brokers, and
 def findings(settings: ServerSettings) -> Iterator[Finding]:
     """Yields the rows of `glideway doctor server`. Each sink brings its own checks."""
     yield examine("state folder", lambda: check_folder(settings.state_dir))
-    yield examine("database", lambda: _database(settings))
+    yield (database := examine("database", lambda: _database(settings)))
     if url := settings.database:
         yield examine("PostgreSQL", lambda: _postgres(url))
-    yield examine("history", lambda: _history(settings))
+    if database.result != "failed":
+        yield examine("history", lambda: _history(settings))
     yield examine("address", lambda: _address(settings.listen))
     yield examine("TLS", lambda: _tls(settings))
     for name in _METRICS_SINKS:

@@ -59,12 +59,12 @@ def test_a_site_of_ever_new_partitions_and_times_loses_only_its_own(store):
     add(store, "cedar", [full_report(time=time.time() - 600 * n) for n in range(100)])
     roll_all(store)
     before = sizes(store)["cedar"]
-    for n in range(20):
+    for n in range(40):
         names = [f"{n}.{number}" for number in range(146)]
         add(store, "many", [full_report(names, time=time.time() - 86400 * n)])
     roll_all(store)
-    tidy(store, history_limit=1)
-    assert (sizes(store)["cedar"], store.limited_bytes() <= 1 << 20) == (before, True)
+    tidy(store, history_limit=2)
+    assert (sizes(store)["cedar"], store.limited_bytes() <= 2 << 20) == (before, True)
     assert "roll-ups of many" in cuts.describe(store, time.time())
 
 
