@@ -53,6 +53,8 @@ def run(settings: ClientSettings, load_again: Load, *, once: bool = False) -> No
     signal.signal(signal.SIGHUP, lambda *_: hangup.set())  # until the event loop takes over
     site = settings.required_site()
     target = broker_of(settings) if settings.pulsar_config else " or ".join(settings.servers)
+    if settings.transport == "none":
+        target = "no server"
     _warn_of_exposed_token(settings)
     reader = Reader(settings)
     with FolderLock(settings.state_dir) as lock:
