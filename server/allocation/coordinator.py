@@ -6,13 +6,11 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
-from msgspec.structs import astuple, replace
+from msgspec.structs import replace
 
 from glideway.common.allocation.allocator import Shares, allocate
 from glideway.common.allocation.standing import Standing, Standings, Trust, claimed_cpus
-from glideway.common.errors import StateError
 from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.glideins import (
     Allocation,
@@ -27,6 +25,7 @@ from glideway.common.messages.glideins import (
 from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 from glideway.common.messages.status import Cover
 from glideway.server.allocation import downtimes
+from glideway.server.allocation.saver import Saver
 from glideway.server.allocation.servable import count_unservable
 from glideway.server.matching.matchmaker import Matched, Matchmaker
 from glideway.server.sites.state import STALE_AFTER
@@ -85,6 +84,7 @@ class Coordinator:
         self.unservable = 0  # of its jobs, as of the last round
         self.counted: dict[str, dict[str, Counted]] = {}  # by site and kind, in the last round
         self.standings = Standings({})
+        self._saver: Saver | None = None
         self._covers: dict[str, int] = {}  # by site, in the last round
         self._last_round = time.monotonic()
         self.pause: str | None = None  # why no site is granted anything
@@ -107,17 +107,10 @@ class Coordinator:
 
     async def keep_saved(self, store: StoreThread) -> None:
         """Saves the standings as they change."""
-        last = None
+        self._saver = Saver(store)
         while True:
-            # Rounding spares the disk while nothing changes but their slow fading.
-            standings = {
-                site: Standing(*map(round, astuple(standing)))
-                for site, standing in self.standings.by_site.items()
-            }
-            if standings != last and not self.pause:
-                with contextlib.suppress(StateError):  # storing reports logs a full disk already
-                    await store.run(partial(_save_standings, standings=standings))
-                    last = standings
+            if not self.pause:
+                await self._saver.save(self.standings.by_site)
             await asyncio.sleep(_SAVE_SECONDS)
 
     def cover_of(self, site: str) -> Cover | None:
@@ -276,6 +269,10 @@ class Coordinator:
             self.standings.note_round(
                 site, supplies[site], grants, covers, self._last_round - before
             )
+        if self._saver and not self.pause and self._saver.is_behind(self.standings.by_site):
+            await self._saver.save_briefly(self.standings.by_site)
+            if not await self.may_grant():
+                allocations = {site: _paused(each, NOT_ACTIVE) for site, each in supplies.items()}
         self.counted = {site: each.counted for site, each in allocations.items()}
         for site, each in allocations.items():
             each.retire = downtimes.retires(self.downtimes.get(site, []), time.time())
@@ -359,11 +356,6 @@ class Coordinator:
             )
             for site, (supply, pause) in allowed.items()
         }, shares.covers
-
-
-def _save_standings(store: Store, standings: dict[str, Standing]) -> None:
-    with store.transaction() as database:
-        saved.save_standings(database, standings)
 
 
 def _closed_kinds(offered: Supply, allowed: Supply) -> set[str]:

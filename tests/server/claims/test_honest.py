@@ -1,0 +1,50 @@
+"""Honest sites, which the guards against lies must leave alone."""
+
+import contextlib
+
+import pytest
+from msgspec.structs import replace
+
+from glideway.common.errors import StateError
+from glideway.common.messages.glideins import Cohort
+from glideway.server.allocation import saver
+from glideway.server.service import Service
+from tests.claims import SMALL, roomy
+from tests.server.claims.test_supply import ask
+from tests.server.test_coordinator import set_demand, starts
+
+pytestmark = pytest.mark.gen_test(timeout=60)
+
+
+@pytest.fixture
+def admin(peer):
+    return peer("operator", "admin")
+
+
+def waiting(count):
+    return replace(roomy(), serial=1, cohorts=[Cohort("main", SMALL, waiting=((5, count),))])
+
+
+async def test_a_crash_forgets_no_large_grant(peer, admin, server_settings):
+    await set_demand(admin, 90)
+    assert starts(await ask(peer("cedar"), "cedar", roomy())) == 90
+    with contextlib.closing(Service(server_settings)) as again:
+        assert again.coordinator.standings.of("cedar").trust(waiting(90)).believed
+
+
+async def test_a_failing_disk_stops_no_grant(peer, admin, monkeypatch):
+    def fail(*_, **__):
+        raise StateError("the disk is full")
+
+    monkeypatch.setattr(saver, "_write", fail)
+    await set_demand(admin, 90)
+    assert starts(await ask(peer("cedar"), "cedar", roomy())) == 90
+
+
+async def test_a_lease_that_is_lost_while_saving_grants_nothing(peer, admin, service):
+    async def holds():
+        return not service.coordinator.standings.of("cedar").granted
+
+    service.coordinator.confirm_lease = holds
+    await set_demand(admin, 90)
+    assert starts(await ask(peer("cedar"), "cedar", roomy())) == 0
