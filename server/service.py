@@ -247,6 +247,8 @@ class Service:
             forwarder.set_standby(bool(self.standby.pause))
         if self.standby.pause:
             self.connections.close_all("another server is active")
+        else:
+            self.coordinator.excuse_if_away()
 
     async def _watch_server(self) -> None:
         """Logs the server's own problems as they come and go, and gives the sinks the demand."""

@@ -65,6 +65,7 @@ class Standings:
 
     def __init__(self, by_site: dict[str, Standing]) -> None:
         self.by_site = by_site
+        self.excused: set[str] = set()  # the sites whose next claim counts as granted
         self._joined: Mapping[str, int] | None = None  # in the previous reading
         self._starting: dict[str, dict[str, int]] = {}  # by site and tag, in the previous round
 
@@ -74,6 +75,14 @@ class Standings:
     def forget(self, site: str) -> None:
         self.by_site.pop(site, None)
         self._starting.pop(site, None)
+        self.excused.discard(site)
+
+    def note_claim(self, site: str, supply: Supply) -> None:
+        """Counts the glideins of an excused site as granted, once."""
+        if site in self.excused:
+            self.excused.remove(site)
+            standing = self.by_site.setdefault(site, Standing())
+            standing.granted = max(standing.granted, claimed_cpus(supply))
 
     def note_pool(self, demand: Demand) -> None:
         """Credits the sites with their workers in a reading of the pool."""

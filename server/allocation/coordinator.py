@@ -39,6 +39,7 @@ TAKEOVER_SECONDS = 120
 _VALID_SECONDS = 30  # an allocation is valid for two of the site's intervals plus this
 _TICK_SECONDS = 5  # the longest time between two rounds
 _SAVE_SECONDS = 5
+_AWAY_SECONDS = 60  # without word from any site, in which another server may have granted
 _PAUSE_FACTOR = 3  # the pause after a round, as a multiple of the time that the round took
 _NOT_MATCHED = "the server has yet to match the site's kinds with the pool's jobs"
 NOT_ACTIVE = "the server is no longer the active one"
@@ -112,6 +113,13 @@ class Coordinator:
             if not self.pause:
                 await self._saver.save(self.standings.by_site)
             await asyncio.sleep(_SAVE_SECONDS)
+
+    def excuse_if_away(self) -> None:
+        """Call it on becoming active. A site that was believed may have another server's grants."""
+        if time.time() - max(self.heard_at().values(), default=0) > _AWAY_SECONDS:
+            supplies = self.known_supplies().items()
+            believed = {site for site, s in supplies if self.standings.of(site).trust(s).believed}
+            self.standings.excused = believed
 
     def cover_of(self, site: str) -> Cover | None:
         """Returns what a site counted for in the last round, or None if it had no part."""
@@ -249,6 +257,7 @@ class Coordinator:
 
     def _take(self, site: str, supply: Supply, heard_at: float) -> None:
         self._sites[site] = _SiteSupply(supply, heard_at)
+        self.standings.note_claim(site, supply)
         if self.matchmaker:
             self.matchmaker.note_supply(site, supply)
         if not self.matchmaker or any(not o.worker or o.worker.start_script for o in supply.offers):

@@ -1,6 +1,8 @@
 """Honest sites, which the guards against lies must leave alone."""
 
 import contextlib
+import dataclasses
+import time
 
 import pytest
 from msgspec.structs import replace
@@ -9,8 +11,9 @@ from glideway.common.errors import StateError
 from glideway.common.messages.glideins import Cohort
 from glideway.server.allocation import saver
 from glideway.server.service import Service
-from tests.claims import SMALL, roomy
-from tests.server.claims.test_supply import ask
+from tests.builders import report
+from tests.claims import SMALL, lie, roomy
+from tests.server.claims.test_supply import ask, tell
 from tests.server.test_coordinator import set_demand, starts
 
 pytestmark = pytest.mark.gen_test(timeout=60)
@@ -48,3 +51,27 @@ async def test_a_lease_that_is_lost_while_saving_grants_nothing(peer, admin, ser
     service.coordinator.confirm_lease = holds
     await set_demand(admin, 90)
     assert starts(await ask(peer("cedar"), "cedar", roomy())) == 0
+
+
+@pytest.mark.parametrize(("role", "away"), [("primary", 0), ("primary", 900), ("standby", 900)])
+async def test_another_servers_grants_are_believed_once(
+    peer, service, server_settings, monkeypatch, role, away
+):
+    await tell(peer("cedar"), "cedar", roomy())
+    await tell(peer("liar"), "liar", lie())
+    monkeypatch.setattr(time, "time", lambda real=time.time: real() + away)
+    primary = "http://127.0.0.1:1" if role == "standby" else None  # never called
+    settings = dataclasses.replace(server_settings, standby_for=primary)
+    with contextlib.closing(Service(settings)) as again:
+        if primary:
+            again.standby.active.set()
+            again._follow_role()
+
+        def believes(site, supply):
+            record = replace(again.sites[site], latest=report(time=time.time(), supply=supply))
+            again.coordinator.on_report(record, record.latest)
+            return again.coordinator.cover_of(site).believed
+
+        assert believes("cedar", waiting(500)) == bool(away)
+        assert not believes("cedar", waiting(1000))
+        assert not believes("liar", lie())
