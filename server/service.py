@@ -105,6 +105,7 @@ class Service:
             push=self.connections.push,
             other_waiting=lambda now: waiting_glideins(self.sites, now, self.coordinator.downtimes),
             matchmaker=self.matchmaker,
+            credit=settings.credit,
         )
         self.coordinator.restore(store, self.sites.values())
         self.predictors = Predictors(store, settings.destinations)

@@ -101,6 +101,9 @@ class ServerSettings:
     pyglidein_addresses: list[Annotated[Network, _network]] = field(default_factory=list)
     pyglidein_namespace: Annotated[str, _metric_prefix] = "pyglidein"
     pyglidein_walltime: Annotated[Seconds, between(0, 365 * 86400)] = 48 * 3600
+    credit: dict[Annotated[str, check_name], Annotated[int, between(0, 1e9)]] = field(
+        default_factory=dict
+    )
     # The sinks' own tables, such as [influxdb], by name.
     tables: Annotated[dict[str, Any], SINKS] = field(default_factory=dict)
 

@@ -40,10 +40,10 @@ class Standing(Struct, array_like=True, gc=False):
     granted: float = 0  # the most CPUs that its grants let it have waiting or starting
     quiet: float = 0  # seconds for which it has covered jobs since a glidein of it last arrived
 
-    def trust(self, supply: Supply) -> Trust:
+    def trust(self, supply: Supply, least_credit: int = 0) -> Trust:
         ungranted = claimed_cpus(supply) - self.granted
         return Trust(
-            credit=FIRST_CREDIT + GROWTH * round(self.delivered),
+            credit=max(least_credit, FIRST_CREDIT + GROWTH * round(self.delivered)),
             least_delay=max(0, self.quiet - TIME_TO_SHOW),
             proven=self.delivered >= 0.5,
             granted=ungranted <= 0,

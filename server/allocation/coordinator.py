@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Container, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -67,6 +67,7 @@ class Coordinator:
 
     `other_waiting` returns the age and number of the waiting glideins of pyglidein's clients.
     Without a `matchmaker`, the demand is set by hand, and every kind runs the jobs that fit it.
+    `credit` has the least credit of the sites that the operator vouches for.
     """
 
     def __init__(
@@ -76,8 +77,9 @@ class Coordinator:
         push: Callable[[dict[str, Allocation]], None],
         other_waiting: Callable[[float], Sequence[tuple[float, int]]],
         matchmaker: Matchmaker | None = None,
+        credit: Mapping[str, int] | None = None,
     ) -> None:
-        self.matchmaker = matchmaker
+        self.matchmaker, self._credit = matchmaker, credit or {}
         self._max_age, self._push, self._other_waiting = max_age, push, other_waiting
         self.downtimes = plans
         self.demand: Demand | None = None
@@ -118,14 +120,13 @@ class Coordinator:
         """Call it on becoming active. A site that was believed may have another server's grants."""
         if time.time() - max(self.heard_at().values(), default=0) > _AWAY_SECONDS:
             supplies = self.known_supplies().items()
-            believed = {site for site, s in supplies if self.standings.of(site).trust(s).believed}
-            self.standings.excused = believed
+            self.standings.excused = {site for site, s in supplies if self._trust(site, s).believed}
 
     def cover_of(self, site: str) -> Cover | None:
         """Returns what a site counted for in the last round, or None if it had no part."""
         if not (known := self._sites.get(site)) or not known.is_live(time.time()):
             return None
-        trust = self.standings.of(site).trust(known.supply)
+        trust = self._trust(site, known.supply)
         return Cover(
             self._covers.get(site, 0), int(trust.credit), claimed_cpus(known.supply), trust.believed
         )
@@ -187,7 +188,7 @@ class Coordinator:
             return False
         stale_after = STALE_AFTER * min(known.supply.interval, supply.interval)
         active = known.heard_within(stale_after + TAKEOVER_SECONDS, time.time())
-        return active and self.standings.of(site).trust(known.supply).believed
+        return active and self._trust(site, known.supply).believed
 
     def drop_duplicate_supply(self, call: ReportCall) -> None:
         """Takes the supply out of a duplicate client's report. Its metrics still count."""
@@ -204,7 +205,7 @@ class Coordinator:
             not known
             or known.supply.ledger != supply.ledger
             or supply.serial >= known.supply.serial
-            or not self.standings.of(record.name).trust(known.supply).believed
+            or not self._trust(record.name, known.supply).believed
         ):
             self._take(record.name, supply, record.latest.time)
 
@@ -311,10 +312,13 @@ class Coordinator:
         now = time.time()
         return {site: s.supply for site, s in self._sites.items() if s.is_live(now)} | given
 
-    def _trust(self, site: str, supply: Supply, now: float) -> Trust:
+    def _trust(self, site: str, supply: Supply) -> Trust:
+        return self.standings.of(site).trust(supply, self._credit.get(site, 0))
+
+    def _trust_in_round(self, site: str, supply: Supply, now: float) -> Trust:
         if downtimes.has_begun(self.downtimes.get(site, []), now):
             return Trust(believed=False)
-        return self.standings.of(site).trust(supply)
+        return self._trust(site, supply)
 
     async def _allocate(
         self, live: dict[str, Supply]
@@ -331,7 +335,7 @@ class Coordinator:
                 site: _paused(supply, pause or cause, _closed_kinds(live[site], supply))
                 for site, (supply, pause) in allowed.items()
             }, {}
-        trusts = {site: self._trust(site, supply, now) for site, supply in live.items()}
+        trusts = {site: self._trust_in_round(site, supply, now) for site, supply in live.items()}
         supplies = {site: supply for site, (supply, _) in allowed.items()}
         others, matched = self._other_waiting(now), self.matched
 

@@ -75,3 +75,16 @@ async def test_another_servers_grants_are_believed_once(
         assert believes("cedar", waiting(500)) == bool(away)
         assert not believes("cedar", waiting(1000))
         assert not believes("liar", lie())
+
+
+@pytest.mark.parametrize(
+    ("server_settings", "kept"),
+    [({}, 900), ({"credit": {"cedar": 5000}}, 1000)],
+    indirect=["server_settings"],
+)
+async def test_credit_from_the_operator_keeps_a_large_sites_place_in_line(peer, admin, kept):
+    cedar = peer("cedar")
+    await set_demand(admin, 1000)
+    assert starts(await ask(cedar, "cedar", roomy())) == 1000
+    assert starts(await ask(peer("oak"), "oak", roomy())) == 1000 - kept
+    assert (await ask(cedar, "cedar", waiting(1000)))["grants"][0]["keep"] == kept
