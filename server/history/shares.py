@@ -1,10 +1,13 @@
 """Decides who gives up room when the history is over its limit. A pure function."""
 
 from collections.abc import Mapping
+from typing import TypeVar
+
+Owner = TypeVar("Owner")
 
 
-def cuts(sizes: Mapping[str, int], excess: int) -> list[tuple[str, int]]:
-    """Returns how many bytes each site is to lose, the largest site first.
+def cuts(sizes: Mapping[Owner, int], excess: int) -> list[tuple[Owner, int]]:
+    """Returns how much each site is to lose, the largest site first.
 
     The largest are cut down to one level, so no site loses anything while another has more.
     """

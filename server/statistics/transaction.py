@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from glideway.common.messages.report import Report
 from glideway.common.messages.statistics import FinishedJob, JobsReceipt
+from glideway.server.history import shares
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.index import ALL
 from glideway.server.statistics.limits import Limits
@@ -49,8 +50,11 @@ class Transaction:
             for (partition, tool), times in groups.items()
         )
 
-    def add_jobs(self, jobs: Sequence[FinishedJob]) -> JobsReceipt:
-        """Adds the jobs of an `add_jobs` call, except those that are known or too old."""
+    def add_jobs(self, jobs: Sequence[FinishedJob], site: str = "") -> JobsReceipt:
+        """Adds the jobs of an `add_jobs` call, except those that are known or too old.
+
+        `site` is the caller, unless that is an admin.
+        """
         receipt = JobsReceipt(added=0, repeated=0, too_old=0)
         groups: defaultdict[tuple[str, str, int], JobTimes] = defaultdict(JobTimes)
         for job in jobs:
@@ -59,14 +63,16 @@ class Transaction:
                 receipt.too_old += 1
             elif not is_credible(job.queue_time, job.run_time):
                 self._note(job.destination, f"{job.destination}: {INCREDIBLE}")
-            elif self.tables.is_new_job(_digest(job)):
+            elif self.tables.is_new_job(_digest(job), site):
                 receipt.added += 1
                 times = groups[job.destination, job.tool, min(day, self._today)]
                 times.add(job.queue_time, job.run_time, job.succeeded, size=job.dataset_bytes)
             else:
                 receipt.repeated += 1
         self._add(([name], tool, day, times) for (name, tool, day), times in groups.items())
-        self.tables.keep_job_ids(MAX_JOB_IDS)
+        lanes = self.tables.job_id_lanes()
+        for first, count in shares.cuts(lanes, sum(lanes.values()) - MAX_JOB_IDS):
+            self.tables.drop_job_ids(first, count)
         receipt.notes = sorted(self._notes)
         return receipt
 

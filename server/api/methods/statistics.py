@@ -56,7 +56,7 @@ class StatisticsMethods:
 
         def add(store: Store) -> JobsReceipt:
             with self._statistics.editing(store, time.time()) as edit:
-                return edit.add_jobs(call.jobs)
+                return edit.add_jobs(call.jobs, caller.name if caller.role == "site" else "")
 
         return await self._store.run(add)
 

@@ -1,11 +1,23 @@
 """The tables of the statistics. What their rows hold is up to `server/statistics/tables.py`."""
 
+import zlib
 from collections.abc import Iterable, Iterator
 
 from glideway.server.storage.dialects.base import Database
 
 Key = tuple[str, str]  # destination and tool
 _KEY = "destination = ? AND tool = ?"
+# A *lane* is a range of positions in `job_ids`, which one sender fills without gaps. That tells
+# each sender's count from the primary key alone. Format 1's ids are in the first, with the admins'.
+_LANES, _LANE = 1 << 22, 1 << 40
+_NEXT_LANE = f"(first_id / {_LANE} + 1) * {_LANE}"
+_LANE_ENDS = f"""
+    WITH RECURSIVE lanes (first_id) AS (
+        SELECT min(position) FROM job_ids UNION ALL
+        SELECT (SELECT min(position) FROM job_ids WHERE position >= {_NEXT_LANE})
+        FROM lanes WHERE first_id IS NOT NULL)
+    SELECT first_id, (SELECT max(position) FROM job_ids WHERE position < {_NEXT_LANE})
+    FROM lanes WHERE first_id IS NOT NULL"""
 
 
 class StatisticsRows:
@@ -36,17 +48,22 @@ class StatisticsRows:
         found = self._run("SELECT day FROM job_days ORDER BY day DESC LIMIT 1 OFFSET ?", (rows,))
         return next((day for (day,) in found), None)
 
-    def is_new_job(self, digest: int) -> bool:
-        """Records a job's digest, and returns whether it was unknown."""
+    def is_new_job(self, digest: int, sender: str = "") -> bool:
+        """Records a job's digest in its sender's lane, and returns whether it was unknown."""
+        lane = zlib.crc32(sender.encode()) % _LANES * _LANE
         statement = (
-            "INSERT INTO job_ids VALUES ((SELECT coalesce(max(position), 0) + 1 FROM job_ids), ?)"
-            " ON CONFLICT DO NOTHING"
+            "INSERT INTO job_ids VALUES ((SELECT coalesce(max(position), ?) + 1 FROM job_ids"
+            " WHERE position > ? AND position < ?), ?) ON CONFLICT DO NOTHING"
         )
-        return self._run(statement, (digest,)).rowcount > 0
+        return self._run(statement, (lane, lane, lane + _LANE, digest)).rowcount > 0
 
-    def keep_job_ids(self, latest: int) -> None:
-        last = "SELECT max(position) FROM job_ids"
-        self._run(f"DELETE FROM job_ids WHERE position <= ({last}) - ?", (latest,))
+    def job_id_lanes(self) -> dict[int, int]:
+        """Returns the first position of each lane that has ids, and how many it has."""
+        return {first: last - first + 1 for first, last in self._run(_LANE_ENDS)}
+
+    def drop_job_ids(self, first: int, count: int) -> None:
+        statement = "DELETE FROM job_ids WHERE position >= ? AND position < ?"
+        self._run(statement, (first, first + count))
 
     def destinations_after(self, name: str) -> Iterator[str]:
         following = "SELECT min(destination) FROM statistics WHERE destination > ?"

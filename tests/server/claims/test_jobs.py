@@ -9,6 +9,7 @@ from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.job_events import MAX_STARTS, Finished, Start
 from glideway.server.auth import tokens
 from glideway.server.prediction.predictor import AMPLE
+from glideway.server.statistics import transaction
 from glideway.server.statistics.store import StatisticsStore
 from tests.builders import report, request
 from tests.claims import YEAR
@@ -121,3 +122,19 @@ async def test_one_sites_starts_take_only_its_own_share_of_the_predictors_memory
     for number in range(200):
         service.predictors.observe("liar", report(time=number * 700, starts=starts))
     assert 0 < service.predictors.by_place["liar", ""].history_bytes <= AMPLE.history_bytes
+
+
+async def test_a_flood_of_job_ids_ousts_only_its_own(peer, admin, monkeypatch):
+    async def repeated(caller, site, ids):
+        jobs = [{"id": n, "destination": site, "queue_time": 1, "run_time": 1} for n in ids]
+        return (await call(caller, "add_jobs", jobs=jobs))["repeated"]
+
+    monkeypatch.setattr(transaction, "MAX_JOB_IDS", 10)
+    oak, liar = peer("oak"), peer("liar")
+    await repeated(oak, "oak", range(3))
+    await repeated(admin, "cedar", range(2))
+    for first in 0, 50:
+        await repeated(liar, "liar", range(first, first + 50))
+    assert await repeated(oak, "oak", range(3)) == 3
+    assert await repeated(admin, "cedar", range(2)) == 2
+    assert await repeated(liar, "liar", range(90, 100)) == 5
