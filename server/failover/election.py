@@ -57,6 +57,10 @@ OTHER_ACTIVE = Problem(
 STARTING = Problem(
     Code.NOT_ACTIVE.value, "this server is not active yet: it is opening its database; try again"
 )
+LOST = Problem(
+    Code.NOT_ACTIVE.value,
+    "this server has just lost the database's lease; use the server whose /ready answers 200",
+)
 STOPPING = Problem(Code.NOT_ACTIVE.value, "this server is stopping; use another one")
 
 
@@ -123,7 +127,7 @@ class Election(Router):
         service.connections.links = self._links
         calls, running = Calls(service.methods), asyncio.create_task(service.run())
         try:
-            self._serving = term, service.application()
+            self._serving, self._why = (term, service.application()), LOST  # once the term ends
             log.info("this server is active")
             self.decided.set()
             await asyncio.wait([running, renewing], return_when=asyncio.FIRST_COMPLETED)
@@ -149,11 +153,11 @@ class Election(Router):
         try:
             while term.holds() and await self._ask(renew, term.seconds_left()):
                 await asyncio.sleep(_RENEW_SECONDS)
-            cause, self._why = "its lease has run out", STARTING
+            term.end()
         except StateError as error:
-            cause, self._why = str(error), UNREACHABLE
-        term.end()
-        log.warning("this server is no longer active: %s", cause)
+            term.end(str(error))
+            self._why = UNREACHABLE
+        log.warning("this server is no longer active: %s", term.ended_by)
 
     async def _give_up(self, term: Term) -> None:
         """Ends the term, and lets another server take the lease at once."""

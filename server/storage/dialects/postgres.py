@@ -168,11 +168,20 @@ class PostgresDatabase(Database):
         self._call(run)
 
     def _commit(self) -> None:
-        if self._begun:
-            if self._call(lambda link: link.execute("COMMIT")).statusmessage != "COMMIT":
-                raise StateError(f"{self.name} undid a transaction in which a statement failed")
-            self._begun = False
-            self._cursors = itertools.count()
+        if not self._begun:
+            return
+        try:
+            outcome = self._call(lambda link: link.execute("COMMIT")).statusmessage
+        except psycopg.OperationalError:
+            # It may have committed, unknown to what the server keeps in memory. The next term
+            # waits for the outcome, and reads everything again.
+            if self._term and self._writing:
+                self._term.end("the database did not confirm a write, so all is read again")
+            raise
+        if outcome != "COMMIT":
+            raise StateError(f"{self.name} undid a transaction in which a statement failed")
+        self._begun = False
+        self._cursors = itertools.count()
 
     def _roll_back(self) -> None:
         self._begun = False

@@ -21,16 +21,16 @@ class Term:
     def __init__(self) -> None:
         self.id = f"glideway {secrets.token_hex(8)}"  # also its connections' `application_name`
         self._until = time.monotonic() + _OWN_SECONDS
-        self._ended = False
+        self.ended_by = ""  # the cause, once it is over
 
     def seconds_left(self) -> float:
-        return 0 if self._ended else max(0, self._until - time.monotonic())
+        return 0 if self.ended_by else max(0, self._until - time.monotonic())
 
     def holds(self) -> bool:
         """Says by our own clock whether the term goes on. Once it is over, it stays over."""
         if not self.seconds_left():
             self.end()
-        return not self._ended
+        return not self.ended_by
 
     def extend(self, asked_at: float) -> bool:
         """Notes a renewal that was asked for at this monotonic time, unless it comes too late."""
@@ -38,8 +38,8 @@ class Term:
             self._until = asked_at + _OWN_SECONDS
         return self.holds()
 
-    def end(self) -> None:
-        self._ended = True
+    def end(self, cause: str = "its lease has run out") -> None:
+        self.ended_by = self.ended_by or cause
 
     def check(self) -> None:
         if not self.holds():

@@ -18,6 +18,7 @@ from glideway.server.storage.dialects import term as terms
 from glideway.server.storage.dialects.postgres import PostgresDatabase
 from glideway.server.storage.dialects.term import Term, TermUrl
 from glideway.server.storage.lease import Lease
+from tests.relay import Relay
 from tests.server.test_coordinator import supply
 
 pytestmark = pytest.mark.postgres
@@ -105,6 +106,19 @@ def test_a_write_that_was_frozen_halfway_is_undone_by_the_takeover(shared):
     with pytest.raises(StateError):
         frozen_write()
     assert shared.sql("SELECT writes FROM disk_probe") == [(1,)]
+
+
+@pytest.mark.parametrize(("statement", "writes"), [(WRITE, 1), ("BEGIN", 0)])
+def test_a_write_whose_commit_is_not_confirmed_ends_the_term(shared, postgres, statement, writes):
+    lease, direct = shared.lease("one"), shared.url
+    with Relay(postgres.port) as relay:
+        shared.url = PostgresUrl(direct.reveal().replace(f":{postgres.port}/", f":{relay.port}/"))
+        database, shared.url = shared.open(term := lease.take()), direct
+        relay.swallow_reply_with = b"COMMIT"
+        with pytest.raises(StateError), database.transaction():
+            database.execute(statement)
+    assert shared.sql("SELECT writes FROM disk_probe") == [(writes,)]
+    assert term.holds() == (not writes)
 
 
 def test_only_the_holder_migrates(shared):

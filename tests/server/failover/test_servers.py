@@ -13,6 +13,7 @@ from glideway.common.messages.calls import ErrorCode, ReportCall
 from tests.builders import report
 from tests.compatibility.versions import RELEASES, VersionDaemon, install_release
 from tests.postgres import Postgres
+from tests.relay import Relay
 from tests.support import eventually, glideway, glideway_json
 
 pytestmark = pytest.mark.postgres
@@ -62,6 +63,27 @@ def test_one_waits_and_says_so_and_takes_over_with_all_state(postgres, start_ser
     await_ready(two)
     [site] = glideway_json("status", "--server", one.url, "--server", two.url)["sites"]
     assert (site["site"], len(site["downtimes"])) == ("cedar", 1)
+
+
+def test_a_report_whose_commit_was_not_confirmed_is_known_after_all(postgres, start_server):
+    url = postgres.new_url()
+    with Relay(postgres.port) as relay:
+        relayed = url.replace(f":{postgres.port}/", f":{relay.port}/")
+        await_ready(server := start_server("--no-auth", "--database", relayed))
+        # The notice comes with the reply to the commit of a report, and to no other.
+        postgres.query(
+            "CREATE FUNCTION tell() RETURNS trigger LANGUAGE plpgsql SET client_min_messages = log"
+            " AS $$ BEGIN RAISE NOTICE 'committing'; RETURN NULL; END $$;"
+            "CREATE CONSTRAINT TRIGGER tell AFTER INSERT ON reports INITIALLY DEFERRED"
+            " FOR EACH ROW EXECUTE FUNCTION tell()",
+            url,
+        )
+        relay.swallow_reply_with = b"committing"
+        with pytest.raises(RpcError):
+            server.send("cedar", report())
+        eventually(lambda: "did not confirm a write" in server.log, timeout=60)
+        await_ready(server)
+        assert [site["site"] for site in server.status()["sites"]] == ["cedar"]
 
 
 @pytest.mark.parametrize("commit", RELEASES)
