@@ -64,6 +64,30 @@ def test_the_servers_role_writes_the_unit_of_the_manual():
     assert rendered.splitlines()[1:] == by_hand.splitlines()[1:]
 
 
+def test_a_server_with_a_database_gets_the_extra(tmp_path):
+    (pip := tmp_path / "bin" / "pip").parent.mkdir()
+    pip.write_text(f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\n')
+    pip.chmod(0o755)
+    plays = [
+        {
+            "hosts": "localhost",
+            "gather_facts": False,
+            "vars": {
+                "glideway_install_source": "a.whl",
+                "glideway_install_dir": str(tmp_path),
+                "glideway_server_settings": settings,
+            },
+            "roles": [str(ANSIBLE / "roles/glideway_install")],
+            "handlers": [{"name": "Glideway changed", "debug": {}}],
+        }
+        for settings in ({}, {"database": "postgresql://db/glideway"})
+    ]
+    (tmp_path / "plays.json").write_text(json.dumps(plays))
+    run("ansible-playbook", tmp_path / "plays.json")
+    packages = [call.split()[2:] for call in (tmp_path / "calls").read_text().splitlines()]
+    assert packages == [["a.whl"], ["a.whl", "glideway[postgres]"]]
+
+
 def test_the_roles_install_a_working_server_and_client_and_then_change_nothing(
     tmp_path, start_unit
 ):

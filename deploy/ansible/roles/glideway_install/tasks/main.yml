@@ -12,7 +12,7 @@
   register: glideway_install_stamp
 
 - name: Install Glideway
-  when: glideway_install_stamp.stat.checksum | default('') != glideway_install_source | hash('sha1') | hash('sha1')
+  when: glideway_install_stamp.stat.checksum | default('') != glideway_install_packages | join(' ') | hash('sha1') | hash('sha1')
   block:
     - name: Make the virtual environment
       ansible.builtin.command:
@@ -22,8 +22,8 @@
     - name: Run pip
       ansible.builtin.command:
         argv: >-
-          {{ [glideway_install_dir ~ '/bin/pip', 'install', '--force-reinstall', glideway_install_source]
-             + glideway_install_pip_arguments.split() }}
+          {{ [glideway_install_dir ~ '/bin/pip', 'install', '--force-reinstall']
+             + glideway_install_packages + glideway_install_pip_arguments.split() }}
       changed_when: true
       notify: Glideway changed
 
@@ -37,7 +37,7 @@
     - name: Record what is installed
       ansible.builtin.copy:
         dest: "{{ glideway_install_dir }}/installed"
-        content: "{{ glideway_install_source | hash('sha1') }}"
+        content: "{{ glideway_install_packages | join(' ') | hash('sha1') }}"
         mode: "0644"
 
 - name: Make the folder for settings
