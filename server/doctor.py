@@ -30,9 +30,9 @@ def findings(settings: ServerSettings) -> Iterator[Finding]:
     """Yields the rows of `glideway doctor server`. Each sink brings its own checks."""
     yield examine("state folder", lambda: check_folder(settings.state_dir))
     yield (database := examine("database", lambda: _database(settings)))
-    if url := settings.database:
-        yield examine("PostgreSQL", lambda: _postgres(url))
-    if database.result != "failed":
+    if database.result != "failed":  # or these would wait as long, and repeat the error
+        if url := settings.database:
+            yield examine("PostgreSQL", lambda: _postgres(url))
         yield examine("history", lambda: _history(settings))
     yield examine("address", lambda: _address(settings.listen))
     yield examine("TLS", lambda: _tls(settings))

@@ -186,8 +186,12 @@ def test_a_password_is_used_and_never_shown_and_a_restart_is_outlived(tmp_path, 
             config.write_text(f'database = "{url}{rest}"')
             outputs.append(findings("--config", config)["database"])
         assert [result for result, _ in outputs] == ["warning", "failed", "failed", "failed"]
-        assert ".pgpass" in outputs[1][1]
+        assert "correct the password in `database`" in outputs[1][1]
         assert "hunter2" not in str(outputs)
+        found = findings("--database", own.url())
+        assert [check for check, (_, detail) in found.items() if ".pgpass" in detail] == [
+            "database"
+        ]
 
         passwords.touch(0o600)
         passwords.write_text("*:*:*:glideway:hunter2\n")

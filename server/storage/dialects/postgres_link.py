@@ -48,6 +48,7 @@ _ADVICE = {  # by the start of the SQLSTATE
     "XX": "it may be damaged, so read its log",
 }
 _CONNECT_ADVICE = {  # libpq gives no SQLSTATE for these
+    "root certificate": "name the certificate of its authority with `sslrootcert` in `database`",
     "password": "put the role's password in ~/.pgpass, with mode 600",
     "does not exist": "create it, or fix `database`",
     "pg_hba.conf": "allow this machine in pg_hba.conf",
@@ -166,14 +167,16 @@ def explained(url: PostgresUrl) -> Iterator[None]:
     except psycopg.Error as error:
         cause = error.diag.message_primary or str(error).strip().partition("\n")[0]
         cause = " ".join(cause.split())
-        raise StateError(f"cannot use {url}: {cause}; {_advice(error, cause)}") from None
+        raise StateError(f"cannot use {url}: {cause}; {_advice(error, cause, url)}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise StateError(
             f"{url} is damaged ({error}) and was left as it is; restore a backup"
         ) from None
 
 
-def _advice(error: psycopg.Error, cause: str) -> str:
+def _advice(error: psycopg.Error, cause: str, url: PostgresUrl) -> str:
+    if url.has_password and "password authentication" in cause:  # then libpq ignores ~/.pgpass
+        return "correct the password in `database`"
     if state := error.sqlstate:
         found = (advice for start, advice in _ADVICE.items() if state.startswith(start))
     else:
