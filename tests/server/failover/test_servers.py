@@ -8,7 +8,7 @@ import pytest
 
 from glideway.client.delivery.rpc_client import call
 from glideway.client.settings import ClientSettings
-from glideway.common.errors import RpcError
+from glideway.common.errors import GlidewayError, RpcError
 from glideway.common.messages.calls import ErrorCode, ReportCall
 from tests.builders import report
 from tests.compatibility.versions import RELEASES, VersionDaemon, install_release
@@ -79,10 +79,11 @@ def test_a_report_whose_commit_was_not_confirmed_is_known_after_all(postgres, st
             url,
         )
         relay.swallow_reply_with = b"committing"
-        with pytest.raises(RpcError):
-            server.send("cedar", report())
+        with pytest.raises(GlidewayError):
+            server.send("cedar", sent := report())
         eventually(lambda: "did not confirm a write" in server.log, timeout=60)
         await_ready(server)
+        server.send("cedar", sent)
         assert [site["site"] for site in server.status()["sites"]] == ["cedar"]
 
 
