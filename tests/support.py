@@ -1,6 +1,7 @@
 """Helpers for tests that start real processes."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
@@ -18,6 +19,13 @@ from glideway.common.messages.report import Report
 
 ROOT = Path(__file__).resolve().parent.parent
 GLIDEWAY = [sys.executable, "-m", "glideway.cli"]
+
+
+def skip_outside_ci(problem):
+    """Skips a test for what this machine lacks. CI must have it, so there the test fails."""
+    if "GLIDEWAY_CI" in os.environ:
+        pytest.fail(problem, pytrace=False)
+    pytest.skip(problem)
 
 
 def shared_data(name):

@@ -12,9 +12,7 @@ import venv
 from dataclasses import dataclass
 from pathlib import Path
 
-import pytest
-
-from tests.support import ROOT, Daemon
+from tests.support import ROOT, Daemon, skip_outside_ci
 
 # The commit of every release that this checkout must stay compatible with.
 RELEASES = ["68b81d2"]
@@ -113,6 +111,4 @@ def _archive(commit, repository):
         f"cannot get the release {commit} from the git history ({cause}); "
         "use a full clone, or run `git fetch --unshallow`"
     )
-    if "GLIDEWAY_CI" in os.environ:
-        pytest.fail(problem, pytrace=False)
-    return pytest.skip(problem)
+    return skip_outside_ci(problem)

@@ -2,9 +2,7 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
-from tests.support import ROOT
+from tests.support import ROOT, skip_outside_ci
 
 UNSHARE = ["unshare", "--map-root-user", "--mount"]
 _RETAKE_LOCK = """
@@ -21,7 +19,7 @@ with small_disk() as disk:
 
 def python_in_namespace(*arguments):
     if not shutil.which("unshare") or subprocess.run([*UNSHARE, "true"]).returncode:
-        pytest.skip("a mount namespace needs root or user namespaces")
+        skip_outside_ci("a mount namespace needs root or user namespaces")
     command = [*UNSHARE, sys.executable, *arguments]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr

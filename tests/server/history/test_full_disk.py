@@ -9,7 +9,7 @@ import pytest
 from glideway.common.errors import RpcError
 from tests.builders import report
 from tests.server.history.test_limits import bulky
-from tests.support import Server, eventually
+from tests.support import Server, eventually, skip_outside_ci
 
 pytestmark = pytest.mark.sqlite
 
@@ -22,7 +22,7 @@ def disk(tmp_path):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["unshare", "-rm", "sh", "-c", script, place], **pipes) as holder:
         if not holder.stdout.readline():
-            pytest.skip("this machine allows no mount namespace")
+            skip_outside_ci("this machine allows no mount namespace")
         yield holder.pid, place
 
 
