@@ -141,7 +141,8 @@ class RpcClient:
             standbys.append(url)
         if not standbys:
             raise LinkError("; ".join(problems))
-        self._failover.update("; ".join([f"using the standby {standbys[0]}", *problems]))
+        choice = "no server is active" if self._shared else f"using the standby {standbys[0]}"
+        self._failover.update("; ".join([choice, *problems]))
         return await self._connect_to(standbys[0])
 
     async def _connect_to(self, url: str) -> Transport:
