@@ -193,7 +193,12 @@ class Service:
             tasks.append(self.matchmaker.run(self.coordinator.set_matched))
         if self._takeover:
             tasks.append(self._takeover.run())
-        await asyncio.gather(*tasks)
+        running = [asyncio.create_task(task) for task in tasks]
+        try:
+            await asyncio.gather(*running)
+        finally:
+            for task in running:  # none may outlive this server's time as the active one
+                task.cancel()
 
     def close(self) -> None:
         self.connections.close_all("the server is stopping")
