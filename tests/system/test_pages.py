@@ -2,11 +2,14 @@
 
 import runpy
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from glideway.common.messages.glideins import Decision, Failure, Shape
+from glideway.server.auth import tokens
+from glideway.server.storage.store import Store
 from tests.builders import report
 from tests.support import ROOT, Server, glideway
 
@@ -27,6 +30,10 @@ def browser():
 def serve(tmp_path, daemons):
     def serve(*flags, sites=None, ages=None):
         server = Server(tmp_path / "server", *flags)
+        if "--no-auth" not in flags:  # a site without a token is not ranked
+            with closing(Store(server.state_dir)) as store:
+                for site in sample["SITES"]:
+                    tokens.add(store, site, "site")
         sample["fill"](server.state_dir, sites or sample["SITES"], ages)
         daemons.append(server.start())
         server.pages = f"http://127.0.0.1:{server.port}/"
