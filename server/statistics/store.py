@@ -56,9 +56,22 @@ class StatisticsStore:
 
     async def slide(self, thread: StoreThread, now: float) -> None:
         """Drops what is older than `statistics_window`, in steps so that reports need not wait."""
-        day = await thread.run(partial(self._begin_slide, now=now))
-        while await thread.run(partial(self._drop_some, day=day, now=now)):
-            await asyncio.sleep(0.01)
+
+        def drop_some(store: Store, day: int, destination: str | None) -> bool:
+            with self.editing(store, now) as transaction:
+                return transaction.drop_some_before(day, destination)
+
+        def later_first_days(store: Store) -> dict[str, int]:
+            with self.editing(store, now) as transaction:
+                return transaction.later_first_days()
+
+        async def drop(day: int, destination: str | None = None) -> None:
+            while await thread.run(partial(drop_some, day=day, destination=destination)):
+                await asyncio.sleep(0.01)
+
+        await drop(await thread.run(partial(self._begin_slide, now=now)))
+        for destination, day in (await thread.run(later_first_days)).items():
+            await drop(day, destination)
 
     async def forget(self, thread: StoreThread, site: str) -> None:
         """Drops the jobs reported at a site's destinations. What an admin imported stays."""
@@ -113,10 +126,6 @@ class StatisticsStore:
         if expired:
             self._load(store)
         return day
-
-    def _drop_some(self, store: Store, day: int, now: float) -> bool:
-        with self.editing(store, now) as transaction:
-            return transaction.drop_some_before(day)
 
     def _load(self, store: Store) -> None:
         limits = Limits()

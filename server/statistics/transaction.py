@@ -77,18 +77,22 @@ class Transaction:
         return receipt
 
     def first_day_to_keep(self) -> int:
-        """Drops old notes. Returns the window's first day, or a later one if it is too full."""
+        """Drops old notes, and returns the window's first day."""
         self.tables.drop_notes_before(self._first_day)
-        full = self.tables.day_past(MAX_DAILY_TALLIES)
-        if full is None or full < self._first_day:
-            return self._first_day
-        limit = f"the server keeps {MAX_DAILY_TALLIES:,} sums of a tool, destination and day"
-        self._note(ALL, f"the oldest days were dropped early: {limit}")
-        return min(full + 1, self._today)
+        return self._first_day
 
-    def drop_some_before(self, day: int) -> bool:
+    def later_first_days(self) -> dict[str, int]:
+        """While the window is too full, returns a later first day for the largest destinations."""
+        counts, days = self.tables.tally_counts(), {}
+        limit = f"the server keeps {MAX_DAILY_TALLIES:,} sums of a tool, destination and day"
+        for name, cut in shares.cuts(counts, sum(counts.values()) - MAX_DAILY_TALLIES):
+            days[name] = min(self.tables.day_past(name, counts[name] - cut) + 1, self._today)
+            self._note(name, f"{name}: the oldest days were dropped early, since {limit}")
+        return days
+
+    def drop_some_before(self, day: int, destination: str | None) -> bool:
         """Drops the earlier days of a few keys, and returns whether it found any."""
-        keys = self.tables.keys_before(day, _KEYS_PER_STEP)
+        keys = self.tables.keys_before(day, _KEYS_PER_STEP, destination)
         for key in keys:
             self.tables.drop_before(key, day)
             if not self.tables.has(key):

@@ -31,9 +31,11 @@ class StatisticsRows:
         query = f"SELECT 1 FROM statistics WHERE {_KEY} AND source = 'reported'"
         return bool(self._database.value(query, key))
 
-    def keys_before(self, day: int, limit: int) -> set[Key]:
-        found = "SELECT destination, tool FROM job_days WHERE day < ? LIMIT ?"
-        return set(self._run(found, (day, limit)))
+    def keys_before(self, day: int, limit: int, destination: str | None = None) -> set[Key]:
+        found = "SELECT destination, tool FROM job_days WHERE day < ?"
+        if destination is None:
+            return set(self._run(f"{found} LIMIT ?", (day, limit)))
+        return set(self._run(f"{found} AND destination = ? LIMIT ?", (day, destination, limit)))
 
     def keys_of(self, destination: str, limit: int) -> set[Key]:
         """Returns some of the keys under which jobs have been reported at a destination."""
@@ -43,10 +45,14 @@ class StatisticsRows:
         )
         return set(self._run(found, (destination, limit)))
 
-    def day_past(self, rows: int) -> int | None:
-        """Returns the newest day that does not fit if `job_days` keeps only so many rows."""
-        found = self._run("SELECT day FROM job_days ORDER BY day DESC LIMIT 1 OFFSET ?", (rows,))
-        return next((day for (day,) in found), None)
+    def tally_counts(self) -> dict[str, int]:
+        """Returns how many rows of `job_days` each destination has."""
+        return dict(self._run("SELECT destination, count(*) FROM job_days GROUP BY destination"))
+
+    def day_past(self, destination: str, rows: int) -> int:
+        """Returns the newest day that does not fit if a destination is cut to so many rows."""
+        found = "SELECT day FROM job_days WHERE destination = ? ORDER BY day DESC LIMIT 1 OFFSET ?"
+        return int(self._database.value(found, (destination, rows)))
 
     def is_new_job(self, digest: int, sender: str = "") -> bool:
         """Records a job's digest in its sender's lane, and returns whether it was unknown."""

@@ -166,6 +166,15 @@ async def test_destinations_days_and_ids_are_bounded(admin, service, monkeypatch
     assert (await call(admin, "add_jobs", jobs=jobs))["repeated"] == 1
 
 
+async def test_the_destination_with_the_most_daily_sums_loses_its_own(admin, service, monkeypatch):
+    monkeypatch.setattr(transaction, "MAX_DAILY_TALLIES", 8)  # a job makes two
+    jobs = [job(days, end_time=time.time() - days * DAY) for days in range(1, 11)]
+    oldest = job(0, destination="elm", end_time=time.time() - 30 * DAY)
+    await call(admin, "add_jobs", jobs=[*jobs, oldest])
+    await service.statistics_store.slide(service.store, time.time())
+    assert await counts(admin) == {("cedar", "bwa"): 3, ("elm", "bwa"): 1}
+
+
 async def test_an_import_is_shown_until_enough_jobs_were_reported(admin, service):
     async def shown():
         (row,) = (await call(admin, "stats"))["tools"]
