@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from tests.builders import NOW, report
+from tests.builders import NOW, report, request
 from tests.server.history.support import add
 
 
@@ -39,3 +39,16 @@ def test_large_reports_of_one_time_come_in_bounded_pages(store):
 def test_a_page_ends_between_two_times_if_it_can(store):
     add(store, "cedar", [report(time=NOW + n) for n in (0, 1, 1)])
     assert [[each["time"] for each in page] for page in pages(store, 2)] == [[NOW], [NOW + 1] * 2]
+
+
+@pytest.mark.gen_test(timeout=30)
+async def test_the_method_pages_over_equal_times(store, peer):
+    sent, cedar, found = [report(time=NOW) for _ in range(5)], peer("cedar"), []
+    add(store, "cedar", sent)
+    while len(found) <= len(sent):
+        since = found[-1]["time"] if found else 0
+        answer = await cedar.ask(request("history", {"site": "cedar", "since": since, "limit": 2}))
+        if not answer["result"]:
+            break
+        found += answer["result"]
+    assert [each["id"] for each in found] == [each.id for each in sent]
