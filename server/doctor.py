@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from pathlib import Path
 
 from glideway.common.allocation.wording import describe_needs
 from glideway.common.checks import Advice, Finding, check_folder, check_private, examine
@@ -26,9 +27,14 @@ from glideway.server.storage.store import NoDatabaseError, Store
 _METRICS_SINKS = ("graphite", "influxdb")  # listed before Pulsar's brokers, and other sinks after
 
 
-def findings(settings: ServerSettings) -> Iterator[Finding]:
-    """Yields the rows of `glideway doctor server`. Each sink brings its own checks."""
+def findings(settings: ServerSettings, file: Path | None = None) -> Iterator[Finding]:
+    """Yields the rows of `glideway doctor server`. Each sink brings its own checks.
+
+    `file` is the one that the settings came from.
+    """
     yield examine("state folder", lambda: check_folder(settings.state_dir))
+    if file and settings.database and settings.database.has_password:
+        yield examine("password", lambda: check_private(file))
     yield (database := examine("database", lambda: _database(settings)))
     if database.result != "failed":  # or these would wait as long, and repeat the error
         if url := settings.database:

@@ -46,7 +46,7 @@ def doctor(
     with 1 if a check fails.
     """
     if (role or _role(config, flags)) == "server":
-        found = list(server_doctor.findings(load(ServerSettings, config, flags)))
+        found = list(server_doctor.findings(load(ServerSettings, config, flags), config))
     else:
         site = load(ClientSettings, config, flags)
         found = list(site_doctor.findings(site, save))

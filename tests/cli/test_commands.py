@@ -90,6 +90,16 @@ def test_doctor_finds_what_is_wrong_with_a_site(start_server, tmp_path):
     assert "not that of site `ceder`" in result.stdout
 
 
+@pytest.mark.parametrize(("mode", "result"), [(0o600, "ok"), (0o644, "warning")])
+def test_doctor_warns_of_a_password_that_all_can_read(tmp_path, mode, result):
+    config = tmp_path / "server.toml"
+    config.write_text(f'database = "postgresql://me:hush@127.0.0.1:{free_port()}/glideway"')
+    config.chmod(mode)
+    found = glideway_json("doctor", "server", "--config", config, check=False)
+    assert [each["result"] for each in found if each["check"] == "password"] == [result]
+    assert "hush" not in str(found)
+
+
 def test_doctor_finds_what_is_wrong_with_a_server(tmp_path):
     closed = f"127.0.0.1:{free_port()}"
     flags = ["--listen", closed, "--statsd", closed, "--carbon", closed, "--state-dir", tmp_path]
