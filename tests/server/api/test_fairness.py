@@ -95,14 +95,14 @@ async def test_a_batch_stops_at_its_limit_of_bytes(service, peer):
 @pytest.mark.gen_test(timeout=30)
 @pytest.mark.parametrize("path", ["/", "/metrics", "/process_data", "/jsonrpc"])
 async def test_every_route_is_charged_to_its_token(
-    service, peer, http_client, base_url, monkeypatch, path
+    service, peer, http_client, http_port, monkeypatch, path
 ):
     charged = []
     monkeypatch.setattr(Share, "charge", lambda self, _: charged.append(self))
     headers = peer("grafana", "reader").headers
     post = {"method": "POST", "body": '{"destinations": []}'}
     options = {} if path in ("/", "/metrics") else post
-    await http_client.fetch(base_url + path, headers=headers, **options)
+    await http_client.fetch(f"http://127.0.0.1:{http_port}{path}", headers=headers, **options)
     assert charged == [(await service.auth.check_token(headers["Authorization"])).share]
 
 
