@@ -1,6 +1,7 @@
 """Each batch system as the judge of accounting: its own records, and an admin's commands."""
 
 import contextlib
+import re
 import subprocess
 from datetime import datetime
 from pathlib import Path
@@ -62,9 +63,9 @@ class SlurmWithDatabase(Slurm):
 
     def runs(self):
         listed = run("sacct", "-anPX", "-S", "now-1hour", "-o", "JobName,CPUTimeRAW,State,NodeList")
-        for name, used, state, node in (line.split("|") for line in listed.splitlines()):
-            if node == "testbed":
-                yield Run(name, int(used), state == "TIMEOUT")
+        # Earlier tests' jobs reach the new database too, and some have line breaks in their names.
+        for tag, used, state in re.findall(r"^([\w.]+)\|(\d+)\|(.*)\|testbed$", listed, re.M):
+            yield Run(tag, int(used), state == "TIMEOUT")
 
 
 class GridEngine:
