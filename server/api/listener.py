@@ -5,6 +5,7 @@ Tornado's own loop accepts until none is left for the database, and then fails w
 
 import asyncio
 import errno
+import itertools
 import socket
 import ssl
 import time
@@ -17,6 +18,7 @@ from tornado.httputil import HTTPConnection, HTTPMessageDelegate
 from glideway.server.api.links import Link, Links, TlsLink
 
 _PAUSE_SECONDS, _SWEEP_SECONDS = 0.05, 5
+_BURST = 128  # connections that are accepted together, so that their reports share a commit
 _EXHAUSTED = (errno.EMFILE, errno.ENFILE)
 
 
@@ -46,7 +48,7 @@ class Listener(HTTPServer):
     async def _accept(self, listening: socket.socket) -> None:
         loop, links = asyncio.get_running_loop(), self._links
         with listening:
-            while True:
+            for count in itertools.count(1):
                 try:
                     connection, address = await loop.sock_accept(listening)
                 except OSError as error:
@@ -58,7 +60,8 @@ class Listener(HTTPServer):
                 while links.is_full() and not links.make_room():
                     await asyncio.sleep(_PAUSE_SECONDS)
                 self._serve(connection, address)
-                await asyncio.sleep(0)  # `sock_accept` does not yield while more are waiting
+                if count % _BURST == 0:  # `sock_accept` does not yield while more are waiting
+                    await asyncio.sleep(0)
 
     def _serve(self, connection: socket.socket, address: Any) -> None:
         if not isinstance(tls := self.ssl_options, ssl.SSLContext):
