@@ -68,6 +68,16 @@ def slots():
     return condor("condor_status", "-af", "Name").split()
 
 
+def drop_glidein_ads():
+    """Removes the ads that killed glideins leave in the collector, which later tests would see."""
+    listing = "condor_status", "-constraint", "isString(GlidewayTag)", "-af", "Name", "MyAddress"
+    for name, address in map(str.split, condor(*listing).splitlines()):
+        query = f'MyType = "Query"\nTargetType = "Machine"\nRequirements = Name == "{name}"\n'
+        query += f'Name = "{name}"\nMyAddress = "{address}"\n'
+        condor("condor_advertise", "INVALIDATE_STARTD_ADS", input=query, **as_user())
+    eventually(lambda: not condor(*listing), timeout=60)
+
+
 @contextlib.contextmanager
 def configured(text, daemon):
     """The pool with more lines of configuration, which `daemon` reads, such as "-schedd"."""

@@ -7,7 +7,7 @@ import pytest
 
 from glideway.common.allocation.tags import prefix_of, tag_prefix
 from tests.support import eventually, glideway, glideway_json
-from tests.system.htcondor import USER, as_user, condor, condor_q
+from tests.system.htcondor import USER, as_user, condor, condor_q, drop_glidein_ads
 
 USUAL = 'queue = "main"\nmax_total = 4\nmax_idle = 3\nwalltime = "30m"'  # for every kind
 
@@ -105,3 +105,4 @@ def loop(pool, slurm_queue, start_server, start_daemon, tmp_path):
     for config in loop.configs.values():
         glideway("stop", "--config", config, **loop.as_site())
     eventually(lambda: loop.glideins_left() == 0, timeout=120, pause=1)
+    drop_glidein_ads()

@@ -202,19 +202,11 @@ def test_the_ad_of_a_killed_glidein_covers_no_job(loop):
     free = ("condor_status", "-constraint", "PartitionableSlot && Cpus > 0", "-af", "Name")
     [name] = eventually(lambda: condor(*free).split(), timeout=60)
     [glidein] = map(psutil.Process, loop.started("cedar"))
-    try:
-        glidein.suspend()  # or it would see its worker die, and tidy up
-        for process in [*glidein.children(recursive=True), glidein]:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        cluster = loop.submit(SMALL, count=1)
-        eventually(lambda: len(loop.started("cedar")) == 2, timeout=60)
-        assert name in condor(*free).split()
-        wait_until_finished(loop, cluster, 1)
-    finally:
-        only = f'Name == "{name}"'
-        address = condor("condor_status", "-constraint", only, "-af", "MyAddress").strip()
-        query = f'MyType = "Query"\nTargetType = "Machine"\nRequirements = {only}\n'
-        query += f'Name = "{name}"\nMyAddress = "{address}"\n'
-        condor("condor_advertise", "INVALIDATE_STARTD_ADS", input=query, **as_user())
-        eventually(lambda: name not in slots())
+    glidein.suspend()  # or it would see its worker die, and tidy up
+    for process in [*glidein.children(recursive=True), glidein]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    cluster = loop.submit(SMALL, count=1)
+    eventually(lambda: len(loop.started("cedar")) == 2, timeout=60)
+    assert name in condor(*free).split()
+    wait_until_finished(loop, cluster, 1)
