@@ -16,7 +16,7 @@ from glideway.common.errors import StateError
 from glideway.common.messages.budgets import Unit
 from glideway.common.messages.glideins import Shape
 from glideway.common.messages.usage import Activity, GlideinRecord
-from glideway.common.storage.sqlite import explained, sync
+from glideway.common.storage.sqlite import explained, write_atomically
 
 FORMAT = 2
 FILE_NAME = "ledger.json"
@@ -230,10 +230,6 @@ def load(state_dir: Path) -> Ledger:
 def save(ledger: Ledger, state_dir: Path) -> None:
     """Writes the ledger to disk atomically, so other commands can read it at any time."""
     file = state_dir / FILE_NAME
-    draft = file.with_suffix(".new")
     with explained(file):
         ledger.folder = state_dir.stat().st_ino
-        draft.write_bytes(msgspec.json.encode(ledger))
-        sync(draft)
-        draft.replace(file)
-        sync(state_dir)
+        write_atomically(file, msgspec.json.encode(ledger))

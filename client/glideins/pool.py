@@ -19,7 +19,7 @@ from glideway.client.snapshot import Job, State
 from glideway.common.allocation.tags import digest, pool_of, tag_prefix
 from glideway.common.config.loader import default_state_dir
 from glideway.common.errors import ConfigError
-from glideway.common.storage.sqlite import explained, sync
+from glideway.common.storage.sqlite import explained, write_atomically
 
 log = logging.getLogger(__name__)
 FILE_NAME = "pool.json"
@@ -114,9 +114,7 @@ def note_serving(settings: ClientSettings, now: float) -> Owner:
         file = settings.state_dir / FILE_NAME
         with explained(file):
             served = Served(marks, now, settings.state_dir.stat().st_ino)
-            (draft := file.with_suffix(".new")).write_bytes(msgspec.json.encode(served))
-            sync(draft)
-            draft.replace(file)
+            write_atomically(file, msgspec.json.encode(served))
     return owner_of(settings)
 
 

@@ -35,6 +35,15 @@ def sync(*paths: Path) -> None:
             os.close(descriptor)
 
 
+def write_atomically(file: Path, content: bytes) -> None:
+    """Replaces a file, so that a reader or a crash finds the old one or the new one, whole."""
+    draft = file.with_suffix(".new")
+    draft.write_bytes(content)
+    sync(draft)
+    draft.replace(file)
+    sync(file.parent)
+
+
 @contextmanager
 def explained(file: Path) -> Iterator[None]:
     """Turns SQLite's errors, and those of a garbled row, into ones that say what to do."""

@@ -20,7 +20,7 @@ from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import default_state_dir
 from glideway.common.errors import StateError
 from glideway.common.messages.budgets import Hours
-from glideway.common.storage.sqlite import explained, make_private_folder, sync
+from glideway.common.storage.sqlite import explained, make_private_folder, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -105,12 +105,8 @@ def remove_notes(settings: ClientSettings, names: list[str]) -> None:
 
 def _write(file: Path, notes: list[SpentNote]) -> None:
     make_private_folder(file.parent)
-    draft = file.with_suffix(".new")
     with explained(file):
-        draft.write_bytes(msgspec.json.encode(notes))
-        sync(draft)
-        draft.replace(file)
-        sync(file.parent)
+        write_atomically(file, msgspec.json.encode(notes))
 
 
 def _remove(file: Path) -> None:

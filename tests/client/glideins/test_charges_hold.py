@@ -4,8 +4,9 @@ import random
 
 import pytest
 
-from glideway.client.glideins import ledger, stop
+from glideway.client.glideins import stop
 from glideway.common.errors import SchedulerError
+from tests.client.glideins.metered import no_fsync  # noqa: F401
 from tests.client.glideins.truth import TrueWorld
 from tests.client.glideins.world import SMALL
 
@@ -57,8 +58,7 @@ def step(world, rng):
 
 @pytest.mark.parametrize("scheduler", SCHEDULERS)
 @pytest.mark.parametrize("seed", range(4))
-def test_charges_cover_the_truth(tmp_path, monkeypatch, scheduler, seed):
-    monkeypatch.setattr(ledger, "sync", lambda _: None)
+def test_charges_cover_the_truth(tmp_path, scheduler, seed):
     rng, (keeps, lag) = random.Random(seed), SCHEDULERS[scheduler]
     world = TrueWorld(tmp_path, keeps, lag, arrays=seed % 2 == 0)
     cluster = world.cluster
