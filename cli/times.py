@@ -1,12 +1,18 @@
 """Times as people type them into flags."""
 
 import re
+import time
 from datetime import UTC, datetime
 
 from glideway.common.config.units import parse_duration
 
 _DAY = 86400
 _LATEST = 1e11  # as in messages
+
+
+def time_flag(text: str) -> float:
+    """The type of a flag that takes a time."""
+    return parse_time(text, time.time())
 
 
 def parse_time(text: str, now: float) -> float:

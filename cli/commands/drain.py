@@ -1,21 +1,16 @@
 """`glideway drain` and `glideway undrain`."""
 
-import time
 from pathlib import Path
 
 import click
 
 from glideway.cli import options
 from glideway.cli.remote import ask
-from glideway.cli.times import parse_time
+from glideway.cli.times import time_flag
 from glideway.common.allocation.wording import describe_downtime
 from glideway.common.messages.calls import DrainCall, SiteCall
 from glideway.common.messages.glideins import Downtime
 from glideway.common.text import printable
-
-
-def _parse_time(text: str) -> float:
-    return parse_time(text, time.time())
 
 
 @click.command()
@@ -23,14 +18,14 @@ def _parse_time(text: str) -> float:
 @click.option(
     "--from",
     "start",
-    type=_parse_time,
+    type=time_flag,
     metavar="TIME",
     help="When the drain starts.  [default: now]",
 )
 @click.option(
     "--until",
     "end",
-    type=_parse_time,
+    type=time_flag,
     metavar="TIME",
     help="When it ends.  [default: at `glideway undrain`]",
 )

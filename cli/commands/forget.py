@@ -7,7 +7,7 @@ import click
 
 from glideway.cli import options
 from glideway.cli.remote import ask
-from glideway.cli.times import parse_time
+from glideway.cli.times import time_flag
 from glideway.common.messages.calls import PurgeCall, SiteCall
 
 
@@ -16,7 +16,7 @@ from glideway.common.messages.calls import PurgeCall, SiteCall
 @click.option(
     "--usage-from",
     "since",
-    type=lambda text: parse_time(text, time.time()),
+    type=time_flag,
     metavar="DAY",
     help="Keep the site, and delete for good its usage from this UTC day on. 0 means all.",
 )

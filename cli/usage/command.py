@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rich.console import Group
 
 from glideway.cli import options, output, tables
-from glideway.cli.times import parse_time
+from glideway.cli.times import time_flag
 from glideway.cli.usage import formats
 from glideway.cli.usage.auditor import as_auditor
 from glideway.cli.usage.sources import ServerSource, SiteSource, site_source
@@ -29,10 +29,6 @@ from glideway.common.usage.queries import groupings
 Source = ServerSource | SiteSource
 
 
-def _parse_time(text: str) -> float:
-    return parse_time(text, time.time())
-
-
 def _parse_groupings(text: str) -> list[Grouping]:
     names = [name.strip().lower() for name in text.split(",")]
     for name in names:
@@ -45,13 +41,13 @@ def _parse_groupings(text: str) -> list[Grouping]:
 @click.option(
     "--from",
     "since",
-    type=_parse_time,
+    type=time_flag,
     metavar="TIME",
     help="The start of the period.  [default: the first record]",
 )
 @click.option(
     "--until",
-    type=_parse_time,
+    type=time_flag,
     metavar="TIME",
     help="Its end, which is not a part of it.  [default: now]",
 )
