@@ -24,14 +24,14 @@ from glideway.client.snapshot import Job
 from glideway.common.errors import StateError
 from glideway.common.messages.problems import Code, Problem, problem
 from glideway.common.storage.sqlite import explained, make_private_folder
-from glideway.common.text import counted
+from glideway.common.text import counted, some_of
 
 STOPPED = "stopped by the site's admin; run `glideway resume` to allow glideins again"
 RETIRING = "retired by the site's admin; run `glideway resume` to allow glideins again"
 _JOBS_NAMED = 10
 
 
-class Removal(NamedTuple):
+class Stopped(NamedTuple):
     """What `remove_all` did."""
 
     removed: int
@@ -87,7 +87,7 @@ def admins_order(state_dir: Path) -> Problem | None:
 
 def remove_all(
     scheduler: Scheduler, ended: set[str] | None = None, *, doubtful_too: bool = False
-) -> Removal:
+) -> Stopped:
     """Ends every glidein of the client, waiting or running. Adds their tags to `ended`."""
     time, known, jobs, doubtful = _find_all(scheduler)
     if doubtful_too:
@@ -98,7 +98,7 @@ def remove_all(
             scheduler.remove(jobs)
         emptied = {tag for tag, entry in known.items() if entry.seen} | {j.label for j in jobs}
         removals.note(scheduler.settings.state_dir, time, jobs, emptied)
-    return Removal(_count(jobs), doubtful)
+    return Stopped(_count(jobs), doubtful)
 
 
 def retire_all(scheduler: Scheduler, ended: set[str] | None = None) -> Retirement:
@@ -230,8 +230,7 @@ def _note_removed(state_dir: Path, jobs: Iterable[Job], ended: set[str] | None) 
 
 
 def _ids(jobs: Sequence[Job]) -> str:
-    more = len(jobs) - _JOBS_NAMED
-    return ", ".join(job.id for job in jobs[:_JOBS_NAMED]) + (f" and {more} more" * (more > 0))
+    return some_of([job.id for job in jobs], _JOBS_NAMED)
 
 
 def _count(jobs: Iterable[Job]) -> int:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 
 from glideway.common.messages.fields import MAX_TEXT
 from glideway.common.messages.report import Report
+from glideway.common.text import some_of
 from glideway.common.usage.amounts import date_of, day_of
 
 _SITES_NAMED = 10
@@ -28,7 +29,7 @@ def notes(reports: Mapping[str, Report], unended: list[str], since: float) -> li
         "not online, so their running glideins are estimates until their clients report": unended,
     }
     return [
-        f"these sites are {what}: {_listed(sorted(names))}"[:MAX_TEXT]
+        f"these sites are {what}: {some_of(sorted(names), _SITES_NAMED)}"[:MAX_TEXT]
         for what, names in sites.items()
         if names
     ]
@@ -38,8 +39,3 @@ def _runs_glideins(report: Report) -> bool:
     """Says whether the site offers glideins, or has shown any. All clients report a count."""
     seen = report.total and report.total.glideins
     return bool(report.supply or (seen and (seen.running or seen.idle or seen.submitted_total)))
-
-
-def _listed(names: list[str]) -> str:
-    more = len(names) - _SITES_NAMED
-    return ", ".join(names[:_SITES_NAMED]) + f" and {more} more" * (more > 0)
