@@ -134,6 +134,8 @@ class Kind:
     attributes: Annotated[Attributes, check_attributes] = field(default_factory=dict)
     start: Start = ""
     budget: BudgetSettings | None = None
+    gateway: Line | None = None  # as HTCondor's `grid_resource` takes it
+    gateway_token_file: Path | None = None
 
     def __post_init__(self) -> None:
         if (self.cpus is None) != (self.memory is None) or (self.gpus and not self.cpus):
