@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.system.browser import browser, page, phone, serve  # noqa: F401
+
 HERE = Path(__file__).parent
 IN_TESTBED = Path("/run/testbed").exists()
 ADVICE = "tests/system needs real services; run `scripts/test --system` as root"

@@ -1,59 +1,13 @@
 """The pages, in real Chromium."""
 
-import runpy
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
-
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from glideway.common.messages.glideins import Decision, Failure, Shape
-from glideway.server.auth import tokens
-from glideway.server.storage.store import Store
 from tests.builders import report
-from tests.support import ROOT, Server, glideway
+from tests.support import glideway
+from tests.system.browser import HTML
 
-sample = runpy.run_path(str(ROOT / "scripts" / "sample_server.py"))
-HTML = "<img src=x onerror=alert(1)>&\"'/../?#</title>"
-QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 PAGES = ["", "site?name=sample-birch", "rank?cpus=4", "job?site=sample-cedar&cluster=cedar&id=4711"]
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path="/usr/bin/chromium", args=QUIET)
-
-
-@pytest.fixture
-def serve(tmp_path, daemons):
-    def serve(*flags, sites=None, ages=None):
-        server = Server(tmp_path / "server", *flags)
-        if "--no-auth" not in flags:  # a site without a token is not ranked
-            with closing(Store(server.state_dir)) as store:
-                for site in sample["SITES"]:
-                    tokens.add(store, site, "site")
-        sample["fill"](server.state_dir, sites or sample["SITES"], ages)
-        daemons.append(server.start())
-        server.pages = f"http://127.0.0.1:{server.port}/"
-        return server
-
-    return serve
-
-
-@pytest.fixture
-def page(browser):
-    """Fails a test in which a script breaks or comes from data, or a load is blocked or foreign."""
-    page, faults = browser.new_page(), []
-    page.set_default_timeout(60_000)
-    page.on("pageerror", faults.append)
-    page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))
-    page.on("console", lambda line: "Security Policy" in line.text and faults.append(line.text))
-    page.on("request", lambda r: r.url.startswith("http://127.0.0.1:") or faults.append(r.url))
-    yield page
-    page.close()
-    assert faults == []
 
 
 def test_trouble_comes_first_and_leads_to_its_cause(serve, page):
@@ -89,8 +43,7 @@ def test_a_site_whose_name_is_html_updates_live_until_the_server_goes(serve, pag
     page.get_by_role("link", name="sample-oak").focus()
     hostile = report(4321, partitions=[HTML], notes=[HTML], decisions=[Decision(HTML, None, HTML)])
     hostile.failures = [Failure(hostile.time, HTML, Shape(), HTML, 1, HTML)]
-    with ThreadPoolExecutor() as elsewhere:  # Playwright runs an event loop in this thread
-        elsewhere.submit(server.send, HTML, hostile).result()
+    server.send(HTML, hostile)
     expect(page.get_by_role("row").filter(has_text=HTML)).to_contain_text("4,321")
     expect(page.get_by_role("link", name="sample-oak")).to_be_focused()
     page.get_by_role("link", name=HTML).click()
