@@ -247,5 +247,7 @@ class GlideinSettings:
 
     def queue_of(self, kind: str) -> str:
         """The partition that a kind submits to. An empty name means the scheduler's default."""
-        queue = self.partitions[kind].queue
-        return kind if queue is None else queue
+        settings = self.partitions[kind]
+        if settings.queue is not None:
+            return settings.queue
+        return "" if settings.gateway else kind

@@ -6,7 +6,9 @@ from pathlib import Path
 
 from glideway.client.glidein_settings import Kind
 from glideway.client.schedulers.htcondor.chirp import RETIRE_TEST
+from glideway.client.schedulers.htcondor.gateways import description as gateway
 from glideway.client.schedulers.htcondor.messages import RETIRE_ATTRIBUTE
+from glideway.client.schedulers.htcondor.quoting import literal
 from glideway.client.schedulers.launch import Launch
 from glideway.common.errors import RejectedError
 
@@ -33,12 +35,15 @@ _GRID_UNIVERSE = re.compile(r"\s*universe\s*=\s*grid\s*", re.IGNORECASE)
 
 def leaves_the_pool(kind: Kind) -> bool:
     """Whether a kind's glideins go to another system, so that this pool's slots do not matter."""
-    return any(map(_GRID_UNIVERSE.fullmatch, [*kind.directives, *kind.submit_arguments]))
+    lines = [*kind.directives, *kind.submit_arguments]
+    return bool(kind.gateway) or any(map(_GRID_UNIVERSE.fullmatch, lines))
 
 
 def retire_test(kind: Kind) -> str | None:
     """The command with which a glidein reads its own ad, unless the site forbids that."""
-    if any(map(_FORBIDS_CHIRP.fullmatch, [*kind.directives, *kind.submit_arguments])):
+    if kind.gateway or any(
+        map(_FORBIDS_CHIRP.fullmatch, [*kind.directives, *kind.submit_arguments])
+    ):
         return None
     return RETIRE_TEST
 
@@ -59,13 +64,17 @@ def describe(launch: Launch, partition_attribute: str | None) -> str:
         lines += ["MY.WantRemoteUpdates = true", f"MY.{RETIRE_ATTRIBUTE} = false"]
     if partition_attribute and launch.queue:
         quoted = re.sub(r'(["\\])', r"\\\1", launch.queue)
-        lines.append(f'MY.{partition_attribute} = "{_literal(quoted)}"')
+        lines.append(f'MY.{partition_attribute} = "{literal(quoted)}"')
+    if launch.kind.gateway:
+        lines += gateway.dialect(launch).lines(launch)
     merged: dict[str, list[str]] = {name: [] for name in _MERGED}
     for key, value in _site_assignments(launch):
         if _plain(key) in merged:
             merged[_plain(key)] += filter(None, [value])
         elif not _RESERVED.fullmatch(_plain(key)):
             lines.append(f"{key} = {value}")
+    if launch.kind.gateway:
+        lines += gateway.own_lines(launch)
     return "\n".join([*lines, *_own_lines(launch, merged), f"queue {launch.count}\n"])
 
 
@@ -77,8 +86,8 @@ def _own_lines(launch: Launch, site: dict[str, list[str]]) -> list[str]:
         endings.append(f"member(JobStatus, {{2, 7}}) && time() - JobCurrentStartDate > {walltime}")
     return [
         f'MY.GlidewayTag = "{launch.tag}"',
-        f"initialdir = {_literal(launch.log_dir.absolute())}",
-        f"executable = {_literal(script_file(launch))}",
+        f"initialdir = {literal(launch.log_dir.absolute())}",
+        f"executable = {literal(script_file(launch))}",
         f"output = {launch.tag}.$(ClusterId).$(ProcId).log",
         "should_transfer_files = yes",
         "when_to_transfer_output = on_exit",
@@ -93,7 +102,8 @@ def _own_lines(launch: Launch, site: dict[str, list[str]]) -> list[str]:
 
 def _site_assignments(launch: Launch) -> Iterator[tuple[str, str]]:
     appended = [word for word in launch.kind.submit_arguments if word not in ("-a", "-append")]
-    for setting, lines in ("directives", launch.directives(_SIZE)), ("submit_arguments", appended):
+    size = _SIZE + (gateway.dialect(launch).size if launch.kind.gateway else ())
+    for setting, lines in ("directives", launch.directives(size)), ("submit_arguments", appended):
         for line in map(str.strip, lines):
             if not line or line.startswith("#"):
                 continue
@@ -113,15 +123,4 @@ def _plain(key: str) -> str:
 def _input(path: Path) -> str:
     if "," in str(path.absolute()):
         raise RejectedError(f"HTCondor cannot transfer {path}, as its path has a comma; move it")
-    return _literal(path.absolute())
-
-
-def _literal(value: object) -> str:
-    """A value as text in which HTCondor expands no macro."""
-    text = str(value)
-    if "$$" in text or not text.isprintable() or text.endswith(("\\", " ")):
-        raise RejectedError(
-            f"a submit description cannot hold {text!r}; choose a name without `$$` "
-            "or control characters, and with no backslash or space at its end"
-        )
-    return text.replace("$", "$(DOLLAR)")
+    return literal(path.absolute())

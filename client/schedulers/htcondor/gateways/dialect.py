@@ -1,0 +1,13 @@
+"""`Dialect`, what differs between the types of gateway."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from glideway.client.schedulers.launch import Launch
+
+
+class Dialect(NamedTuple):
+    """How one type of gateway is told what a glidein needs."""
+
+    size: tuple[str, ...]  # templates for `Launch.directives`; `size_directives` replace them
+    lines: Callable[[Launch], list[str]]  # the other lines; a site's `directives` override them
