@@ -1,12 +1,13 @@
 """Fills a state folder with made-up sites and a month of history, for working on the pages.
 
-Run it as: .venv/bin/python scripts/sample_server.py FOLDER [SITES]
+Run it as: .venv/bin/python scripts/sample_server.py FOLDER [SITES] [--pool]
 Then, within three minutes: glideway server --no-auth --state-dir FOLDER
 """
 
 import argparse
 import math
 import random
+import runpy
 import time
 from contextlib import closing
 from pathlib import Path
@@ -19,11 +20,15 @@ from glideway.common.messages.glideins import Decision, Failure, Shape
 from glideway.common.messages.job_events import Start
 from glideway.common.messages.jobwatch import Request, Sample, Trace
 from glideway.common.messages.report import Report, Resources
+from glideway.common.storage.usage import UsageTables
+from glideway.common.usage.booking import add_records
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.state import admit
 from glideway.server.storage.store import Store
+from glideway.server.storage.tables.allocation import save_demand
 
+POOL = runpy.run_path(str(Path(__file__).with_name("sample_pool.py")))
 SHAPE = Shape(4, 8192, 1024, 0, 72000)
 # Name: scheduler, nodes, GPUs a node, and what is wrong.
 SITES = {
@@ -82,21 +87,31 @@ def sample_report(name, scheduler, nodes, gpus, fault, at, age):
     return None if silent else report
 
 
-def fill(folder, sites=SITES, ages=None):
+def fill(folder, sites=SITES, ages=None, pool=False):
+    """With `pool`, there is also a demand, and some sites have kinds, usage and budgets."""
     now, settings = time.time(), ServerSettings()
     if ages is None:
         ages = [*range(30 * 86400, 86400, -14400), *range(86400, 3600, -600), *range(3600, -1, -60)]
     entries = []
+    used = {name: POOL["records"](name, now) for name in sites if pool and name in POOL["KINDS"]}
     for name, traits in sites.items():
         record = None
         for age in ages:
             if report := sample_report(name, *traits, now - age - 5, age):
+                if name in used and age == ages[-1]:
+                    report.supply, report.records_since = POOL["supply"](name), 0
+                    report.budgets = POOL["budgets"](name, used[name], now)
                 record, stored = admit(record, ReportCall(name, report), now, settings)
                 entries.append((record, stored))
     with closing(Store(Path(folder))) as store:
         store.append(entries, now)
         if "sample-cedar" in sites:
             WatchedJobs(86400).add(store, "sample-cedar", watched_job(now), now)
+        if pool:
+            with store.transaction() as database:
+                save_demand(database, POOL["demand"](now))
+                for name, records in used.items():
+                    add_records(UsageTables(database), name, records, now)
 
 
 def watched_job(now):
@@ -121,7 +136,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder")
     parser.add_argument("sites", type=int, nargs="?", default=0, help="more, with little history")
+    parser.add_argument("--pool", action="store_true", help="add demand, kinds, usage and budgets")
     flags = parser.parse_args()
-    fill(flags.folder)
+    fill(flags.folder, pool=flags.pool)
     more = {f"sample-{number:04}": ("slurm", 10, 0, "") for number in range(flags.sites)}
     fill(flags.folder, more, [120, 60, 0])
