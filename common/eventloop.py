@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import signal
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -20,9 +20,20 @@ async def until_signalled(*tasks: Coroutine[Any, Any, None]) -> None:
 
 async def until_one_ends(*tasks: Coroutine[Any, Any, object]) -> None:
     """Runs the tasks until one ends or fails, and then cancels the rest and waits for them."""
+    await _run_until(asyncio.FIRST_COMPLETED, tasks)
+
+
+async def until_one_fails(*tasks: Coroutine[Any, Any, object]) -> None:
+    """Runs the tasks until all end or one fails, and then cancels the rest and waits for them."""
+    if tasks:
+        await _run_until(asyncio.FIRST_EXCEPTION, tasks)
+
+
+async def _run_until(event: str, tasks: Iterable[Coroutine[Any, Any, object]]) -> None:
+    """The tasks must use `asyncio.timeout`: Python 3.11's `wait_for` can swallow a cancellation."""
     running = [asyncio.create_task(task) for task in tasks]
     try:
-        done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait(running, return_when=event)
     finally:
         for task in running:
             task.cancel()

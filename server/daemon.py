@@ -118,7 +118,8 @@ async def _accept(
     """Takes connections until it is cancelled. The first wait until our role is `decided`."""
     if decided:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(decided.wait(), _DECIDE_SECONDS)
+            async with asyncio.timeout(_DECIDE_SECONDS):
+                await decided.wait()
     server.accept_on(sockets, links)
     address = Address(settings.listen.host, sockets[0].getsockname()[1])
     log.info("listening on %s://%s/jsonrpc", "wss" if server.ssl_options else "ws", address)

@@ -7,6 +7,7 @@ import time
 from tornado.web import Application
 
 from glideway.common.errors import StateError
+from glideway.common.eventloop import until_one_fails
 from glideway.common.messages.calls import MAX_MESSAGE_BYTES
 from glideway.common.messages.problems import Problem
 from glideway.common.messages.status import SinkStatus
@@ -193,12 +194,7 @@ class Service:
             tasks.append(self.matchmaker.run(self.coordinator.set_matched))
         if self._takeover:
             tasks.append(self._takeover.run())
-        running = [asyncio.create_task(task) for task in tasks]
-        try:
-            await asyncio.gather(*running)
-        finally:
-            for task in running:  # none may outlive this server's time as the active one
-                task.cancel()
+        await until_one_fails(*tasks)  # none may outlive this server's time as the active one
 
     def close(self) -> None:
         self.connections.close_all("the server is stopping")

@@ -249,7 +249,8 @@ class Coordinator:
     async def run(self) -> None:
         while True:
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _TICK_SECONDS)
+                async with asyncio.timeout(_TICK_SECONDS):
+                    await self._changed.wait()
             async with self._allocating:
                 self._changed.clear()
                 started = time.monotonic()

@@ -41,7 +41,8 @@ class Saver:
 
     async def save_briefly(self, standings: Mapping[str, Standing]) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self.save(standings), _PATIENCE_SECONDS)
+            async with asyncio.timeout(_PATIENCE_SECONDS):
+                await self.save(standings)
 
 
 def _write(store: Store, standings: dict[str, Standing]) -> None:

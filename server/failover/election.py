@@ -138,11 +138,13 @@ class Election(Router):
             if term.holds():
                 self._why = STOPPING
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(calls.finish(), _FINISH_SECONDS)
+                async with asyncio.timeout(_FINISH_SECONDS):
+                    await calls.finish()
             service.connections.close_all(GONE)
             service.connections.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(server.close_all_connections(), _PARTING_SECONDS)
+                async with asyncio.timeout(_PARTING_SECONDS):
+                    await server.close_all_connections()
             running.cancel()
             await asyncio.gather(running, return_exceptions=True)
             await in_daemon_thread(service.close)
@@ -167,6 +169,7 @@ class Election(Router):
 
     async def _ask(self, work: Callable[[], T], seconds: float) -> T:
         try:
-            return await asyncio.wait_for(in_daemon_thread(work), seconds)
+            async with asyncio.timeout(seconds):
+                return await in_daemon_thread(work)
         except TimeoutError:
             raise StateError("the database has not confirmed the lease in time") from None

@@ -11,6 +11,7 @@ from itertools import islice
 from glideway.common.allocation.site_lists import SITE_LISTS
 from glideway.common.allocation.tags import tag_prefix
 from glideway.common.errors import SchedulerError, StateError
+from glideway.common.eventloop import until_one_fails
 from glideway.common.htcondor.expressions import Ad, all_of, asked_of_target
 from glideway.common.messages.glideins import Demand, Match, Offer, Sizing, Supply
 from glideway.common.messages.problems import Code, Problem
@@ -148,7 +149,7 @@ class Matchmaker:
     async def run(self, on_matched: Callable[[Matched], None]) -> None:
         """Reads the pool and matches, until it is cancelled."""
         try:
-            await asyncio.gather(
+            await until_one_fails(
                 self._pool.watch(self._on_reading, self._interest),
                 self._keep_up(on_matched),
                 self._keep_up_costly(on_matched),

@@ -34,7 +34,8 @@ class WhyMethods:
         caller.require_reader()
         job = JobId.parse(query.job)
         try:
-            await asyncio.wait_for(self._turns.acquire(), PATIENCE_SECONDS)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                await self._turns.acquire()
         except TimeoutError:
             problem = "the server is busy explaining other jobs; wait, then try again"
             raise RpcError(ErrorCode.TOO_FAST, problem) from None

@@ -134,7 +134,8 @@ class Pool:
                 # However often it is hurried, the pool rests for as long as it was read.
                 await asyncio.sleep(min(time.monotonic() - began, due - time.monotonic()))
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._hurry.wait(), due - time.monotonic())
+                    async with asyncio.timeout(due - time.monotonic()):
+                        await self._hurry.wait()
 
     def hurry(self) -> None:
         """Brings the next reading forward."""

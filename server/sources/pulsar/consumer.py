@@ -10,7 +10,7 @@ from glideway.common.amqp import SiteQueue, check_queue, import_kombu
 from glideway.common.checks import Finding, examine
 from glideway.common.config.pulsar import Broker
 from glideway.common.errors import ConfigError, GlidewayError, RpcError
-from glideway.common.eventloop import in_daemon_thread
+from glideway.common.eventloop import in_daemon_thread, until_one_fails
 from glideway.common.messages.calls import Receipt, ReportCall
 from glideway.common.messages.status import SinkStatus
 from glideway.common.retry import Backoff, ErrorLatch
@@ -43,7 +43,7 @@ class PulsarQueues:
         ]
 
     async def run(self) -> None:
-        await asyncio.gather(*(consumer.run(self._active) for consumer in self._consumers))
+        await until_one_fails(*(consumer.run(self._active) for consumer in self._consumers))
 
     def status(self) -> list[SinkStatus]:
         return [consumer.status() for consumer in self._consumers] + self._left_out
