@@ -6,6 +6,7 @@ import json
 import psutil
 import pytest
 
+from glideway.client.glideins.activity.lines import read_activity
 from glideway.common.allocation.tags import prefix_of, tag_prefix
 from tests.support import eventually, glideway_json, is_gone
 from tests.system.batch_records import GridEngine, HTCondor, Slurm, SlurmWithDatabase
@@ -73,6 +74,13 @@ class Site:
         running = condor_q("ProcId", constraint=f"{self._ours} && Waits && JobStatus == 2")
         return len(running) == sum(KINDS[kind][1] for kind in WORKING)
 
+    def has_logged_its_jobs(self):
+        """A worker looks at its jobs once a second, and SIGKILL loses what it has not seen."""
+        logs = (self.loop.pool.folder / self.name).rglob("*.log")
+        told = [read_activity(log.read_text(), None)[0] for log in logs]
+        work = [row for activity in told if activity for row in activity.work]
+        return sum(row.jobs for row in work if row.fate == "completed") == len(self.completed())
+
     def has_started(self, kind):
         return len(self.loop.started(self.name, kind)) >= KINDS[kind][1]
 
@@ -122,6 +130,7 @@ def run_with_faults(loop, sites):
             eventually(lambda site=site, kind=kind: site.has_started(kind), **PATIENCE)
             site.withdraw(kind)
     eventually(lambda: all(site.is_full() for site in sites), **PATIENCE)
+    eventually(lambda: all(site.has_logged_its_jobs() for site in sites), **PATIENCE)
 
     daemons = [loop.server, *loop.clients.values()]
     for daemon in daemons:
