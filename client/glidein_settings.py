@@ -25,6 +25,7 @@ from glideway.common.messages.names import check_name
 
 PLACEHOLDERS = (
     *("cpus", "gpus", "memory_mb", "memory_kb", "memory_per_cpu_mb", "memory_per_cpu_kb"),
+    "memory_per_cpu_bytes",
     *("disk_mb", "disk_per_cpu_mb", "walltime_seconds", "walltime_minutes", "walltime_hms"),
     *("if_no_gpus", "if_multicore"),  # conditions for their line; replaced by nothing
 )

@@ -61,6 +61,7 @@ class Launch:
             "memory_kb": self.memory_mb * 1024,
             "memory_per_cpu_mb": memory_per_cpu,
             "memory_per_cpu_kb": memory_per_cpu * 1024,
+            "memory_per_cpu_bytes": memory_per_cpu * 1024**2,
             "disk_mb": shape.disk_mb,
             "disk_per_cpu_mb": math.ceil(shape.disk_mb / shape.cpus),
             "walltime_seconds": shape.walltime,

@@ -1,7 +1,7 @@
 """Writes the submit description and the script for a launch of glideins."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from glideway.client.glidein_settings import Kind
@@ -65,10 +65,12 @@ def describe(launch: Launch, partition_attribute: str | None) -> str:
     if partition_attribute and launch.queue:
         quoted = re.sub(r'(["\\])', r"\\\1", launch.queue)
         lines.append(f'MY.{partition_attribute} = "{literal(quoted)}"')
+    assignments: Iterable[tuple[str, str]] = _site_assignments(launch)
     if launch.kind.gateway:
         lines += gateway.dialect(launch).lines(launch)
+        assignments = gateway.dialect(launch).combine(assignments)
     merged: dict[str, list[str]] = {name: [] for name in _MERGED}
-    for key, value in _site_assignments(launch):
+    for key, value in assignments:
         if _plain(key) in merged:
             merged[_plain(key)] += filter(None, [value])
         elif not _RESERVED.fullmatch(_plain(key)):

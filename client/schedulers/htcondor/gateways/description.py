@@ -1,5 +1,6 @@
 """The lines of a submit description that send glideins to a gateway, by the grid universe."""
 
+from glideway.client.schedulers.htcondor.gateways.arc import ARC
 from glideway.client.schedulers.htcondor.gateways.dialect import Dialect
 from glideway.client.schedulers.htcondor.quoting import literal
 from glideway.client.schedulers.launch import Launch
@@ -17,7 +18,7 @@ _HTCONDOR_CE = Dialect(
     ),
     lines=_ce_lines,
 )
-_DIALECTS = {"condor": _HTCONDOR_CE}  # by the first word of `gateway`
+_DIALECTS = {"condor": _HTCONDOR_CE, "arc": ARC}  # by the first word of `gateway`
 
 
 def dialect(launch: Launch) -> Dialect:

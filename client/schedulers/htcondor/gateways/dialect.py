@@ -1,9 +1,11 @@
 """`Dialect`, what differs between the types of gateway."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from glideway.client.schedulers.launch import Launch
+
+Assignments = Iterable[tuple[str, str]]  # keys and values of a submit description
 
 
 class Dialect(NamedTuple):
@@ -11,3 +13,4 @@ class Dialect(NamedTuple):
 
     size: tuple[str, ...]  # templates for `Launch.directives`; `size_directives` replace them
     lines: Callable[[Launch], list[str]]  # the other lines; a site's `directives` override them
+    combine: Callable[[Assignments], Assignments] = iter  # rewrites the size and the directives
