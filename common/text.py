@@ -21,6 +21,12 @@ def some_of(names: Sequence[str], most: int = 4) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
+def escape_formula(text: str) -> str:
+    """Returns text that no spreadsheet runs as a formula, even if it splits at semicolons."""
+    pieces = printable(text).split(";")
+    return ";".join(f"'{p}" if p.lstrip(' "').startswith(tuple("=+-@")) else p for p in pieces)
+
+
 def format_time(seconds: float) -> str:
     """Returns a Unix time in the form "2027-01-31 08:00 UTC"."""
     return f"{datetime.fromtimestamp(seconds, UTC):%F %R} UTC"

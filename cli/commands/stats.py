@@ -20,7 +20,7 @@ from glideway.common.messages.statistics import (
     StatsQuery,
     StatsRow,
 )
-from glideway.common.text import printable
+from glideway.common.text import escape_formula, printable
 from glideway.server.sinks.influxdb import line_protocol
 
 _TABLE_ROWS = 2000  # more would take long to lay out, and nobody would read them
@@ -94,8 +94,8 @@ def _print_table(found: Stats) -> None:
 def _print_csv(found: Stats) -> None:
     def cells(state: DestinationState, row: StatsRow | None) -> dict[str, object]:
         return {
-            "destination_id": output.escape_formula(state.destination),
-            "tool_id": output.escape_formula(row.tool) if row else "",
+            "destination_id": escape_formula(state.destination),
+            "tool_id": escape_formula(row.tool) if row else "",
             **(
                 line_protocol.row_fields(row)
                 if row

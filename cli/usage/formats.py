@@ -8,8 +8,8 @@ from datetime import UTC, datetime
 from rich.console import RenderableType
 
 from glideway.cli import tables
-from glideway.cli.output import escape_formula
 from glideway.common.messages.usage import UsageRow, UsageTable
+from glideway.common.text import escape_formula
 
 _KEYS = "site", "kind", "group", "user", "day", "month"
 _AMOUNTS = [name for name in UsageRow.__struct_fields__ if name not in _KEYS]

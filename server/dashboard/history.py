@@ -1,22 +1,24 @@
-"""Turns a site's past into the series of its charts, each of at most about BINS points."""
+"""Turns a site's past into the series of its charts, each of a few hundred points at most."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import groupby
 from operator import add, attrgetter
 
+from glideway.server.dashboard.charts import Series
 from glideway.server.history import reader
 from glideway.server.history.points import WAIT_LIMITS, Point, merge_points
 from glideway.server.history.rolling import Action
 from glideway.server.storage.store import Store
 
-Series = list[list[tuple[float, float]]]  # unbroken runs of time and value, with gaps between them
-
 BINS = 180
+_MOST_REPORTS = 400  # with more than this many, the reports are combined into steps
 _CACHED = 500
 _REUSE_FACTOR = 50  # a result is reused for this many times as long as it took to read
 
-# What each chart shows of a step. Taking the maximum keeps short peaks visible.
+# What each chart shows of a step. All but `submitted` are maxima, so no period hides a peak.
 METRICS: dict[str, Callable[[Point], float | None]] = {
     "submitted": attrgetter("submitted"),
     "running": attrgetter("max_running"),
@@ -33,6 +35,7 @@ class ChartData:
 
     `begins` is the site's first time with history. `waits` counts job starts in the bands of
     WAIT_LIMITS, and `actions` holds the latest decisions to start or cancel glideins.
+    If `stepped`, a point has the time at which its step starts, and otherwise that of its report.
     """
 
     since: float
@@ -40,6 +43,9 @@ class ChartData:
     step: float
     begins: float | None
     actions: list[Action]
+    stepped: bool
+    is_shortened: bool
+    is_coarsened: bool
     series: dict[str, Series] = field(default_factory=dict)
     waits: list[int] = field(default_factory=lambda: [0] * (len(WAIT_LIMITS) + 1))
 
@@ -67,30 +73,38 @@ def read(
 ) -> ChartData:
     """Returns the chart data of a site or partition. `scope` is "jobs" or "glideins"."""
     past = reader.read(store, site, partition, since, until, BINS)
-    data = ChartData(since, until, past.step, past.begins, past.actions)
+    stepped = not past.is_raw or len(past.slots) > _MOST_REPORTS
+    since -= since % past.step if not past.is_raw else 0  # the first step is shown whole
+    cuts = past.is_shortened, past.is_coarsened
+    data = ChartData(since, until, past.step, past.begins, past.actions, stepped, *cuts)
     for _, slot in past.slots:
         if slot.waits:
             data.waits = list(map(add, data.waits, slot.waits))
-    runs = [[(max(since, each.first), each) for each in run] for run in _runs(past, scope)]
+    runs = _runs(past, scope, stepped)
     for name, value_of in METRICS.items():
-        known = ([(at, v) for at, each in run if (v := value_of(each)) is not None] for run in runs)
-        data.series[name] = [run for run in known if run]
+        data.series[name] = [
+            [(at, value) for at, point in part if (value := value_of(point)) is not None]
+            for run in runs
+            for is_known, part in groupby(run, key=lambda pair: value_of(pair[1]) is not None)
+            if is_known
+        ]
     return data
 
 
-def _runs(past: reader.Past, scope: str) -> list[list[Point]]:
-    """Returns the unbroken runs, with one point for each of their steps."""
-    runs: list[list[Point]] = []
-    due, last_start = -1, 0.0  # a point after `due` begins a new run
+def _runs(past: reader.Past, scope: str, stepped: bool) -> list[list[tuple[float, Point]]]:
+    """Returns the unbroken runs of times and points. Only a whole step can be a gap."""
+    runs: list[list[tuple[float, Point]]] = []
+    due, last = -1, -math.inf  # a point after `due` begins a new run
     for start, slot in past.slots:
         if not (point := getattr(slot, scope)):
             due = -1
             continue
-        if point.first > due and (start > last_start + 1.5 * past.step or len(runs) < BINS):
-            runs.append([point])
-        elif start - last_start < past.step / 2:
-            runs[-1][-1] = merge_points(runs[-1][-1], point) or point
+        at = start if stepped else point.first
+        if at == last:
+            runs[-1][-1] = at, merge_points(runs[-1][-1][1], point) or point
+        elif point.first > due and at - last > 1.5 * past.step * stepped:
+            runs.append([(at, point)])
         else:
-            runs[-1].append(point)
-        due, last_start = point.due, start
+            runs[-1].append((at, point))
+        due, last = point.due, at
     return runs

@@ -1,21 +1,34 @@
 """The page of one watched job."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from statistics import median_low
 
 from glideway.common.messages.jobwatch import Sample
-from glideway.server.dashboard import charts
-from glideway.server.dashboard.base import PageError, ReaderPage
-from glideway.server.dashboard.charts import number, share, size
-from glideway.server.dashboard.history import Series
+from glideway.common.text import format_time
+from glideway.server.dashboard.base import PageError, link
+from glideway.server.dashboard.charts import (
+    NUMBER,
+    SIZE,
+    Chart,
+    Line,
+    Panel,
+    Series,
+    duration,
+    number,
+    share,
+    size,
+)
+from glideway.server.dashboard.site import ChartPage
 from glideway.server.jobwatch.watched_jobs import WatchedJob
 
 _WASTEFUL = 0.5  # a job that uses less than this share of its request gets advice
 _LONG_ENOUGH = 600  # seconds; a younger job may still be starting up, so it gets no advice
+_GAP_DISTANCES = 2.5  # so many usual distances without a sample are a gap
 _MB = 2**20
 
 
-class JobPage(ReaderPage):
+class JobPage(ChartPage):
     """`/job`: what a watched job has used, beside what it requested."""
 
     async def get(self) -> None:
@@ -24,12 +37,15 @@ class JobPage(ReaderPage):
         if not (found := await self.dashboard.page_store.run(lambda s: watched.load(s, *key))):
             raise PageError(404, "This job was not watched, or its samples are no longer kept.")
         job, samples = found
+        panel = _panel(job, samples)
+        if self.sent_csv(panel):
+            return
         await self.render(
             "job.html",
             job=job,
             advice=list(_advice(job)),
             tiles=list(_tiles(job)),
-            charts=list(_charts(job, samples)),
+            panel=panel,
         )
 
 
@@ -53,32 +69,52 @@ def _advice(job: WatchedJob) -> Iterator[str]:
         yield f"It used under half of its {' and '.join(idle)}. A smaller request may start sooner."
 
 
-def _charts(job: WatchedJob, samples: Sequence[Sample]) -> Iterator[charts.Chart]:
-    asked = job.requested
-    plots: list[tuple[str, str, float, Callable[[float | None], str], float]] = [
-        ("CPUs", "cpus", 1, number, asked.cpus),
-        ("Memory", "memory_mb", 1, size, asked.memory_mb),
-        ("GPUs", "gpus", 1, number, asked.gpus),
-        ("GPU memory", "gpu_memory_mb", 1, size, 0),
-        ("Read per second", "read_rate", _MB, size, 0),
-        ("Written per second", "write_rate", _MB, size, 0),
+def _panel(job: WatchedJob, samples: Sequence[Sample]) -> Panel:
+    """Returns the charts of the job's samples. Those of a long job are thinned out."""
+    length = median_low([each.seconds for each in samples] or [0])
+    distance = median_low([b.time - a.time for a, b in pairwise(samples)] or [length])
+    is_thinned = distance > 1.5 * length
+    asked, mean = job.requested, f"The average over {duration(length)}"
+    plots = [
+        ("CPUs", "cpus", 1, NUMBER, mean, asked.cpus),
+        ("Memory", "memory_mb", 1, SIZE, "At each sample", asked.memory_mb),
+        ("GPUs", "gpus", 1, NUMBER, mean, asked.gpus),
+        ("GPU memory", "gpu_memory_mb", 1, SIZE, "At each sample", 0),
+        ("Read per second", "read_rate", _MB, SIZE, mean, 0),
+        ("Written per second", "write_rate", _MB, SIZE, mean, 0),
     ]
-    for title, field, unit, label, limit in plots:
-        if series := _series(samples, field, unit):
-            yield charts.draw(title, series, job.first, job.last, label, limit)
+    charts, headline = [], ("highest shown" if is_thinned else "peak", max)
+    for title, field, divisor, unit, meaning, limit in plots:
+        if series := _series(samples, field, divisor, _GAP_DISTANCES * distance):
+            request = Line("Requested", [[(job.first, limit), (job.last, limit)]], reference=True)
+            lines = [Line("Used", series), request] if limit else [Line(title, series)]
+            charts.append(Chart(title, lines, unit, meaning, headline))
+    notes = [f"Watching began on {format_time(job.first)}."]
+    if is_thinned:
+        notes.append(
+            f"The charts have one sample every {duration(distance)}, so they may miss a short peak."
+            " The figures at the top count every sample."
+        )
+    return Panel(
+        "use",
+        charts,
+        job.first,
+        job.last,
+        distance,
+        link("job", site=job.site, cluster=job.cluster, id=job.id),
+        title="Over time",
+        notes=notes,
+        stepped=False,
+        subject=f"{job.site} {job.id}",
+    )
 
 
-def _series(samples: Sequence[Sample], field: str, unit: float) -> Series:
-    """Returns one field of the samples as a series, broken where samples are missing.
-
-    A long job's samples are thinned out, so a gap is judged by their median distance.
-    """
-    distances = sorted(b.time - a.time for a, b in pairwise(samples))
-    longest = 2.5 * distances[len(distances) // 2] if distances else 0
+def _series(samples: Sequence[Sample], field: str, divisor: float, longest: float) -> Series:
+    """Returns one field of the samples, broken where none follows within `longest` seconds."""
     runs: Series = []
     for sample in samples:
         if (value := getattr(sample, field)) is not None:
             if not runs or sample.time - runs[-1][-1][0] > longest:
                 runs.append([])
-            runs[-1].append((sample.time, value / unit))
+            runs[-1].append((sample.time, value / divisor))
     return runs

@@ -79,7 +79,7 @@ def _trend_span(site: SiteStatus) -> float:
     return min(_TREND_REPORTS * (site.interval or 60), LONGEST_TREND)
 
 
-def _trends(past: ChartData) -> list[charts.Chart]:
+def _trends(past: ChartData) -> list[charts.Trend]:
     return [
         charts.draw(TITLES[name], past.series[name], past.since, past.until)
         for name in ("running", "idle")

@@ -1,17 +1,21 @@
 """The page of one site, and what the overview shares with it."""
 
+import re
+from collections.abc import Iterator
 from itertools import pairwise
 
 from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.report import QueueMetrics, Section
 from glideway.common.messages.status import SiteStatus
+from glideway.common.text import format_time
 from glideway.server.dashboard import charts, problems
-from glideway.server.dashboard.base import PageError, ReaderPage
+from glideway.server.dashboard.base import PageError, ReaderPage, link
+from glideway.server.dashboard.charts import PERIODS, Chart, Line, Panel
+from glideway.server.dashboard.charts.export import as_csv
 from glideway.server.dashboard.history import ChartData
 from glideway.server.history.points import WAIT_LIMITS
 from glideway.server.storage.store import Store
 
-SPANS = {"hour": 3600, "day": 86400, "month": 30 * 86400, "year": 365 * 86400}
 LONGEST_TREND = 10 * 3600
 _MAX_QUEUED = 20
 TITLES = {
@@ -34,7 +38,26 @@ def queue_of(section: Section | None, scope: str) -> QueueMetrics | None:
 
 
 class ChartPage(ReaderPage):
-    """A page that draws charts from stored reports."""
+    """A page with charts."""
+
+    def span(self, default: str = "hour") -> str:
+        """Returns the period that was asked for, as a key of PERIODS."""
+        span = self.get_query_argument("span", default)
+        if span not in PERIODS:
+            raise PageError(400, "The span must be hour, day, month or year.")
+        return span
+
+    def sent_csv(self, *panels: Panel) -> bool:
+        """Answers with a panel's data, if that was asked for in the place of the page."""
+        if not (wanted := self.get_query_argument("csv", "")):
+            return False
+        if not (panel := next((each for each in panels if each.id == wanted), None)):
+            raise PageError(404, f"This page has no charts named {wanted[:200]}.")
+        words = re.findall(r"\w+", f"{panel.id} {panel.subject[:100]} {panel.span}", re.ASCII)
+        self.set_header("Content-Type", "text/csv; charset=utf-8")
+        self.set_header("Content-Disposition", f'attachment; filename="{"-".join(words)}.csv"')
+        self.write(as_csv(panel))
+        return True
 
     async def chart_data(
         self, spans: list[tuple[SiteStatus, float]], partition: str = ""
@@ -55,6 +78,42 @@ class ChartPage(ReaderPage):
         return await thread.run(read)
 
 
+def _queue_panel(site: SiteStatus, partition: str, span: str, past: ChartData) -> Panel:
+    """Returns the charts of the six queue metrics."""
+
+    def chart(metric: str, title: str) -> Chart:
+        lines, step = [Line(title, past.series[metric])], charts.in_words(past.step)
+        if metric == "submitted":  # a sum's peak would depend on the length of the step
+            meaning = f"The sum over {step}" if past.stepped else "Since the report before"
+            return Chart(title, lines, meaning=meaning, headline=("total", sum))
+        unit = charts.DURATION if metric.endswith("time") else charts.NUMBER
+        meaning = f"The highest in {step}" if past.stepped else "At each report"
+        return Chart(title, lines, unit, meaning)
+
+    return Panel(
+        "queue",
+        [chart(metric, title) for metric, title in TITLES.items()],
+        past.since,
+        past.until,
+        past.step if past.stepped else site.interval or past.step,
+        link("site", name=site.site, partition=partition),
+        span,
+        title=partition or "Whole site",
+        notes=list(_history_notes(past)),
+        stepped=past.stepped,
+        subject=f"{site.site} {partition}",
+    )
+
+
+def _history_notes(past: ChartData) -> Iterator[str]:
+    if past.begins is not None:
+        cause = ", because the server's history_limit has deleted what came before"
+        begins = format_time(past.begins)
+        yield f"This site's history begins on {begins}{cause * past.is_shortened}."
+    if past.is_coarsened:
+        yield "The steps are longer than usual, because history_limit has deleted the finer ones."
+
+
 class SitePage(ChartPage):
     """`/site`: the state, charts, glideins and watched jobs of one site or partition."""
 
@@ -67,17 +126,15 @@ class SitePage(ChartPage):
         record = self.dashboard.sites.get(name)
         if partition and not (record and partition in record.partitions_seen):
             raise PageError(404, f"This site has no partition {partition[:200]}.")
-        span = self.get_query_argument("span", "hour")
-        if span not in SPANS:
-            raise PageError(400, "The span must be hour, day, month or year.")
-        (past,) = await self.chart_data([(site, SPANS[span])], partition)
+        span = self.span()
+        (past,) = await self.chart_data([(site, PERIODS[span])], partition)
+        panel = _queue_panel(site, partition, span, past)
+        if self.sent_csv(panel):
+            return
         watched = self.dashboard.watched_jobs
         jobs = await self.dashboard.page_store.run(lambda store: watched.recent(store, name, 20))
-        labels = {name: charts.duration if "time" in name else charts.number for name in TITLES}
         limits = list(map(charts.duration, WAIT_LIMITS))
         bands = [f"under {limits[0]}", *map(" to ".join, pairwise(limits)), f"over {limits[-1]}"]
-        step = max(past.step, site.interval or 0)
-        titles = TITLES | {"submitted": f"Submitted in {charts.duration(step)}"}
         await self.render(
             "site.html",
             now=status.time,
@@ -87,14 +144,9 @@ class SitePage(ChartPage):
             partition=partition,
             section=site.partitions.get(partition) if partition else site.total,
             span=span,
-            spans=SPANS,
-            charts=[
-                charts.draw(title, past.series[name], past.since, past.until, labels[name])
-                for name, title in titles.items()
-            ],
+            panel=panel,
             waits=list(zip(bands, past.waits, strict=True)),
             actions=list(past.actions),
-            begins=past.begins,
             jobs=jobs,
             trusted=self.trusted,
         )

@@ -71,9 +71,7 @@ def add_to(stored: bytes | None, added: Block) -> bytes:
     """Returns the stored form of a block with more slots merged into it."""
     block = unpack(stored) if stored else {}
     for number, slot in added.items():
-        block[number] = slot = merge(block.get(number), slot)
-        for point in filter(None, (slot.jobs, slot.glideins)):  # a sum's last digits are noise
-            point.sum_avg_idle_time = round(point.sum_avg_idle_time, 3)
+        block[number] = merge(block.get(number), slot)
     return pack(block)
 
 

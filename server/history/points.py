@@ -36,14 +36,9 @@ class Point(Struct, array_like=True, gc=False):
     min_idle: int
     max_idle: int
     sum_idle: int
-    min_idle_time: float | None
+    min_idle_time: float | None  # of each idle time, the highest that a report gave
+    avg_idle_time: float | None
     max_idle_time: float | None
-    sum_avg_idle_time: float
-    with_avg_idle_time: int  # how many of the reports knew it
-
-    @property
-    def avg_idle_time(self) -> float | None:
-        return self.sum_avg_idle_time / self.with_avg_idle_time if self.with_avg_idle_time else None
 
 
 class Slot(Struct, array_like=True, gc=False):
@@ -119,17 +114,16 @@ def merge_points(one: Point | None, other: Point | None) -> Point | None:
         min(one.min_idle, other.min_idle),
         max(one.max_idle, other.max_idle),
         one.sum_idle + other.sum_idle,
-        _of_known(min, one.min_idle_time, other.min_idle_time),
+        _of_known(max, one.min_idle_time, other.min_idle_time),
+        _of_known(max, one.avg_idle_time, other.avg_idle_time),
         _of_known(max, one.max_idle_time, other.max_idle_time),
-        one.sum_avg_idle_time + other.sum_avg_idle_time,
-        one.with_avg_idle_time + other.with_avg_idle_time,
     )
 
 
 def _point(report: Charted, metrics: QueueMetrics | None) -> Point | None:
     if not metrics:
         return None
-    running, idle, average = metrics.running, metrics.idle, metrics.avg_idle_time
+    running, idle = metrics.running, metrics.idle
     due = math.ceil(report.time + _DUE_INTERVALS * report.interval)
     return Point(
         reports=1,
@@ -144,9 +138,8 @@ def _point(report: Charted, metrics: QueueMetrics | None) -> Point | None:
         max_idle=idle,
         sum_idle=idle,
         min_idle_time=metrics.min_idle_time,
+        avg_idle_time=metrics.avg_idle_time,
         max_idle_time=metrics.max_idle_time,
-        sum_avg_idle_time=average or 0,
-        with_avg_idle_time=int(average is not None),
     )
 
 

@@ -30,6 +30,8 @@ class Past:
     is_raw: bool
     slots: list[tuple[float, Slot]] = field(default_factory=list)
     actions: list[Action] = field(default_factory=list)  # the latest first
+    is_shortened: bool = False  # `history_limit` has deleted the beginning of the period
+    is_coarsened: bool = False  # it has deleted the steps that suit the period
 
 
 def read(store: Store, site: str, partition: str, since: float, until: float, steps: int) -> Past:
@@ -49,7 +51,10 @@ def read(store: Store, site: str, partition: str, since: float, until: float, st
             found = (text for _, text in reports.after(database, site, since))
             return _of_reports(Past(step, begins, True), _until(found, until), partition)
         past = Past(tier.step * max(1, round(step / tier.step)), begins, False)
-        since -= since % tier.step
+        if rollups.was_cut(database, site):
+            past.is_shortened = (begins or 0) > max(since, notes.begins or 0)
+            past.is_coarsened = tier != _suited(step)
+        since -= since % past.step
         waiting = _until((unpack(r.body) for r in reports.waiting(database, site, since)), until)
         waiting = [each for each in waiting if each.id != notes.last_id]
         slots = _stored_slots(database, site, partition, tier, since)
@@ -68,12 +73,17 @@ def _choose(
     step: float, since: float, first_report: float | None, firsts: dict[Tier, int]
 ) -> Tier | None:
     """Returns the tier to read, or None for the reports. `firsts` says where each tier begins."""
-    suited = [tier for tier in TIERS if tier.step <= _STRETCH * step]
+    suited = _suited(step)
     if not suited and (not firsts or (first_report or math.inf) <= since + TIERS[0].step):
         return None
-    candidates = TIERS[max(0, len(suited) - 1) :]
+    candidates = TIERS[TIERS.index(suited) if suited else 0 :]
     reaching = (tier for tier in candidates if firsts.get(tier, math.inf) <= since)
     return next(reaching, candidates[0])
+
+
+def _suited(step: float) -> Tier | None:
+    """Returns the coarsest tier that is fine enough, or None if only the reports are."""
+    return max((tier for tier in TIERS if tier.step <= _STRETCH * step), default=None)
 
 
 def _until(texts: Iterable[bytes], until: float) -> list[Charted]:

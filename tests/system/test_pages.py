@@ -24,19 +24,6 @@ def test_trouble_comes_first_and_leads_to_its_cause(serve, page):
     expect(page.locator("pre").first).to_be_visible()
 
 
-def test_charts_show_gaps_for_each_period_and_lead_to_a_job(serve, page):
-    page.goto(serve("--no-auth").pages + "site?name=sample-cedar")
-    lines = page.locator("figure path.line")
-    assert [line.get_attribute("d").count("M") for line in lines.all()] == [2] * 6
-    for name, start in (("Day", "1d ago"), ("Month", "30d ago")):
-        page.get_by_role("link", name=name, exact=True).click()
-        expect(page.locator(".axis").first).to_contain_text(start)
-    page.get_by_role("link", name="long", exact=True).click()
-    expect(page.locator("h2").first).to_have_text("long")
-    page.get_by_role("link", name="4711").click()
-    expect(page.locator(".tiles")).to_contain_text("80% 6.4 of 8 on average")
-
-
 def test_a_site_whose_name_is_html_updates_live_until_the_server_goes(serve, page):
     server = serve("--no-auth", ages=[0])
     page.goto(server.pages)

@@ -34,6 +34,7 @@ async function refresh() {
     const fresh = page.getElementById(old.id);
     if (fresh) swap(old, document.adoptNode(fresh));
   }
+  document.dispatchEvent(new Event("swapped"));
   document.title = page.title;
   updated = new Date();
 }

@@ -92,6 +92,10 @@ def cuts_since(database: Database, time: float) -> list[Cut]:
     return list(map(Cut._make, database.execute(query, (time,))))
 
 
+def was_cut(database: Database, site: str) -> bool:
+    return bool(database.execute("SELECT 1 FROM history_cuts WHERE site = ?", (site,)).fetchall())
+
+
 def save_cut(database: Database, cut: Cut) -> None:
     database.replace("history_cuts", "site part", "time age", cut)
 
