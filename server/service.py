@@ -167,6 +167,7 @@ class Service:
             watched_jobs=self.watched_jobs,
             page_store=self._page_store,
             archive_store=self._archive_store,
+            unchecked=self._unchecked,
         )
         return Application(
             [*api, *page_routes(dashboard)],
@@ -227,6 +228,14 @@ class Service:
 
     def _sink_status(self) -> list[SinkStatus]:
         return [each.status() for each in self.forwarders] + self.pulsar.status()
+
+    def _unchecked(self) -> list[str]:
+        """Returns what may be wrong without a problem to show it, as it has not been tried yet."""
+        sinks = [each.name for each in self.forwarders if not each.is_tried] + self.pulsar.untried()
+        found = [f"whether the sink {name} works" for name in sinks]
+        if self.coordinator.demand and not self.coordinator.has_counted:
+            found.append("whether all idle jobs fit a site")
+        return found
 
     def _storage_problems(self) -> list[Problem]:
         error = self.sites.disk_error.problem or self._database_error.problem

@@ -85,6 +85,7 @@ class Coordinator:
         self.demand: Demand | None = None
         self.matched: Matched | None = None  # the source of `demand`, if that is the pool
         self.unservable = 0  # of its jobs, as of the last round
+        self.has_counted = False  # whether any round has set `unservable`
         self.counted: dict[str, dict[str, Counted]] = {}  # by site and kind, in the last round
         self.standings = Standings({})
         self._saver: Saver | None = None
@@ -273,6 +274,7 @@ class Coordinator:
             self.unservable = await asyncio.to_thread(
                 count_unservable, demand, supplies, self.matched
             )
+            self.has_counted = True
         allocations, self._covers = await self._allocate(supplies)
         before, self._last_round = self._last_round, time.monotonic()
         for site in supplies.keys() & self._sites.keys():

@@ -1,12 +1,13 @@
-"""What all pages share: who may see them, their headers, and signing in."""
+"""What all pages share: who may see them, their headers, and how they show an error."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from tornado.web import Finish, HTTPError
+from tornado.web import Finish, HTTPError, RequestHandler
 
 from glideway.common.allocation import wording
 from glideway.common.errors import RpcError, StateError
@@ -15,7 +16,7 @@ from glideway.server.api.http import MeteredHandler
 from glideway.server.api.methods.status import StatusMethods
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
-from glideway.server.dashboard import charts
+from glideway.server.dashboard import charts, cookie
 from glideway.server.dashboard.history import ChartDataCache
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.ranking.router import Router
@@ -24,7 +25,20 @@ from glideway.server.sites.registry import Sites
 from glideway.server.storage.store import StoreThread
 
 log = logging.getLogger(__name__)
-COOKIE = "glideway_token"
+_REVOKED = "Your token has been revoked or replaced. Ask the server's operator for another."
+_RETRY_SECONDS = 5
+_ERROR_TITLES = {
+    400: "Bad request",
+    403: "Forbidden",
+    404: "Not found",
+    429: "Too many requests",
+    503: "Unavailable",
+}
+_ERROR_TEXTS = {
+    400: "The server cannot read this address.",
+    404: "There is no page at this address.",
+    500: "The page could not be made. The server's log says why.",
+}
 _HEADERS = {
     "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
     "img-src 'self'; connect-src 'self'; form-action 'self'; base-uri 'none'; "
@@ -47,6 +61,7 @@ class Dashboard:
     watched_jobs: WatchedJobs
     page_store: StoreThread
     archive_store: StoreThread  # for the charts of days and months, which take longer
+    unchecked: Callable[[], list[str]]  # what the server has not found out since it started
     chart_cache: ChartDataCache = field(default_factory=ChartDataCache)
 
 
@@ -67,8 +82,23 @@ def link(page: str, /, **query: object) -> str:
 class BasePage(MeteredHandler):
     """The base of all pages: security headers, template functions and the error page."""
 
+    signed_in = False  # by a cookie
+    revoked = False  # whether this server's cookie holds a token that has ended
+
     def initialize(self, dashboard: Dashboard) -> None:
         self.dashboard = dashboard
+
+    @property
+    def cookie_name(self) -> str:
+        return cookie.name_for(self.request, self.dashboard.settings)
+
+    def way_back(self) -> str:
+        """Returns the link to which signing in leads."""
+        return (self.request.path[1:] or ".") + f"?{self.request.query}" * bool(self.request.query)
+
+    def notices(self) -> list[str]:
+        """Returns the warnings that stand at the top of the page."""
+        return []
 
     def set_default_headers(self) -> None:
         for name, value in _HEADERS.items():
@@ -84,8 +114,17 @@ class BasePage(MeteredHandler):
             "size": charts.size,
             "share": charts.share,
         }
-        signed_in = bool(self.get_cookie(COOKIE))
-        return {"link": link, "wording": wording, "signed_in": signed_in, **formats}
+        settings = self.dashboard.settings
+        layout = {
+            "root": "../" * (self.request.path.count("/") - 1),  # an unknown path may be deep
+            "here": self.request.path,
+            "way_back": self.way_back(),
+            "signed_in": self.signed_in,
+            "revoked": self.revoked,
+            "is_public": settings.public_pages and not settings.no_auth,
+            "notices": self.notices(),
+        }
+        return {"link": link, "wording": wording, **layout, **formats}
 
     def write_error(self, status_code: int, **details: Any) -> None:
         error = details.get("exc_info", (None, None))[1]
@@ -94,8 +133,15 @@ class BasePage(MeteredHandler):
                 status_code := 503, "The server cannot use its disk. Try again later."
             )
             self.set_status(status_code)
-        text = error.text if isinstance(error, PageError) else self._reason
-        self.render("error.html", status=status_code, text=text)
+        if status_code in (429, 503):
+            self.set_header("Refresh", _RETRY_SECONDS)
+        usual = _ERROR_TEXTS.get(status_code, f"{self._reason}.")
+        self.render(
+            "error.html",
+            status=status_code,
+            title=_ERROR_TITLES.get(status_code, "Error"),
+            text=error.text if isinstance(error, PageError) else usual,
+        )
 
     def log_exception(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         if isinstance(error, StateError):
@@ -109,13 +155,39 @@ class BasePage(MeteredHandler):
         except RpcError as error:
             raise PageError(403, str(error)) from None
 
-    async def reader(self, authorization: str) -> Caller | None:
-        """Returns the caller if the token is a reader's or an admin's, and otherwise None."""
+    async def holder(self, authorization: str) -> Caller | None:
+        """Returns the holder of a token, or None if it is not valid."""
         try:
-            caller = await self.dashboard.auth.check_token(authorization)
+            return await self.dashboard.auth.check_token(authorization)
         except RpcError:
             return None
-        return None if caller.role == "site" else caller
+
+    async def reader(self, authorization: str) -> Caller | None:
+        """Returns the caller if the token is a reader's or an admin's, and otherwise None."""
+        caller = await self.holder(authorization)
+        return caller if caller and caller.role != "site" else None
+
+    async def reader_of_cookie(self, name: str) -> Caller | None:
+        for secret in cookie.values(self.request, name):
+            if caller := await self.reader(f"Bearer {secret}"):
+                return caller
+        return None
+
+
+class UnknownPage(BasePage):
+    """Any path without a route. Only a browser's kind of request is answered with a page."""
+
+    def way_back(self) -> str:
+        return "."
+
+    def prepare(self) -> None:
+        raise HTTPError(404)
+
+    def write_error(self, status_code: int, **details: Any) -> None:
+        if self.request.method == "GET" and "Upgrade" not in self.request.headers:
+            super().write_error(status_code, **details)
+        else:
+            RequestHandler.write_error(self, status_code, **details)
 
 
 class ReaderPage(BasePage):
@@ -130,15 +202,14 @@ class ReaderPage(BasePage):
     async def prepare(self) -> None:
         self.check_origin()
         settings, auth = self.dashboard.settings, self.dashboard.auth
-        given = self.request.headers.get("Authorization") or f"Bearer {self.get_cookie(COOKIE)}"
-        if caller := await self.reader(given):
+        if caller := await self._identify():
             self.caller = caller
         elif settings.no_auth or settings.public_pages:
             # Visitors without a token share one rate limit, so they cannot crowd out the sites.
             self.caller, self.trusted = auth.visitor(), settings.no_auth
         else:
             self.set_status(401)
-            await self.render("sign-in.html", problem=None)
+            await self.render("sign-in.html", problem=_REVOKED if self.revoked else None)
             raise Finish
         if not self.caller.rate.allows():
             raise PageError(429, "Too many requests. Wait a moment.")
@@ -148,24 +219,19 @@ class ReaderPage(BasePage):
         except RpcError as error:
             raise PageError(429, f"Too many requests: {error}.") from None
 
+    def notices(self) -> list[str]:
+        if not hasattr(self, "caller"):  # the visitor was not let in
+            return []
+        found = [f"{_REVOKED} You see what the public sees."] * (self.revoked and not self.trusted)
+        if pause := self.dashboard.status.coordinator.pause:
+            found.append(f"No glideins are granted, and numbers may be out of date: {pause}.")
+        return found
 
-class SignInPage(BasePage):
-    """The form that puts a reader's token into a cookie, and signs out again."""
-
-    async def get(self) -> None:
-        await self.render("sign-in.html", problem=None)
-
-    async def post(self) -> None:
-        self.check_origin()
-        secret = self.get_body_argument("token", "")
-        if "sign_out" in self.request.body_arguments:
-            self.clear_cookie(COOKIE)
-        elif await self.reader(f"Bearer {secret}"):
-            secure = self.request.headers.get("Origin", self.request.protocol).startswith("https")
-            flags: dict[str, Any] = {"httponly": True, "samesite": "Lax", "secure": secure}
-            self.set_cookie(COOKIE, secret, expires_days=30, **flags)
-        else:
-            self.set_status(401)
-            await self.render("sign-in.html", problem="That is not a reader's or an admin's token.")
-            return
-        self.redirect(".", status=303)
+    async def _identify(self) -> Caller | None:
+        if authorization := self.request.headers.get("Authorization"):
+            return await self.reader(authorization)
+        own = self.cookie_name
+        caller = await self.reader_of_cookie(own) or await self.reader_of_cookie(cookie.SHARED_NAME)
+        self.signed_in = bool(caller)
+        self.revoked = not caller and bool(cookie.values(self.request, own))
+        return caller

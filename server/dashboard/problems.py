@@ -9,7 +9,7 @@ from glideway.common.messages.status import SiteStatus, Status
 from glideway.server.problems.codes import Severity, rank, severity
 
 Level = Literal["bad", "warn", "note"]
-_LEVELS: dict[Severity, Level] = {"fault": "bad", "warning": "warn", "planned": "note"}
+LEVELS: dict[Severity, Level] = {"fault": "bad", "warning": "warn", "planned": "note"}
 _RECENT_SECONDS = 3600
 
 
@@ -39,12 +39,12 @@ def worst_first(status: Status) -> list[tuple[SiteStatus, list[Line]]]:
     return sorted(judged, key=lambda pair: (rank(pair[0].problems), not pair[1]))
 
 
-def needs_attention(site: SiteStatus) -> bool:
-    """Whether the site has a problem that nobody has planned."""
-    return any(severity(each) != "planned" for each in site.problems)
+def tone(site: SiteStatus) -> Level | Literal["good"]:
+    """The colour of a site's mark: that of its worst problem."""
+    return LEVELS[severity(site.problems[0])] if site.problems else "good"
 
 
 def _lines(problems: list[Problem], notes: list[str]) -> list[Line]:
-    lines = [Line(_LEVELS[severity(each)], each.message) for each in problems]
+    lines = [Line(LEVELS[severity(each)], each.message) for each in problems]
     unsaid = [note for note in notes if not any(note in line.text for line in lines)]
     return lines + [Line("note", note) for note in unsaid]

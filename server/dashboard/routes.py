@@ -1,14 +1,16 @@
 """The table of the pages' routes."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from tornado.web import StaticFileHandler
 
-from glideway.server.dashboard.base import Dashboard, SignInPage
+from glideway.server.dashboard.base import Dashboard, UnknownPage
 from glideway.server.dashboard.job import JobPage
-from glideway.server.dashboard.overview import OverviewPage
+from glideway.server.dashboard.overview.page import OverviewPage
 from glideway.server.dashboard.rank import RankPage
+from glideway.server.dashboard.sign_in import SignInPage
 from glideway.server.dashboard.site import SitePage
 
 PAGES = {
@@ -16,7 +18,6 @@ PAGES = {
     "/site": SitePage,
     "/job": JobPage,
     "/rank": RankPage,
-    "/sign-in": SignInPage,
 }
 
 
@@ -26,5 +27,12 @@ class _Static(StaticFileHandler):
 
 
 def page_routes(dashboard: Dashboard) -> list[Any]:
-    static = (r"/static/([\w.-]+)", _Static, {"path": Path(__file__).with_name("static")})
-    return [*((path, page, {"dashboard": dashboard}) for path, page in PAGES.items()), static]
+    """Returns the routes. The last takes every path, so they go after all others."""
+    parts, static = {"dashboard": dashboard}, Path(__file__).with_name("static")
+    files = "|".join(re.escape(file.name) for file in static.iterdir())
+    return [
+        *((path, page, parts) for path, page in PAGES.items()),
+        ("/sign-in", SignInPage, parts | {"pages": PAGES}),
+        (f"/static/({files})", _Static, {"path": static}),
+        (".*", UnknownPage, parts),
+    ]

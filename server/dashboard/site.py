@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from glideway.common.messages.calls import StatusQuery
-from glideway.common.messages.report import QueueMetrics, Section
 from glideway.common.messages.status import SiteStatus
 from glideway.common.text import format_time
 from glideway.server.dashboard import charts, problems
@@ -31,10 +30,6 @@ TITLES = {
 def scope_of(site: SiteStatus) -> str:
     """Returns which numbers to show: "jobs", or "glideins" if the site hides its queue."""
     return "glideins" if site.total and not site.total.jobs and site.total.glideins else "jobs"
-
-
-def queue_of(section: Section | None, scope: str) -> QueueMetrics | None:
-    return getattr(section, scope, None)
 
 
 class ChartPage(ReaderPage):
@@ -140,6 +135,7 @@ class SitePage(ChartPage):
             now=status.time,
             site=site,
             problems=problems.of_site(site, status.time),
+            tone=problems.tone(site),
             scope=scope_of(site),
             partition=partition,
             section=site.partitions.get(partition) if partition else site.total,

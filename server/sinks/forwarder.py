@@ -42,6 +42,7 @@ class Forwarder:
 
     def __init__(self, name: str, sink: Sink, store: Store, totals: Totals | None = None) -> None:
         self.name = name
+        self.is_tried = False  # whether the sink has taken a report or failed, since the start
         self._sink = sink
         self._store = store
         self._sent = self._confirmed = store.cursor(name)
@@ -124,6 +125,7 @@ class Forwarder:
         if not (reports := next(self._batches, None) or self._read_batches()):
             return False
         self._filter.send(reports)
+        self.is_tried = True
         if pruned := reports[-1].position - self._sent - len(reports):  # gaps may be anywhere
             log.warning(
                 "%d reports were pruned before %s took them; "
@@ -175,6 +177,7 @@ class Forwarder:
             )
         self._close_sink()
         self._sent, self._error = self._confirmed, cause
+        self.is_tried = True
         self._batches = iter(())
         self._usage = None  # what it sent last may be lost
         self._retry_at = time.monotonic() + self._backoff.pause()

@@ -12,7 +12,7 @@ PAGES = ["", "site?name=sample-birch", "rank?cpus=4", "job?site=sample-cedar&clu
 
 def test_trouble_comes_first_and_leads_to_its_cause(serve, page):
     page.goto(serve("--no-auth").pages)
-    expect(page.locator("h1")).to_have_text("3 of 7 sites need attention")
+    expect(page.locator("h1")).to_have_text("2 of 7 sites need attention")
     rows = page.locator("tbody tr")
     for number, cause in enumerate(["cannot connect to server", "no report for", "back-off"]):
         expect(rows.nth(number)).to_contain_text(cause)
@@ -40,7 +40,7 @@ def test_a_site_whose_name_is_html_updates_live_until_the_server_goes(serve, pag
     page.get_by_role("link", name="Where would a job go?").click()
     expect(page.get_by_role("link", name=HTML)).to_be_visible()
     server.kill()
-    expect(page.get_by_role("status")).to_contain_text("No answer since")
+    expect(page.get_by_role("status")).to_contain_text("does not answer")
 
 
 def test_signing_in_and_ranking_by_keyboard(serve, page):
@@ -53,7 +53,7 @@ def test_signing_in_and_ranking_by_keyboard(serve, page):
     page.keyboard.type(token)
     expect(page.locator("h1")).to_contain_text("attention")
     assert "gw_" not in page.url + page.evaluate("document.cookie")
-    for key in ["Tab"] * 4 + ["Enter"]:
+    for key in ["Tab"] * 6 + ["Enter"]:
         page.keyboard.press(key)
     page.get_by_label("GPUs").focus()
     page.keyboard.type("1\n")

@@ -48,6 +48,11 @@ class PulsarQueues:
     def status(self) -> list[SinkStatus]:
         return [consumer.status() for consumer in self._consumers] + self._left_out
 
+    def untried(self) -> list[str]:
+        """Returns the queues that have neither been read nor failed since the server started."""
+        waiting = (each.status() for each in self._consumers if not each.was_read)
+        return [status.name for status in waiting if not status.error]
+
 
 def findings(settings: ServerSettings) -> Iterator[Finding]:
     """For `glideway doctor server`: checks Galaxy's job_conf.yml and each queue in it."""
@@ -80,6 +85,7 @@ class _Consumer:
             log, f"nothing is set aside in {self._bad_messages.folder} any more"
         )
         self._backlog = 0
+        self.was_read = False
 
     def status(self) -> SinkStatus:
         problem = self._errors.problem or self._bad_message_note.problem
@@ -114,6 +120,7 @@ class _Consumer:
         self._backlog = delivery.behind if delivery else 0
         self._bad_message_note.update(await in_daemon_thread(self._bad_messages.summary))
         self._errors.update(None)
+        self.was_read = True
         self._backoff.reset()
         return delivery is not None
 

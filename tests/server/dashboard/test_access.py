@@ -2,7 +2,7 @@ import pytest
 
 from glideway.common.messages.glideins import Decision, Failure, Shape
 from glideway.server.auth import tokens
-from glideway.server.dashboard import overview
+from glideway.server.dashboard.overview import page as overview
 from tests.builders import report, request
 
 pytestmark = pytest.mark.gen_test(timeout=60)
@@ -22,7 +22,8 @@ def fetch(http_server, http_client, http_port):
 async def test_pages_need_a_readers_token(fetch, peer, path):
     for headers in ({}, peer("cedar").headers, {"Cookie": "glideway_token=gw_wrong"}):
         reply = await fetch(path, **headers)
-        assert (reply.code, b"cedar" in reply.body) == (401, False)
+        assert (reply.code, b"<h1>Sign in" in reply.body) == (401, True)
+        assert b"cedar" not in reply.body.replace(path.encode(), b"")  # which is the way back
 
 
 async def test_the_cookie_opens_pages_only_and_ends_with_its_token(fetch, peer, store):

@@ -1,4 +1,4 @@
-"""The page of all sites."""
+"""The handler of the overview."""
 
 import asyncio
 import math
@@ -9,7 +9,11 @@ from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.status import SiteStatus, Status
 from glideway.server.dashboard import charts, problems
 from glideway.server.dashboard.history import ChartData
-from glideway.server.dashboard.site import LONGEST_TREND, TITLES, ChartPage, queue_of, scope_of
+from glideway.server.dashboard.overview import search
+from glideway.server.dashboard.overview.headline import Headline, headline, tally
+from glideway.server.dashboard.overview.totals import Total, totals
+from glideway.server.dashboard.site import LONGEST_TREND, TITLES, ChartPage, scope_of
+from glideway.server.problems.codes import Severity
 
 PER_PAGE = 50
 _TREND_REPORTS = 60
@@ -22,8 +26,10 @@ class _Summary(NamedTuple):
 
     status: Status
     worst_first: list[tuple[SiteStatus, list[problems.Line]]]
-    needing_attention: int
-    totals: dict[str, int]
+    headline: Headline
+    unchecked: list[str]
+    tally: list[tuple[Severity, str, int]]
+    totals: dict[str, Total]
 
 
 class OverviewPage(ChartPage):
@@ -31,21 +37,25 @@ class OverviewPage(ChartPage):
 
     async def get(self) -> None:
         summary, wanted = await self._summary(), self.get_query_argument("find", "")
-        part = wanted.casefold()
-        found = [pair for pair in summary.worst_first if part in pair[0].site.casefold()]
+        words = search.words_of(wanted)
+        found = [pair for pair in summary.worst_first if search.matches(pair[0], words)]
         pages = max(1, math.ceil(len(found) / PER_PAGE))
         asked = self.get_query_argument("page", "1")[:9]
         page = min(pages, max(1, int(asked))) if asked.isdecimal() else 1
         shown = found[(page - 1) * PER_PAGE : page * PER_PAGE]
         pasts = await self.chart_data([(site, _trend_span(site)) for site, _ in shown])
         rows = [
-            (site, its_problems, queue_of(site.total, scope_of(site)), _trends(past))
+            (site, its_problems, _trends(past) if scope_of(site) == "jobs" else [None, None])
             for (site, its_problems), past in zip(shown, pasts, strict=True)
         ]
         await self.render(
             "overview.html",
             status=summary.status,
-            needing_attention=summary.needing_attention,
+            headline=summary.headline,
+            unchecked=summary.unchecked,
+            tally=[(problems.LEVELS[level], *rest) for level, *rest in summary.tally],
+            tone=problems.tone,
+            found=len(found),
             server_problems=problems.of_server(summary.status),
             totals=summary.totals,
             rows=rows,
@@ -63,10 +73,16 @@ class OverviewPage(ChartPage):
         if summary:
             return summary
         started = time.thread_time()
+        unchecked = self.dashboard.unchecked()  # first, so that a failure meanwhile is not missed
         status = await self.dashboard.status.status(self.caller, StatusQuery())
-        worst_first = problems.worst_first(status)
-        needing_attention = sum(map(problems.needs_attention, status.sites))
-        summary = _Summary(status, worst_first, needing_attention, _totals(status.sites))
+        summary = _Summary(
+            status,
+            problems.worst_first(status),
+            headline(status, unchecked, self.dashboard.status.coordinator.pause),
+            unchecked,
+            tally(status),
+            totals(status.sites),
+        )
         if (took := time.thread_time() - started) >= _REUSE_ABOVE_SECONDS:
             self.settings["summary"] = summary
             asyncio.get_running_loop().call_later(
@@ -84,19 +100,3 @@ def _trends(past: ChartData) -> list[charts.Trend]:
         charts.draw(TITLES[name], past.series[name], past.since, past.until)
         for name in ("running", "idle")
     ]
-
-
-def _totals(sites: list[SiteStatus]) -> dict[str, int]:
-    """Returns the sums over the sites that are online. The others' numbers are out of date."""
-    live = [site.total for site in sites if site.state == "online" and site.total]
-    jobs = [each.jobs for each in live if each.jobs]
-    glideins = [each.glideins for each in live if each.glideins]
-    cpus = [each.capacity.cpus for each in live if each.capacity]
-    return {
-        "running": sum(each.running for each in jobs),
-        "idle": sum(each.idle for each in jobs),
-        "free_cpus": sum(each.free for each in cpus),
-        "cpus": sum(each.total for each in cpus),
-        "glideins_running": sum(each.running for each in glideins),
-        "glideins_idle": sum(each.idle for each in glideins),
-    }
