@@ -87,6 +87,7 @@ class DemandCall(Struct):
     """The parameters of `set_demand`."""
 
     needs: Annotated[list[Need], Meta(max_length=MAX_SHAPES)]
+    note: Text = ""  # shown with the demand, in `status` and on the pages
 
 
 class SiteCall(Struct):

@@ -169,7 +169,7 @@ class Coordinator:
         self.standings.note_pool(matched.demand)
         self.set_demand(matched.demand)
 
-    def set_needs(self, needs: list[Need]) -> Demand:
+    def set_needs(self, needs: list[Need], note: str = "") -> Demand:
         """Sets the demand that an admin has given, and returns it.
 
         Without a pool the jobs' ages are unknown, so each counts from when its shape first came.
@@ -177,7 +177,8 @@ class Coordinator:
         now, before = time.time(), self.current_demand()
         since = {need.shape: before.time - need.age for need in before.needs} if before else {}
         aged = [replace(n, age=max(n.age, now - since.get(n.shape, now - 1))) for n in needs]
-        self.set_demand(demand := Demand(now, [need for need in aged if need.count]))
+        demand = Demand(now, [need for need in aged if need.count], notes=[note] if note else [])
+        self.set_demand(demand)
         return demand
 
     def is_duplicate_client(self, site: str, supply: Supply) -> bool:

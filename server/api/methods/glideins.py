@@ -42,7 +42,7 @@ class GlideinMethods:
         if self.settings.collector:
             problem = "this server takes its demand from its `collector`, so it cannot be set"
             raise RpcError(ErrorCode.FORBIDDEN, problem)
-        demand = self.coordinator.set_needs(call.needs)
+        demand = self.coordinator.set_needs(call.needs, call.note)
 
         def save(store: Store) -> None:
             with store.transaction() as database:
