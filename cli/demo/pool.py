@@ -1,5 +1,6 @@
 """The demo's server and sites: real processes, in a folder that lasts as long as they do."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -9,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from glideway.cli.demo.workload import SITES, SampleSite, Workload, sample_demand
+from glideway.cli.demo.workload import SAMPLES_NOTE, SITES, SampleSite, Workload, sample_demand
 from glideway.client import schedulers
 from glideway.client.delivery import rpc_client
 from glideway.client.settings import ClientSettings
@@ -71,22 +72,33 @@ class DemoPool:
             workload.feed(elapsed)
 
     def set_demand(self, elapsed: float) -> None:
-        rpc_client.call(self._caller, "set_demand", DemandCall(sample_demand(elapsed)), object)
+        call = DemandCall(sample_demand(elapsed), SAMPLES_NOTE)
+        rpc_client.call(self._caller, "set_demand", call, object)
 
     def status(self) -> Status:
         return rpc_client.call(self._caller, "status", {}, Status)
 
-    def check(self) -> None:
-        """Raises if one of our processes has ended."""
-        for name, process in self._processes.items():
-            if process.poll() is not None:
-                log = (self._folder / f"{name}.log").read_text(errors="replace")
-                last_line = log.strip().rpartition("\n")[2] or f"exit code {process.returncode}"
-                raise GlidewayError(f"the demo's {name} stopped: {last_line}")
+    def check_server(self) -> None:
+        """Raises if the server has ended."""
+        if cause := self._why_ended("server"):
+            raise GlidewayError(f"the demo's server stopped: {cause}")
+
+    def ended_clients(self) -> dict[str, str]:
+        """Returns the sites whose clients have ended, each with the cause."""
+        sites = [name for name in self._processes if name != "server"]
+        return {site: cause for site in sites if (cause := self._why_ended(site))}
 
     def close(self) -> None:
         self._stop_processes()
         self._stop_jobs()
+
+    def _why_ended(self, name: str) -> str | None:
+        if (code := self._processes[name].poll()) is None:
+            return None
+        if code <= 0:  # its log would not say why
+            return f"signal {-code}" if code else "it was told to stop"
+        log = (self._folder / f"{name}.log").read_text(errors="replace")
+        return log.strip().rpartition("\n")[2] or f"exit code {code}"
 
     def _write_config(self, site: SampleSite) -> Path:
         file, size = self._folder / f"{site.name}.toml", site.size
@@ -103,6 +115,8 @@ class DemoPool:
         with (self._folder / f"{name}.log").open("wb") as log:
             self._processes[name] = subprocess.Popen(
                 [*command, "--state-dir", str(self._folder / name)],
+                # A site with a budget keeps a copy of its ledger there.
+                env=os.environ | {"XDG_STATE_HOME": str(self._folder)},
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from glideway.cli.demo.pool import choose_address
-from glideway.cli.demo.workload import SITES
+from glideway.cli.demo.workload import SAMPLES_NOTE, SITES
 from tests.support import GLIDEWAY, eventually, glideway, glideway_json, write_command
 
 ANY_PORT = "--listen=127.0.0.1:0"
@@ -24,6 +24,7 @@ def scratch(tmp_path, monkeypatch):
     folder = tmp_path / "scratch"
     folder.mkdir()
     monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setenv("XDG_STATE_HOME", str(folder))  # nothing may stay there either
     yield folder
     assert list(folder.iterdir()) == []
     eventually(lambda: not marked_processes(folder), timeout=2)
@@ -58,10 +59,23 @@ def heed_signals():
         signal.signal(number, signal.SIG_DFL)
 
 
-def next_sites(demo):
+def next_status(demo):
     line = demo.stdout.readline()
     assert line, demo.stderr.read()
-    return {site["site"]: site for site in json.loads(line)["sites"]}
+    return json.loads(line)
+
+
+def next_sites(demo):
+    return {site["site"]: site for site in next_status(demo)["sites"]}
+
+
+def codes(holder):
+    return {problem["code"] for problem in holder["problems"]}
+
+
+def client_of(site, demo):
+    ours = (p for p in psutil.process_iter(["ppid", "cmdline"]) if p.info["ppid"] == demo.pid)
+    return next((process for process in ours if site in (process.info["cmdline"] or ())), None)
 
 
 def test_sites_of_different_sizes_run_real_jobs():
@@ -76,6 +90,33 @@ def test_sites_of_different_sizes_run_real_jobs():
         advice = next(line for line in demo.stderr if "status --server" in line)
         status = glideway_json("status", "--server", advice.split()[-1])
         assert {site["site"] for site in status["sites"]} >= {sample.name for sample in SITES}
+
+
+def test_it_shows_labelled_troubles_and_outlives_a_client():
+    with running_demo("--json", "--duration=10m") as demo:
+        assert next_status(demo)["demand"]["notes"] == [SAMPLES_NOTE]
+        client_of("sample-campus", demo).kill()
+        for holds in (
+            lambda: "unservable_jobs" in codes(next_status(demo)),
+            lambda: "back_off" in codes(next_sites(demo)["sample-broken"]),
+            lambda: any(each["spent"] for each in next_sites(demo)["sample-hpc"]["budgets"]),
+            lambda: next_sites(demo)["sample-campus"]["state"] in ("stale", "offline"),
+        ):
+            eventually(holds, timeout=120, pause=0)
+        assert "fails on purpose" in next_sites(demo)["sample-broken"]["failures"][0]["log_tail"]
+        demo.terminate()
+        assert demo.wait(60) == 0
+        assert re.findall("The client of .*", demo.stderr.read()) == [
+            "The client of sample-campus has ended (signal 9). "
+            "The demo goes on without its reports."
+        ]
+
+
+def test_a_client_that_ends_while_starting_is_named_above_the_table():
+    with running_demo() as demo:
+        eventually(lambda: client_of("sample-gpu", demo), timeout=60).kill()
+        assert any("The client of sample-gpu has ended" in line for line in demo.stdout)
+        assert any(line.startswith("sample-hpc") for line in demo.stdout)
 
 
 def descendants(demo):
@@ -103,7 +144,7 @@ def test_it_stops_cleanly(stop):
         next_sites(demo)
         stop(demo)
         assert demo.wait(30) == 0
-        assert not re.search("Error|Traceback", demo.stderr.read())
+        assert not re.search("Error|Traceback|has ended", demo.stderr.read())
 
 
 def test_it_stops_cleanly_while_starting():
