@@ -16,6 +16,7 @@ from glideway.client.glideins import ledger, problems, stop
 from glideway.client.glideins.budgets import copies
 from glideway.client.glideins.budgets.enforcer import BudgetEnforcer
 from glideway.client.glideins.budgets.spending import budgets_of
+from glideway.client.glideins.gateways import bearer_token
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.limits.fitting import Fit, fit_all, smallest_glidein
 from glideway.client.glideins.limits.holdings import Holdings
@@ -103,6 +104,10 @@ def _kind(scheduler: Scheduler, name: str, fit: Fit) -> str:
         planned = fit.problem.code == Code.MAINTENANCE
         raise (Advice if planned else ConfigError)(fit.problem.message)
     assert scheduler.settings.glideins
+    token = fit.kind.gateway_token_file
+    of_token = bearer_token.find_problem(name, token, time.time()) if token else None
+    if of_token and of_token.code == Code.GATEWAY_TOKEN:
+        raise ConfigError(of_token.message)
     smallest, largest = smallest_glidein(fit.kind), fit.kind.sizing.largest
     size = describe_shape(smallest, whole=True)
     launch = new_launch(scheduler, name, fit.kind, smallest, 1)
@@ -110,14 +115,21 @@ def _kind(scheduler: Scheduler, name: str, fit: Fit) -> str:
         with calling("test_submit"):
             answer = scheduler.test_submit(launch)
     except RejectedError as error:
+        if fit.kind.gateway:
+            fix = "check `gateway` and the token, or ask the gateway's admin"
+            raise ConfigError(f"{error}; {fix}") from None
         fix = "change the kind's settings, or ask the cluster's admin"
         raise ConfigError(f"the scheduler would refuse {size}: {error}; {fix}") from None
     except SchedulerError as error:
+        if fit.kind.gateway:
+            raise ConfigError(f"{error}; check `gateway`, or ask the gateway's admin") from None
         raise Advice(f"the scheduler did not say whether it accepts {size}: {error}") from None
     summary = f"{size}: {answer or 'no known limit is in the way; the scheduler cannot be asked'}"
     _check_caps(scheduler.settings.glideins, name, fit)
-    if fit.problem:
-        raise Advice(f"{fit.problem.message}; {summary}")
+    if warning := fit.problem or of_token:
+        raise Advice(f"{warning.message}; {summary}")
+    if token:
+        check_private(token)
     if fit.kind != scheduler.settings.glideins.partitions[name]:
         summary += f"; the partition narrows the kind, whose largest is {describe_shape(largest)}"
     return summary

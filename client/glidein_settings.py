@@ -29,6 +29,10 @@ PLACEHOLDERS = (
     *("disk_mb", "disk_per_cpu_mb", "walltime_seconds", "walltime_minutes", "walltime_hms"),
     *("if_no_gpus", "if_multicore"),  # conditions for their line; replaced by nothing
 )
+_GATEWAY = re.compile(
+    r"condor [\w.@-]+ [\w.:\[\]?=-]+|arc (https://)?[\w.\[\]-][\w.:\[\]-]*(?<!:)(/[\w./-]*)?",
+    re.ASCII,
+)
 
 
 def _line(value: object) -> str:
@@ -68,6 +72,18 @@ def _day(value: object) -> date:
     if not 1970 < day.year < 5000:
         raise ValueError(f"{day} is out of range; use a year from 1971 to 4999")
     return day
+
+
+def _gateway(value: object) -> str:
+    """Checks a `grid_resource`. Errors never quote it, as a URL may hold a password."""
+    kind, *names = _line(value).split() or [""]
+    gateway = " ".join([kind.lower(), *names])
+    if not _GATEWAY.fullmatch(gateway):
+        raise ValueError(
+            'write it as "condor ce.example.org ce.example.org:9619" for an HTCondor-CE (its '
+            'schedd, and then its collector), or as "arc https://arc.example.org" for ARC'
+        )
+    return gateway
 
 
 Line = Annotated[str, _line]
@@ -135,7 +151,7 @@ class Kind:
     attributes: Annotated[Attributes, check_attributes] = field(default_factory=dict)
     start: Start = ""
     budget: BudgetSettings | None = None
-    gateway: Line | None = None  # as HTCondor's `grid_resource` takes it
+    gateway: Annotated[str, _gateway] | None = None  # as HTCondor's `grid_resource` takes it
     gateway_token_file: Path | None = None
 
     def __post_init__(self) -> None:
@@ -144,6 +160,12 @@ class Kind:
                 "a fixed size needs both `cpus` and `memory`; to size glideins to the jobs, "
                 "use `max_cpus`, `max_memory` and `max_gpus` instead"
             )
+        if (file := self.gateway_token_file) and re.fullmatch(r"eyJ.*\..*\..*", file.name):
+            raise ValueError(
+                "`gateway_token_file` takes a file's name, not a token; save it in one"
+            )
+        if self.gateway_token_file and not self.gateway:
+            raise ValueError("`gateway_token_file` needs `gateway`; set that, or remove it")
         if self.gpu_only and self.cpu_only:
             raise ValueError("`gpu_only` and `cpu_only` exclude each other; remove one")
         if self.gpu_only and self.cpus and not self.gpus:

@@ -29,6 +29,21 @@ class State(StrEnum):
     UNKNOWN = "unknown"  # it is in the queue, in a state that the adapter does not know
 
 
+class Passage(Struct, omit_defaults=True, gc=False):
+    """What the queue knows of a glidein that goes through a gateway. It knows everything late."""
+
+    gateway: str  # its name
+    heard_at: float = 0  # when the gateway last told of the glidein; 0 while it does not have it
+    silent_since: float = 0  # if the gateway is down, or has long told nothing
+    hold_reason: str = ""  # if the glidein is on hold, or was removed from one
+    beyond_retry: bool = False  # it is on hold, and must be removed
+    leaving: bool = False  # it was removed, and the gateway has yet to confirm that
+    # Of a glidein that has ended:
+    left_at: float = 0  # when it left this queue, which may be long after its end
+    known_seconds: float = 0  # for how long it was known to run
+    estimate: bool = False  # its start and end are the widest that they can have been
+
+
 class Job(Struct, kw_only=True, gc=False):
     """One job, or `count` equal tasks of an array. The resources are those of one task.
 
@@ -58,6 +73,7 @@ class Job(Struct, kw_only=True, gc=False):
     never_starts: str = ""  # for an own job that would wait for ever, the scheduler's reason
     node: str = ""  # for an own job that has started, where it runs or ran
     end_cause: EndCause = ""  # for an own job that has ended
+    passage: Passage | None = None  # for an own glidein that goes through a gateway
 
     @property
     def origin(self) -> str:

@@ -9,6 +9,7 @@ import click
 from glideway.cli import options
 from glideway.client.glideins import ledger, pool, problems
 from glideway.client.glideins import stop as orders
+from glideway.client.glideins.gateways.problems import describe_unconfirmed
 from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load
@@ -68,6 +69,8 @@ def stop(config: Path | None, unknown_pool: bool, **flags: object) -> None:
                 click.echo(f"Removed {counted(done.removed, 'glidein')} of {site}.")
                 if done.doubtful:
                     click.echo(printable(f"But {orders.describe_doubtful(done.doubtful)}."))
+                for text in describe_unconfirmed(orders.unconfirmed(scheduler, ended)):
+                    click.echo(printable(f"But {text}."))
                 if done.removed:
                     click.echo(_RECORD_THE_ENDS)
         except SchedulerError as error:

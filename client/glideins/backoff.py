@@ -172,6 +172,8 @@ class BackoffRules:
             key=lambda ending: (ending.outcome != "unclaimed", bool(ending.log_tail)),
         )
         cause = f"a glidein {_CAUSES[example.outcome]}"
+        if reason := next((ending.hold_reason for _, ending in bad if ending.hold_reason), ""):
+            cause = f"a glidein went on hold at its gateway ({reason})"
         since_pause = sum(entry.submitted_at >= paused_since for entry, _ in bad)
         if since_pause and not did_well:
             state = self._fail(kind, shape, cause, since_pause)

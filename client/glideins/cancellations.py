@@ -16,6 +16,9 @@ from glideway.common.errors import SchedulerError
 from glideway.common.messages.glideins import Decision
 
 STUCK_AFTER = 1800  # seconds on hold, or past the walltime, after which a glidein is removed
+# Seconds after which a gateway has surely told of a start. Until then, a glidein that seems to be
+# surplus may be the very one that took the job.
+GATEWAY_LAG = 300
 
 
 class Cancellations:
@@ -28,6 +31,7 @@ class Cancellations:
         self._ledger, self._jobs = ledger, jobs
         self._pending: list[Job] = []
         self._overdue: list[Job] = []
+        self._unwanted: set[str] = set()  # tags with surplus glideins at a gateway
 
     def choose_stuck(self) -> Iterator[Entry]:
         """Chooses the glideins that are on hold for long or for ever, or far past their walltime.
@@ -40,11 +44,16 @@ class Cancellations:
             if not entry.adopted:  # an adopted entry's walltime is only a guess
                 due = long_ago - entry.shape.walltime
                 self._overdue += [
-                    j for j in jobs if j.state is State.RUNNING and 0 < j.started_at < due
+                    j
+                    for j in jobs
+                    if j.state is State.RUNNING and 0 < j.started_at < due and not _is_leaving(j)
                 ]
+            if entry.through_gateway:
+                self._choose_beyond_retry(entry, jobs)
+                jobs = [job for job in jobs if _is_left_on_hold(job)]
             held = _held(jobs)
             # Some schedulers cancel by holding and then deleting. Finish one that was interrupted.
-            if held and entry.cancelled:
+            if held and entry.cancelled and not entry.through_gateway:
                 self._pending += held
             elif any(job.never_starts for job in held):
                 self._pending += held
@@ -54,6 +63,13 @@ class Cancellations:
                 entry.cancelled += sum(job.count for job in held)
                 entry.held_since = None
                 yield entry
+
+    def _choose_beyond_retry(self, entry: Entry, jobs: list[Job]) -> None:
+        """Chooses the holds that will not be released. Their endings count as failures."""
+        for job in jobs:
+            if job.passage and job.passage.beyond_retry:
+                entry.hold_reason = job.passage.hold_reason
+                (self._overdue if has_started(job) else self._pending).append(job)
 
     def choose_held(self) -> None:
         """Chooses all glideins that are on hold, and not chosen yet."""
@@ -67,16 +83,33 @@ class Cancellations:
 
         The newest go first, because they lose the least waiting time.
         """
-        left = decision.cancel
+        left, found = decision.cancel, 0
         for tag, entry in reversed(self._ledger.entries.items()) if left else ():
             if (entry.kind, entry.shape) == (decision.kind, decision.shape):
                 for job in self._jobs.get(tag, []):
                     if left and job.state is State.IDLE and is_waiting(job):
                         count = min(left, job.count)
-                        self._pending.append(replace(job, count=count))
-                        note_cancelled(self._ledger, entry, count)
                         left -= count
-        return decision.cancel - left
+                        if self._is_known_to_wait(tag, job):
+                            self._pending.append(replace(job, count=count))
+                            note_cancelled(self._ledger, entry, count)
+                            found += count
+        return found
+
+    def note_wanted(self) -> None:
+        """After `choose_surplus`, ends the wait of the glideins that are surplus no more."""
+        for tag, entry in self._ledger.entries.items():
+            if tag not in self._unwanted:
+                entry.surplus_since = None
+
+    def _is_known_to_wait(self, tag: str, job: Job) -> bool:
+        """Whether a surplus glidein that is listed as idle cannot be running a pool job."""
+        if not job.passage or not job.passage.heard_at:
+            return True
+        entry = self._ledger.entries[tag]
+        entry.surplus_since = entry.surplus_since or self._ledger.time
+        self._unwanted.add(tag)
+        return job.passage.heard_at >= entry.surplus_since + GATEWAY_LAG
 
     def carry_out(self, scheduler: Scheduler) -> SchedulerError | None:
         """Cancels the chosen glideins, and returns the scheduler's error if there was one.
@@ -121,4 +154,14 @@ class Cancellations:
 
 
 def _held(jobs: list[Job]) -> list[Job]:
-    return [job for job in jobs if job.state is not State.IDLE and is_waiting(job)]
+    waiting = (job for job in jobs if job.state is not State.IDLE and is_waiting(job))
+    return [job for job in waiting if not _is_leaving(job)]
+
+
+def _is_leaving(job: Job) -> bool:
+    return bool(job.passage and job.passage.leaving)
+
+
+def _is_left_on_hold(job: Job) -> bool:
+    """Whether a glidein for a gateway waits for a release, and not merely for the gateway."""
+    return bool(job.passage and job.passage.hold_reason and not job.passage.beyond_retry)

@@ -13,6 +13,7 @@ from glideway.client.glideins.backoff import REFUSED, BackoffRules
 from glideway.client.glideins.budgets import copies
 from glideway.client.glideins.budgets.enforcer import BudgetEnforcer
 from glideway.client.glideins.cancellations import Cancellations
+from glideway.client.glideins.gateways import problems as gateways
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.ledger import Entry
 from glideway.client.glideins.limits.caps import Caps, other_pilots
@@ -70,6 +71,8 @@ class Factory:
         self._history = ErrorLatch(log, "the scheduler's history is readable again")
         self._blockers: list[Problem] = []
         self._warnings: list[Problem] = []
+        self._of_tokens: list[Problem] = []
+        self._of_gateways: list[Problem] = []
         self._unconfirmed: list[Problem] = []  # of the latest act()
         self._resumed = False  # the back-offs are cleared, but that is not yet saved
         self._retiring = False
@@ -121,6 +124,7 @@ class Factory:
         self._warnings = problems.token_warnings(
             self._settings, self.ledger, now, shares_files=shared
         )
+        self._of_tokens = gateways.of_tokens(self._settings, now)
         if stop.is_resumed(self._client.state_dir):
             self._resumed = True
             self.ledger.clear_backoffs()
@@ -136,7 +140,8 @@ class Factory:
         if self._doubtful:
             found.append(problem(Code.UNKNOWN_POOL, stop.describe_doubtful(self._doubtful)))
         found += self.budgets.problems()
-        found += [fit.problem for fit in self._fits.values() if fit.problem]
+        found += [*self._of_tokens, *self._of_gateways]
+        found += [f.problem for f in self._fits.values() if f.problem and not f.kind.gateway]
         found += problems.on_hold(self.ledger) + problems.not_in_queue(self.ledger)
         found += outlasting.problems(self.ledger, self._settings.partitions)
         return found + problems.backoffs(self.ledger, self._settings.partitions)
@@ -202,6 +207,7 @@ class Factory:
         self.failures += map(self._backoff.note_stuck, cancellations.choose_stuck())
         for decision in decisions:
             decision.cancel = cancellations.choose_surplus(decision)
+        cancellations.note_wanted()
         if self._retiring:
             cancellations.choose_held()
         work = [(decision, launch) for decision in decisions for launch in self.launches(decision)]
@@ -260,7 +266,9 @@ class Factory:
     def _fit_kinds(self, snapshot: Snapshot) -> None:
         if snapshot.nodes is not None:
             self._nodes = snapshot.nodes
-        self._fits = fit_all(self._scheduler, replace(snapshot, nodes=self._nodes))
+        self._of_gateways = gateways.of_glideins(self.ledger, self._jobs)
+        fits = fit_all(self._scheduler, replace(snapshot, nodes=self._nodes))
+        self._fits = gateways.withhold(fits, [*self._of_gateways, *self._of_tokens])
 
     def _note_hopeless(self, kind: str, shape: Shape, reason: str) -> None:
         """Pauses a shape, which cancels its waiting glideins. A known cause needs no pause."""

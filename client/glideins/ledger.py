@@ -45,6 +45,9 @@ class Entry(Struct, omit_defaults=True):
     accepted_as: str = ""  # the id that the scheduler answered with, if it confirmed the submission
     extra_cpus: int = 0  # what its running glideins hold beyond their shape, in all
     extra_gpus: int = 0
+    through_gateway: bool = False  # the queue has shown that, so its news comes late
+    hold_reason: str = ""  # of the latest glidein that was removed from a hold at its gateway
+    surplus_since: float | None = None  # since when its glideins at a gateway have been unwanted
 
     @property
     def size(self) -> int:
@@ -113,6 +116,7 @@ class Run(Struct, omit_defaults=True, gc=False):
     requeued: bool = False  # it waits in the queue again
     suspended: bool = False  # it has been, so it may end later than its walltime says
     logged: tuple[str, str, Activity | None] | None = None  # outcome and node, until it is settled
+    estimate: bool = False  # its gateway did not tell its times
 
 
 class Bill(Struct, omit_defaults=True, gc=False):

@@ -58,6 +58,7 @@ class Ending(Struct):
     job: str = ""  # its id in the batch system
     activity: Activity | None = None
     outlasted: list[OutlastedJob] = []
+    hold_reason: str = ""  # if it was removed from a hold at its gateway
 
 
 def parse_ending(log_tail: str) -> Ending | None:

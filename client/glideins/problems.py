@@ -88,6 +88,7 @@ def check_scheduler(settings: ClientSettings, ledger: Ledger) -> None:
 def on_hold(ledger: Ledger) -> list[Problem]:
     """A problem for each kind with glideins on hold, unless the client is cancelling them."""
     held = [e for e in ledger.entries.values() if e.held and not (e.cancelled or e.removed)]
+    held = [entry for entry in held if not entry.through_gateway]  # gateways/ says more of those
     advice = "ask the scheduler why, and release them; after 30 minutes they are cancelled"
     return [
         problem(Code.ON_HOLD, f"glideins of {kind} are on hold in the queue; {advice}", kind)

@@ -6,8 +6,9 @@ tags of the glideins that were ended.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from time import monotonic, sleep
 from typing import NamedTuple
 
 from glideway.client.glideins import ledger
@@ -29,6 +30,7 @@ from glideway.common.text import counted, some_of
 STOPPED = "stopped by the site's admin; run `glideway resume` to allow glideins again"
 RETIRING = "retired by the site's admin; run `glideway resume` to allow glideins again"
 _JOBS_NAMED = 10
+_CONFIRMATION_PAUSE = 2  # seconds between two readings
 
 
 class Stopped(NamedTuple):
@@ -99,6 +101,24 @@ def remove_all(
         emptied = {tag for tag, entry in known.items() if entry.seen} | {j.label for j in jobs}
         removals.note(scheduler.settings.state_dir, time, jobs, emptied)
     return Stopped(_count(jobs), doubtful)
+
+
+def unconfirmed(scheduler: Scheduler, tags: Collection[str]) -> list[Job]:
+    """Waits a while for gateways to confirm a removal. Returns the glideins that they have not.
+
+    It does not wait for a gateway that is known to be down.
+    """
+    glideins = scheduler.settings.glideins
+    if not tags or not glideins or not any(kind.gateway for kind in glideins.partitions.values()):
+        return []
+    deadline = monotonic() + scheduler.settings.command_timeout
+    while True:
+        with calling("read"):
+            jobs = scheduler.read(None).jobs
+        left = [job for job in jobs if job.passage and is_live(job) and job.label in tags]
+        if all(job.passage and job.passage.silent_since for job in left) or monotonic() > deadline:
+            return left
+        sleep(_CONFIRMATION_PAUSE)
 
 
 def retire_all(scheduler: Scheduler, ended: set[str] | None = None) -> Retirement:

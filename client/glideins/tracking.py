@@ -63,6 +63,11 @@ def is_waiting(job: Job) -> bool:
     return job.state is not State.ENDED and not has_started(job)
 
 
+def left_at(job: Job) -> float:
+    """When an ended job left the queue. That is its end, unless a gateway told of it late."""
+    return job.passage.left_at if job.passage else job.ended_at
+
+
 def is_missing(entry: Entry) -> bool:
     """Whether a submission should have shown in the queue by now, and has not."""
     return not entry.seen and entry.readings_missed >= _MISSING_AFTER
@@ -147,6 +152,8 @@ def _follow_seen(
         len(unfinished) - len(entry.started),
     )
     guessed += _never_seen_running(unstarted, starts - len(guessed), records)
+    if entry.through_gateway and guessed:
+        _judge_by_gateway(guessed, endings, records, entry, now)
     gone_ids = sorted(set(ids) - {j.id for j in jobs if is_live(j)})
     if guessed and guessed[0].outcome == "unknown":
         _add_last_words(guessed[0], unfinished, entry, gone_ids)
@@ -163,10 +170,12 @@ def _follow(ledger: Ledger, entry: Entry, jobs: list[Job], now: float) -> tuple[
     """
     size_before, before = entry.size, Counter(entry.started)
     entry.seen = True
+    entry.through_gateway |= any(job.passage for job in jobs)
     entry.started = [j.started_at or now for j in jobs if has_started(j) for _ in range(j.count)]
     entry.waiting = sum(job.count for job in jobs if is_waiting(job))
     entry.held = sum(job.count for job in jobs if is_waiting(job) and job.state is not State.IDLE)
-    entry.held_since = (entry.held_since or now) if entry.held else None
+    on_hold = entry.held and any(not job.passage or job.passage.hold_reason for job in jobs)
+    entry.held_since = (entry.held_since or now) if on_hold else None
     entry.job_ids = [j.id for j in jobs if has_started(j) or (is_live(j) and entry.size == 1)]
     after = Counter(entry.started)
     note_delays(ledger, entry.kind, [at - entry.submitted_at for at in (after - before).elements()])
@@ -193,7 +202,7 @@ def _guess_endings(
 
 
 def _ended_since(job: Job, time: float) -> bool:
-    return job.state is State.ENDED and not 0 < job.ended_at < int(time)
+    return job.state is State.ENDED and not 0 < left_at(job) < int(time)
 
 
 def _never_seen_running(count: int, starts: int, records: list[Job]) -> list[Ending]:
@@ -205,6 +214,29 @@ def _never_seen_running(count: int, starts: int, records: list[Job]) -> list[End
     if any(not job.started_at for job in records):
         outcome = "cancelled"
     return [Ending("unknown" if index < starts else outcome, 0) for index in range(count)]
+
+
+def _judge_by_gateway(
+    guessed: list[Ending], logged: list[Ending], records: list[Job], entry: Entry, now: float
+) -> None:
+    """Corrects the endings of glideins whose log has not come back from their gateway.
+
+    The readings say little of how long they lived, since starts and ends show late or never. One
+    of which the scheduler has no record gets the longest life that it can have had.
+    """
+    told = [job.passage for job in records if job.passage]
+    ran = sorted(job.passage.known_seconds for job in records if job.passage and job.started_at)
+    for ending in logged[: len(ran)]:
+        ran.remove(min(ran, key=lambda seconds: abs(seconds - ending.seconds)))
+    reason = next((each.hold_reason for each in told if each.hold_reason), "")
+    for ending in guessed:
+        ending.hold_reason = reason or ("" if told else entry.hold_reason)
+        if ran:
+            ending.outcome, ending.seconds = "unknown", ran.pop()
+        elif told or (ending.hold_reason and ending.outcome != "unknown"):
+            ending.outcome = ending.outcome if ending.seconds else "cancelled"
+        elif not ending.seconds:
+            ending.outcome, ending.seconds = "unknown", now - entry.submitted_at
 
 
 def _add_last_words(ending: Ending, logs: list[Ending], entry: Entry, gone_ids: list[str]) -> None:

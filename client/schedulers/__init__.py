@@ -46,6 +46,12 @@ def glidein_problem(settings: ClientSettings) -> str | None:
             "no batch system is on the PATH, so glideins would run on this machine; check the "
             'PATH, which is short under cron, and set `scheduler` (to "local" if you do want that)'
         )
+    kinds = settings.glideins.partitions
+    if name != "htcondor" and (remote := [each for each in kinds if kinds[each].gateway]):
+        return (
+            f"the kind {remote[0]} has a `gateway`, which only HTCondor can reach, and the "
+            f'scheduler is {name}; set scheduler = "htcondor" on a host that runs a schedd'
+        )
     adapter = SCHEDULERS.load(name)
     missing = [m for m in _GLIDEIN_METHODS if getattr(adapter, m) is getattr(Scheduler, m)]
     if not missing:

@@ -32,6 +32,9 @@ class Code(StrEnum):
     BUDGET_LOW = "budget_low"
     BUDGET_SPENT = "budget_spent"
     BUDGET_UNKNOWN = "budget_unknown"
+    GATEWAY_DOWN = "gateway_down"
+    GATEWAY_TOKEN = "gateway_token"
+    GATEWAY_TOKEN_EXPIRES = "gateway_token_expires"
     # Found by the server, of a site.
     OFFLINE = "offline"
     STALE = "stale"

@@ -50,7 +50,7 @@ groups:
         expr: |
           glideway_site_problem{
             code!~"drained|stopped|retiring|maintenance|offline|stale|unreadable|back_off|pool_token_expires",
-            code!~"budget_low|budget_spent"
+            code!~"budget_low|budget_spent|gateway_token_expires"
           }
           unless ignoring (code) glideway_site_problem{code=~"drained|stopped|retiring|offline"}
         for: 15m
@@ -66,6 +66,14 @@ groups:
           severity: warning
         annotations:
           summary: "The pool token of {{ $labels.site }} expires soon; give it a new one."
+
+      - alert: GlidewayGatewayTokenExpires
+        expr: glideway_site_problem{code="gateway_token_expires"}
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "A gateway token of {{ $labels.site }} expires soon; renew it."
 
       - alert: GlidewayBudgetLow
         # The maximum keeps the alert firing while one code turns into the other.

@@ -85,6 +85,7 @@ tests:
       - {series: 'glideway_site_problem{site="newer", code="other"}', values: 1x30}
       - {series: 'glideway_site_problem{site="passing", code="refused"}', values: 1x5 stale}
       - {series: 'glideway_site_problem{site="soon", code="pool_token_expires"}', values: 1x30}
+      - {series: 'glideway_site_problem{site="grid", code="gateway_token_expires"}', values: 1x30}
       - {series: 'glideway_site_problem{site="gone", code="refused"}', values: 1x30}
       - {series: 'glideway_site_problem{site="gone", code="offline"}', values: 1x30}
     alert_rule_test:
@@ -101,6 +102,11 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, site: soon, code: pool_token_expires}
             exp_annotations: {summary: The pool token of soon expires soon; give it a new one.}
+      - alertname: GlidewayGatewayTokenExpires
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning, site: grid, code: gateway_token_expires}
+            exp_annotations: {summary: A gateway token of grid expires soon; renew it.}
 
   - name: budgets that are low, spent, first one and then the other, raised in time, and unknown
     interval: 1m

@@ -26,6 +26,7 @@ _LESSER: dict[str, Severity] = {
     Code.STALE: "warning",
     Code.BACK_OFF: "warning",
     Code.POOL_TOKEN_EXPIRES: "warning",
+    Code.GATEWAY_TOKEN_EXPIRES: "warning",
     Code.UNSERVABLE_JOBS: "warning",
     Code.HISTORY_CUT: "warning",
     Code.NOT_IN_QUEUE: "warning",

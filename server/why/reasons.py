@@ -94,7 +94,7 @@ def _fault(job: Situation, site: OpenSite, offer: Offer, size: Shape) -> str:
     if offer.kind in site.closed:
         return f"its glideins would run into the {site.closed[offer.kind]}"
     # These at most shorten the glideins of an offered kind. The others may also pause it.
-    harmless = [Code.OUTLASTED, Code.MAINTENANCE, Code.BUDGET_LOW]
+    harmless = [Code.OUTLASTED, Code.MAINTENANCE, Code.BUDGET_LOW, Code.GATEWAY_TOKEN_EXPIRES]
     if offer.room:
         harmless += [Code.ON_HOLD, Code.NOT_IN_QUEUE, Code.BUDGET_SPENT, Code.BUDGET_UNKNOWN]
     own = [each for each in _own(site, offer) if each.code not in harmless]

@@ -3,6 +3,7 @@
 It reads no log. Every change to a run refunds the old charge before it adds the new one.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 from glideway.client.glideins.accounting.charges import charge, refund
 from glideway.client.glideins.ledger import Bill, Ledger, Run
 from glideway.client.glideins.limits.holdings import Holdings
-from glideway.client.glideins.tracking import has_started, is_waiting
+from glideway.client.glideins.tracking import has_started, is_waiting, left_at
 from glideway.client.snapshot import Job, State
 
 SLACK = 10  # seconds by which a scheduler's listings may differ on the time of one event
@@ -130,6 +131,10 @@ class Billing:
         run.ended, run.outcome = job.ended_at, job.end_cause
         if run.started is None:
             run.outcome = run.outcome or "cancelled"
+        elif job.passage and job.passage.estimate:
+            longest = self._bill.shape.walltime or math.inf
+            run.ended = max(run.started, min(job.ended_at, run.started + longest))
+            run.estimate = True
         elif job.ended_at < run.started - SLACK:  # the clock was set back while it ran
             run.ended, run.gap = run.started + self._bill.shape.walltime, (self._before, self._now)
             if old and old.gap and old.ended == run.ended:
@@ -270,7 +275,7 @@ def _stands_for(guess: Run, job: Job) -> bool:
     if job.state is not State.ENDED:
         return guess.started == job.started_at
     assert guess.gap
-    return guess.gap[0] - SLACK <= job.ended_at <= guess.gap[1] + 1
+    return guess.gap[0] - SLACK <= left_at(job) <= guess.gap[1] + 1
 
 
 def _seconds(run: Run) -> float:

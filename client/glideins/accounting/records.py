@@ -34,7 +34,7 @@ def to_record(tag: str, name: str, bill: Bill, run: Run) -> GlideinRecord:
         submitted=bill.submitted,
         started=max(0, started) if ran else None,
         ended=ended if ran and run.ended is not None else run.ended,
-        estimate=ran and bool(run.gap or run.earlier),
+        estimate=ran and bool(run.gap or run.earlier or run.estimate),
         outcome="" if run.ended is None else run.outcome or outcome or "unknown",
         activity=None if run.ended is None else activity,
     )

@@ -104,6 +104,8 @@ def fit(
     gains_nodes: bool = False,
 ) -> Fit:
     """Cuts a kind down to the glideins that can start, or says why none can."""
+    if kind.gateway:  # the nodes and limits that we see are not those behind it
+        return Fit(kind)
     partitions = _partitions(kind, queue, snapshot)
     nodes = [node for node in snapshot.nodes or () if not partitions.isdisjoint(node.partitions)]
     # Where the partition is unknown, any node may be the one that a glidein holds.

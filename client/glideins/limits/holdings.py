@@ -100,7 +100,7 @@ def enforced_walltime(scheduler: Scheduler, kind: str, walltime: int) -> int:
     assert scheduler.settings.glideins
     own = scheduler.settings.glideins.partitions.get(kind)
     templates = (own.size_directives if own else None) or ()
-    in_minutes = any("{walltime_minutes" in line for line in templates)
+    in_minutes = (own and own.gateway) or any("{walltime_minutes" in line for line in templates)
     return walltime and round_up(walltime, 60 if in_minutes else scheduler.walltime_step)
 
 

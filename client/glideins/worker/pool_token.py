@@ -7,6 +7,7 @@ import base64
 import os
 import re
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
@@ -17,6 +18,7 @@ from glideway.common.errors import ConfigError
 from glideway.common.messages.problems import Code, Problem, problem
 from glideway.common.text import format_time
 
+T = TypeVar("T")
 _JWT = re.compile(r"[\w-]+\.([\w-]+)\.[\w-]+", re.ASCII)
 _FIX = "ask the pool's operator for a token from `condor_token_create`"
 
@@ -119,16 +121,17 @@ def _expiry(tokens: list[_Claims]) -> float | None:
 
 def _read(file: Path) -> list[_Claims]:
     lines = [line.strip() for line in read_text(file).split("\n")]
-    tokens = [_claims(line) for line in lines if line and not line.startswith("#")]
+    tokens = [read_claims(line, _Claims) for line in lines if line and not line.startswith("#")]
     if not tokens or None in tokens:
         raise ConfigError(f"{file} does not hold an HTCondor IDTOKEN; {_FIX}")
     return [token for token in tokens if token]
 
 
-def _claims(line: str) -> _Claims | None:
+def read_claims(line: str, claims: type[T]) -> T | None:
+    """What a JWT says of itself, or None if the line is not one with such claims."""
     if not (found := _JWT.fullmatch(line)):
         return None
     try:
-        return msgspec.json.decode(base64.urlsafe_b64decode(found[1] + "=="), type=_Claims)
+        return msgspec.json.decode(base64.urlsafe_b64decode(found[1] + "=="), type=claims)
     except (ValueError, RecursionError, msgspec.DecodeError):
         return None

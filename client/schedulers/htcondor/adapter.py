@@ -25,6 +25,8 @@ from glideway.client.schedulers.htcondor.messages import (
     ChangeRequest,
     ChangeResult,
     JobList,
+    ProbeRequest,
+    ProbeResult,
     ReadRequest,
     SlotList,
     Topic,
@@ -37,6 +39,7 @@ from glideway.common.htcondor import child
 
 QUERY_COMMAND = child.module_command("glideway.client.schedulers.htcondor.query")
 CHANGE_COMMAND = child.module_command("glideway.client.schedulers.htcondor.change")
+PROBE_COMMAND = child.module_command("glideway.client.schedulers.htcondor.gateways.probe")
 # A variable `_CONDOR_X` overrides HTCondor's setting X. The child gets only those that find a
 # daemon or authenticate to it, since others could change or break its answer.
 _WITHHELD_VARIABLE = re.compile(
@@ -76,7 +79,8 @@ class HTCondor(Scheduler):
         jobs cluster cluster_sizes time notes refusal id state partitions default count array_id
             cpus memory_mb gpus submitted_at eligible_at started_at ended_at succeeded walltime
             tool_text own uid label user never_starts factory node end_cause cancelled timed_out
-            preempted out_of_memory node_failed
+            preempted out_of_memory node_failed passage gateway heard_at silent_since hold_reason
+            beyond_retry leaving left_at known_seconds estimate
         nodes name total unused usable usage claimed reserved used disk_mb outages offers
             checks_memory
         limits denied max_walltime max_cpus max_memory_mb max_gpus min_cpus min_gpus cpu_step
@@ -150,6 +154,21 @@ class HTCondor(Scheduler):
 
     def limits_for(self, kind: Kind, queue: str, snapshot: Snapshot) -> Limits:
         return Limits() if leaves_the_pool(kind) else super().limits_for(kind, "", snapshot)
+
+    def test_submit(self, launch: Launch) -> str | None:
+        """Logs in to the kind's gateway. The local schedd cannot be asked."""
+        if not (gateway := launch.kind.gateway):
+            return None
+        self._describe(launch)
+        token = launch.kind.gateway_token_file
+        request = ProbeRequest(gateway, str(token or ""), self.settings.network_timeout)
+        name = "the login to the gateway"
+        result = child.ask(
+            self.runner, PROBE_COMMAND, request, ProbeResult, name=name, unset=_withheld()
+        )
+        if result.refusal is not None:
+            raise RejectedError(" ".join(result.refusal.split()))
+        return result.answer
 
     def cancel_pending(self, jobs: Sequence[Job]) -> None:
         self._remove(jobs, only_pending=True)

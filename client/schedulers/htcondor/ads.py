@@ -9,6 +9,7 @@ from classad2 import ClassAd, Value
 
 from glideway.client.monitoring.machine_report import add_up
 from glideway.client.schedulers.htcondor import routing
+from glideway.client.schedulers.htcondor.gateways import ads as gateway_ads
 from glideway.client.schedulers.htcondor.messages import DEFAULT_PARTITION, ReadRequest
 from glideway.client.schedulers.htcondor.policy import Identity, refuses
 from glideway.client.snapshot import EndCause, Job, Limit, Limits, Node, NodeUsage, State
@@ -27,11 +28,12 @@ JOB_ATTRIBUTES = [
 ]
 # Read only of our own jobs. They differ from job to job, so they would split others' groups.
 OWN_ATTRIBUTES = ["Cmd", "JobCurrentStartDate"]
-GLIDEIN_ATTRIBUTES = ["RemoteHost"]
+GLIDEIN_ATTRIBUTES = ["RemoteHost", "LastJobStatus", *gateway_ads.ATTRIBUTES]
 ENDED_ATTRIBUTES = [
     *("ProcId", "JobFinishedHookDone", "LastJobStatus", "LastVacateTime", "CompletionDate"),
     *("ExitCode", "ExitBySignal", "JobBatchName"),
     *("RemoteHost", "LastRemoteHost", "RemoteWallClockTime", "RemoveReason", "LastHoldReasonCode"),
+    *gateway_ads.ATTRIBUTES,
 ]
 SLOT_ATTRIBUTES = [
     *("Machine", "Name", "PartitionableSlot", "DynamicSlot", "BackfillSlot"),
@@ -75,7 +77,7 @@ def _partition(ad: ClassAd, attribute: str | None) -> str:
 
 def parse_job(ad: ClassAd, job_id: str, now: float, request: ReadRequest) -> Job:
     """The job that an ad describes. `now` is the time on the schedd's clock."""
-    state = _STATES.get(number(ad, "JobStatus"), State.UNKNOWN)
+    state = _STATES.get(status := number(ad, "JobStatus"), State.UNKNOWN)
     submitted_at = timestamp(ad, "QDate", int(now))
     job = Job(
         id=job_id,
@@ -106,6 +108,9 @@ def parse_job(ad: ClassAd, job_id: str, now: float, request: ReadRequest) -> Job
         started_at = timestamp(ad, "JobCurrentStartDate")
         job.started_at = started_at or timestamp(ad, "EnteredCurrentStatus")
     universe = number(ad, "JobUniverse")
+    if glidein and universe == _GRID_UNIVERSE:
+        gateway_ads.add_passage(job, ad, status, now)
+        state = job.state
     # With `collector` set, the pool that we report may be the one to which the job has flocked.
     flocked = state is State.RUNNING and text(ad, "RemotePool") and not request.collector
     elsewhere = universe == _GRID_UNIVERSE or flocked
@@ -126,6 +131,12 @@ def is_glidein(ad: ClassAd) -> bool:
 def is_shutting_down(ad: ClassAd) -> bool:
     """Whether a job in the queue is a glidein that was removed, and still holds its slot."""
     return number(ad, "JobStatus") == _REMOVED and is_glidein(ad) and bool(text(ad, "RemoteHost"))
+
+
+def has_yet_to_end(ad: ClassAd) -> bool:
+    """Whether a removed or completed job in the queue is a glidein that may still be running."""
+    removed = number(ad, "JobStatus") == _REMOVED
+    return is_shutting_down(ad) or (removed and is_glidein(ad) and gateway_ads.is_leaving(ad))
 
 
 def _host(ad: ClassAd, attribute: str) -> str:
@@ -166,7 +177,10 @@ def add_ending(job: Job, ad: ClassAd, tool_attribute: str | None) -> None:
     exited = completed and not flag(ad, "ExitBySignal")
     job.succeeded = exited and number(ad, "ExitCode", default=1) == 0
     if job.own and is_glidein(ad):
-        _add_run(job, ad)
+        if job.passage:
+            gateway_ads.add_ending(job, ad, completed=completed)
+        else:
+            _add_run(job, ad)
         job.end_cause = "" if completed else _end_cause(job, ad)
     if tool_attribute and tool_attribute.lower() == "name":
         job.tool_text = text(ad, "JobBatchName") or _program(ad)
@@ -189,7 +203,7 @@ def _add_run(glidein: Job, ad: ClassAd) -> None:
 def _end_cause(glidein: Job, ad: ClassAd) -> EndCause:
     """Why a glidein was removed. Its own `periodic_remove` does that once it has lost its slot."""
     before, reason = number(ad, "LastJobStatus"), text(ad, "RemoveReason")
-    if glidein.started_at and before == _IDLE:
+    if timestamp(ad, "JobCurrentStartDate") and glidein.started_at and before == _IDLE:
         return "preempted"
     if glidein.started_at and before == _HELD:
         return _HOLD_CAUSES.get(number(ad, "LastHoldReasonCode"), "cancelled")

@@ -24,16 +24,19 @@ def find_schedd(request: ReadRequest) -> htcondor2.Schedd:
     """The schedd that the settings name, or else this machine's."""
     if not request.schedd:
         return htcondor2.Schedd()  # by its address file, which needs no collector
-    collector = htcondor2.Collector(request.collector)
-    # Not `locate`, which leaves the name unquoted.
-    named = f"Name == {classad2.quote(request.schedd)}"
-    found = collector.query(htcondor2.AdType.Schedd, named, ["MyAddress", "CondorVersion"])
-    if not found:
+    if (found := find_schedd_ad(request.collector, request.schedd)) is None:
         raise SchedulerError(
             f"the collector knows no schedd {request.schedd!r}; "
             "set `htcondor.schedd` to a name that `condor_status -schedd` lists"
         )
-    return htcondor2.Schedd(found[0])
+    return htcondor2.Schedd(found)
+
+
+def find_schedd_ad(collector: str | None, name: str) -> classad2.ClassAd | None:
+    """Where a collector says that a schedd is. Not by `locate`, which leaves the name unquoted."""
+    named, wanted = f"Name == {classad2.quote(name)}", ["MyType", "MyAddress", "CondorVersion"]
+    found = htcondor2.Collector(collector).query(htcondor2.AdType.Schedd, named, wanted)
+    return found[0] if found else None
 
 
 def owned_by(account: str) -> str:

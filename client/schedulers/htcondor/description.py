@@ -62,7 +62,7 @@ def describe(launch: Launch, partition_attribute: str | None) -> str:
     lines.append("stream_output = true")  # else a removed or evicted job leaves no log
     if launch.can_retire:  # unlike want_io_proxy, this opens no files of the submit host
         lines += ["MY.WantRemoteUpdates = true", f"MY.{RETIRE_ATTRIBUTE} = false"]
-    if partition_attribute and launch.queue:
+    if partition_attribute and launch.queue and not launch.kind.gateway:
         quoted = re.sub(r'(["\\])', r"\\\1", launch.queue)
         lines.append(f'MY.{partition_attribute} = "{literal(quoted)}"')
     assignments: Iterable[tuple[str, str]] = _site_assignments(launch)
@@ -82,10 +82,10 @@ def describe(launch: Launch, partition_attribute: str | None) -> str:
 
 def _own_lines(launch: Launch, site: dict[str, list[str]]) -> list[str]:
     inputs = [*map(_input, launch.inputs), *site["transferinputfiles"], *site["transferinput"]]
-    unstarted = "(MY.NumJobStarts ?: 0) == 0"
-    endings = ["(JobStatus == 1 || JobStatus == 5) && NumJobStarts > 0"]
-    if walltime := launch.shape.walltime:
-        endings.append(f"member(JobStatus, {{2, 7}}) && time() - JobCurrentStartDate > {walltime}")
+    endings = gateway.endings(launch) if launch.kind.gateway else _endings(launch)
+    # A gateway gets the requirements, and HTCondor-CE adds its own only to a job that has none.
+    unstarted = [] if launch.kind.gateway else ["(MY.NumJobStarts ?: 0) == 0"]
+    requirements = " && ".join(f"({e})" for e in [*unstarted, *site["requirements"]])
     return [
         f'MY.GlidewayTag = "{launch.tag}"',
         f"initialdir = {literal(launch.log_dir.absolute())}",
@@ -96,10 +96,18 @@ def _own_lines(launch: Launch, site: dict[str, list[str]]) -> list[str]:
         *([f"transfer_input_files = {','.join(inputs)}"] if inputs else []),
         'transfer_output_files = ""',
         "on_exit_remove = true",
-        "requirements = " + " && ".join(f"({e})" for e in [unstarted, *site["requirements"]]),
+        *([f"requirements = {requirements}"] if requirements else []),
         "periodic_remove = "
         + " || ".join(f"(({e}) is true)" for e in [*endings, *site["periodicremove"]]),
     ]
+
+
+def _endings(launch: Launch) -> list[str]:
+    """When the schedd removes a glidein: once it has lost its slot, or its walltime is over."""
+    endings = ["(JobStatus == 1 || JobStatus == 5) && NumJobStarts > 0"]
+    if walltime := launch.shape.walltime:
+        endings.append(f"member(JobStatus, {{2, 7}}) && time() - JobCurrentStartDate > {walltime}")
+    return endings
 
 
 def _site_assignments(launch: Launch) -> Iterator[tuple[str, str]]:

@@ -58,3 +58,18 @@ class ChangeResult(Struct):
 
     cluster: str = ""
     refusal: str | None = None
+
+
+class ProbeRequest(Struct):
+    """Asks gateways/probe.py to log in to a gateway."""
+
+    gateway: str
+    token_file: str  # empty if there is none
+    timeout: float
+
+
+class ProbeResult(Struct):
+    """What a gateway allows, or why it would take no glidein."""
+
+    answer: str = ""
+    refusal: str | None = None

@@ -146,7 +146,7 @@ def _read_ended(schedd: Schedd, request: ReadRequest, only: str | None) -> tuple
     found = schedd.history(only, projection, HISTORY_ADS, classad2.ExprTree(_is_old(since)))
     recent = [ad for ad in found if max(timestamp(ad, name) for name in _END_TIMES) >= since]
     history, routes = JobList([], time=since), Routes()
-    for ad in [*filterfalse(ads.is_shutting_down, lingering), *recent]:
+    for ad in [*filterfalse(ads.has_yet_to_end, lingering), *recent]:
         job = _add(history, ad, job_id(ad), request)
         ads.add_ending(job, ad, request.tool_attribute)
         routes.add(job, ad)

@@ -43,6 +43,7 @@ _RUNNABLE = (
     " && JobUniverse =!= 7 && JobUniverse =!= 9 && JobUniverse =!= 12"  # scheduler, grid, local
     # Only the dedicated scheduler starts these, and only on machines that are set aside for it.
     " && JobUniverse =!= 8 && JobUniverse =!= 11 && WantParallelScheduling =!= true"
+    " && GlidewayTag is undefined"  # a glidein, as in a gateway's schedd
     ' && Managed =!= "External"'  # the job router runs a copy in its place
     " && (DeferralTime > time()) =!= true && (JobCoolDownExpiration > time()) =!= true"
 )

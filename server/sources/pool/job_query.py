@@ -59,6 +59,8 @@ def _why_not_demand(job: ClassAd, job_user: str | None) -> str:
     if status != _IDLE:
         host = text(job, "RemoteHost")
         return _STATES.get(status, f"is running on {host:.200}" if host else "is running")
+    if text(job, "GlidewayTag"):
+        return "is itself a glidein, so it draws none"
     if universe := _UNIVERSES.get(number(job, "JobUniverse")):
         return f"is in the {universe} universe, so it runs on no worker of the pool"
     if number(job, "JobUniverse") in _PARALLEL_UNIVERSES or flag(job, "WantParallelScheduling"):

@@ -1,0 +1,1 @@
+"""What a cycle adds for the kinds whose glideins go through a gateway."""
