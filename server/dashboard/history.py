@@ -74,7 +74,9 @@ def read(
     """Returns the chart data of a site or partition. `scope` is "jobs" or "glideins"."""
     past = reader.read(store, site, partition, since, until, BINS)
     stepped = not past.is_raw or len(past.slots) > _MOST_REPORTS
-    since -= since % past.step if not past.is_raw else 0  # the first step is shown whole
+    if stepped:  # the period begins with a whole step
+        since += -since % past.step if past.is_raw else -(since % past.step)
+        past.slots = [(start, slot) for start, slot in past.slots if start > since - past.step / 2]
     cuts = past.is_shortened, past.is_coarsened
     data = ChartData(since, until, past.step, past.begins, past.actions, stepped, *cuts)
     for _, slot in past.slots:

@@ -36,7 +36,10 @@ def stops_of(panel: Panel) -> list[Stop]:
     times = times_of(panel)
     if not times:
         return [_gap(panel, panel.since, panel.until)]
-    spans = [(run[0][0], run[-1][0]) for run in _runs(panel)]
+    joined = set()  # the times from which a line leads on
+    for run in _runs(panel):
+        first, last = (bisect.bisect_left(times, time) for time, _ in (run[0], run[-1]))
+        joined.update(times[first:last])
     late = 0 if panel.stepped else _LATE_STEPS * panel.step
     before = 0 if panel.stepped else panel.step / 2  # how far a point reaches into a gap
     after = panel.step - before
@@ -46,7 +49,7 @@ def stops_of(panel: Panel) -> list[Stop]:
         left = times[0] - before
     for time, following in pairwise(times):
         stops.append(_point(panel, left, time))
-        if any(first <= time and following <= last for first, last in spans):
+        if time in joined:
             left = following if panel.stepped else (time + following) / 2
             continue
         reach = after if panel.stepped else min(after, (following - time) / 3)

@@ -32,6 +32,8 @@ def duration(seconds: float | None) -> str:
 def size(megabytes: float | None) -> str:
     if megabytes is None:
         return "?"
+    if 0 < megabytes < 1:
+        return f"{number(round(megabytes * 1024, 1))}\N{NO-BREAK SPACE}kB"
     power = min(3, int(math.log(max(1, megabytes), 1024)))
     return f"{number(round(megabytes / 1024**power, 1))}\N{NO-BREAK SPACE}{'MGTP'[power]}B"
 
@@ -54,8 +56,7 @@ def _round_durations() -> Iterator[float]:
 
 
 def _round_sizes() -> Iterator[float]:
-    yield from (0.1, 0.2, 0.5)
-    yield from (2.0**power for power in count())
+    return (2.0**power for power in count(-10))
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,8 @@
 "use strict";
 {
   const REACH_PX = 6; // a pointer this near to the end of a wide gap means the point beside it
-  const PAGE_STOPS = 10;
+  const SHIFT_STOPS = 10; // how far an arrow key moves with Shift
   let chosen = null; // the time that is read out
-  let focused = null; // the plot that has the keyboard, or had it until a refresh replaced it
 
   const parsed = new Map();
   function parse(text) {
@@ -39,7 +38,7 @@
     });
     const plot = chart.querySelector(".plot");
     plot.dataset.summary ??= plot.ariaValueText;
-    plot.ariaValueNow = percent.toFixed(2);
+    plot.ariaValueNow = Math.floor(stop?.left ?? 0); // which a refresh leaves alone, or it would be spoken
     plot.ariaValueText = stop ? `${spoken.join(", ")}, ${stop.label}` : plot.dataset.summary;
   }
 
@@ -88,6 +87,9 @@
     const plot = plotOf(event);
     if (plot || chosen !== null) show(plot ? timeUnder(event, plot) : null);
   });
+  document.addEventListener("contextmenu", (event) => {
+    if (plotOf(event) && event.pointerType === "touch") event.preventDefault(); // a resting finger
+  });
   document.documentElement.addEventListener("mouseleave", () => isHovering && show(null));
 
   document.addEventListener("keydown", (event) => {
@@ -97,7 +99,7 @@
     const { stops, indexOf } = axisOf(plot.closest(".panel"));
     const first = Math.max(0, stops.findIndex((stop) => !stop.isGap));
     const last = Math.max(0, stops.findLastIndex((stop) => !stop.isGap));
-    const stride = event.shiftKey ? PAGE_STOPS : 1;
+    const stride = event.shiftKey ? SHIFT_STOPS : 1;
     const moved = (by) => (plot.closest(".reading") ? indexOf(chosen) + by : last);
     const index = { Home: first, End: last, ArrowLeft: moved(-stride), ArrowRight: moved(stride) }[event.key];
     if (index === undefined) return;
@@ -106,16 +108,10 @@
     show(stops[Math.min(stops.length - 1, Math.max(0, index))].at);
   });
 
-  document.addEventListener("focusin", (event) => {
-    if (focused && !plotOf(event)) show(null);
-    focused = plotOf(event);
-  });
+  document.addEventListener("focusin", (event) => plotOf(event) || isHovering || show(null));
   document.addEventListener("swapped", () => {
     parsed.clear();
     show(chosen);
-    if (focused && !focused.isConnected && chosen !== null) {
-      document.getElementById(focused.id)?.focus({ preventScroll: true });
-    }
   });
 
   // A link with data-place leads to a page that has it again: at the same height, and focused.

@@ -77,3 +77,16 @@ async def test_viewers_share_a_summary_that_was_slow_to_make(fetch, peer, monkey
     assert b"cedar" not in (await fetch("", **reader)).body
     assert b"cedar" in (await fetch("site?name=cedar", **reader)).body
     assert (await fetch("")).code == 401
+
+
+async def test_csv_is_for_those_who_may_see_the_page(fetch, peer):
+    name = 'Zü"rich;x'
+    await peer(name).ask(request("report", {"site": name, "report": report(4321)}))
+    path, reader = "site?name=Z%C3%BC%22rich%3Bx&csv=queue", peer("r", "reader").headers
+    for headers in {}, peer("cedar").headers:
+        reply = await fetch(path, **headers)
+        assert (reply.code, b"4321" in reply.body) == (401, False)
+    reply = await fetch(path, **reader)
+    assert reply.body.splitlines()[1].split(b",")[2] == b"4321"
+    assert reply.headers["Content-Disposition"] == 'attachment; filename="queue-Z-rich-x-hour.csv"'
+    assert (await fetch(path + "s", **reader)).code == 404

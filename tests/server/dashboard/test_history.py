@@ -1,11 +1,15 @@
+import pytest
+
 from glideway.common.messages.calls import ReportCall
 from glideway.common.messages.glideins import Decision
 from glideway.common.messages.job_events import Start
 from glideway.server.dashboard import charts
-from glideway.server.dashboard.history import read
+from glideway.server.dashboard.history import METRICS, read
+from glideway.server.history import pruning
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.state import admit
 from tests.builders import NOW, report
+from tests.server.history.support import add, expire_all, roll_all
 
 
 def history(store, reports, span, partition=""):
@@ -40,3 +44,47 @@ def test_waits_and_decisions_are_gathered(store):
     past = history(store, [report(time=NOW - 9, starts=starts, decisions=decisions)], 3600)
     assert past.waits == [2, 0, 2, 0, 0, 0, 2]
     assert [decision.start for _, decision in past.actions] == [3]
+
+
+@pytest.mark.parametrize("span", charts.PERIODS.values())
+@pytest.mark.parametrize("interval", [5, 60])
+def test_no_period_hides_a_spike(store, span, interval):
+    reports = []
+    for age in range(interval, 3000, interval):
+        reports.append(report(time=NOW - age, interval=interval))
+        reports[-1].total.jobs.submitted = 2
+        for name in METRICS.keys() - {"submitted"}:
+            setattr(reports[-1].total.jobs, name, 3600 if 1200 <= age < 1500 else 10)
+    for name, runs in history(store, reports[::-1], span).series.items():
+        (values,) = [[value for _, value in run] for run in runs]
+        assert sum(values) == 2 * len(reports) if name == "submitted" else max(values) == 3600
+
+
+def test_an_unknown_value_is_a_gap_in_its_own_chart(store):
+    reports = [report(time=NOW - 60 * m) for m in (3, 2, 1)]
+    for each, wait in zip(reports, (5, None, 7), strict=True):
+        each.total.jobs.avg_idle_time = wait
+    series = history(store, reports, 3600).series
+    assert series["avg_idle_time"] == [[(NOW - 180, 5)], [(NOW - 60, 7)]]
+    assert len(series["idle"]) == 1
+
+
+def test_the_charts_know_what_the_limit_took(store):
+    def taken(span):
+        data = read(store, "cedar", "", "jobs", NOW - span, NOW)
+        return data.is_coarsened, data.is_shortened
+
+    def cut_until(is_enough):
+        while not is_enough():
+            with store.transaction() as database:
+                assert pruning.make_room(database, 1, 0, NOW)
+
+    add(store, "cedar", [report(time=NOW - 86400 * days) for days in range(200, -1, -5)])
+    roll_all(store)
+    expire_all(store)
+    month, year = charts.PERIODS["month"], charts.PERIODS["year"]
+    assert taken(month) == taken(year) == (False, False)
+    cut_until(lambda: read(store, "cedar", "", "jobs", NOW - month, NOW).step > 4 * 3600)
+    assert (taken(month), taken(year)) == ((True, False), (False, False))
+    cut_until(lambda: read(store, "cedar", "", "jobs", NOW - year, NOW).begins > NOW - 200 * 86400)
+    assert taken(year) == (False, True)
