@@ -1,7 +1,6 @@
 """Tables for people. Text from sites is never read as markup or terminal codes."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import UTC, datetime
 
 from rich import box
 from rich.console import Console, Group, RenderableType
@@ -15,18 +14,17 @@ from glideway.common.allocation.wording import (
     describe_needs,
 )
 from glideway.common.config.units import format_duration
-from glideway.common.messages.budgets import BudgetStatus
 from glideway.common.messages.problems import Problem
 from glideway.common.messages.report import Report, Section
 from glideway.common.messages.status import SiteStatus, Status
 from glideway.common.text import printable
+from glideway.common.usage.budgets import UNITS, describe_outlook, describe_owner, format_amount
 from glideway.server.problems.codes import rank, severity
 
 _COLOURS = {"unreadable": "red", "offline": "red", "stale": "yellow", "online": "green"}
 _SEVERITY_COLOURS = {"fault": "red", "warning": "yellow", "planned": "cyan"}
 _PROBLEMS_SHOWN = 5  # of one site, in the list of all
 _METRICS = ["Run", "Idle", "Held", "Idle time\nmin/avg/max", "Free\nCPUs", "Free\nGPUs"]
-_UNITS = {"core_hours": "core-hours", "gpu_hours": "GPU-hours"}
 _UNKNOWN = "?"
 
 
@@ -90,36 +88,12 @@ def _budget_view(status: Status) -> Iterator[RenderableType]:
     for site in sites:
         style = "" if site.state == "online" else "dim"
         for budget in site.budgets:
-            owner = site.site if budget.kind is None else f"{site.site}, kind {budget.kind}"
+            owner = describe_owner(site.site, budget)
             label = plain(f"{owner} (last known)" if style else owner)
-            amounts = map(_hours, (budget.total, budget.spent, budget.reserved, budget.left))
-            outlook = _outlook(budget, status.time)
-            table.add_row(label, _UNITS[budget.unit], *amounts, outlook, style=style)
+            amounts = map(format_amount, (budget.total, budget.spent, budget.reserved, budget.left))
+            outlook = describe_outlook(budget, status.time)
+            table.add_row(label, UNITS[budget.unit], *amounts, outlook, style=style)
     yield from ("", table)
-
-
-def _outlook(budget: BudgetStatus, now: float) -> str:
-    """Says when a budget runs out, or why no day can be given."""
-    if budget.end is not None and budget.end <= now:
-        return f"ended {_day(budget.end)}"
-    if budget.start is not None and budget.start > now:
-        return f"begins {_day(budget.start)}"
-    if not budget.left:
-        return "all reserved" if budget.reserved else "spent"
-    if budget.runs_out is not None:
-        return _day(budget.runs_out)
-    return "not at this rate" if budget.end is None else f"lasts until {_day(budget.end)}"
-
-
-def _day(time: float) -> str:
-    return datetime.fromtimestamp(time, UTC).date().isoformat()
-
-
-def _hours(value: float) -> str:
-    """Returns whole hours, or three digits of a small amount, which must not read as none."""
-    if 0 < value < 0.001:
-        return "<0.001"
-    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _glidein_view(status: Status, detail: bool) -> Iterator[RenderableType]:

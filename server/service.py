@@ -131,10 +131,11 @@ class Service:
             self.problems,
             self._storage_problems,
         )
+        self._why = WhyMethods(settings, self.sites, self.coordinator, self.problems)
         self.methods = method_table(
             SiteMethods(self.sites, self.auth, self.standby),
             self._status,
-            WhyMethods(settings, self.sites, self.coordinator, self.problems),
+            self._why,
             GlideinMethods(
                 settings, self.coordinator, self.store, self.sites, self.auth, self.clock
             ),
@@ -162,6 +163,8 @@ class Service:
             settings=self.settings,
             auth=self.auth,
             status=self._status,
+            why=self._why,
+            accounting=self.accounting,
             sites=self.sites,
             router=self.router,
             watched_jobs=self.watched_jobs,

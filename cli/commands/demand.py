@@ -20,6 +20,7 @@ from glideway.common.messages.calls import DemandCall
 from glideway.common.messages.glideins import Need
 from glideway.common.messages.why import DemandByClass, DemandQuery, ServedClass
 from glideway.common.text import some_of
+from glideway.server.why.answers import describe_users, unserved_first
 
 _HEADERS = ["Idle jobs", "Each needs", "Longest wait"]
 
@@ -73,9 +74,7 @@ def _print_classes(classes: list[ServedClass]) -> None:
 
 def class_view(classes: list[ServedClass]) -> Iterator[RenderableType]:
     """The table of classes. Those that no site can serve come first, with whose they are."""
-    ordered = sorted(
-        classes, key=lambda each: (bool(each.sites), not each.sites and each.undecided)
-    )
+    ordered = sorted(classes, key=unserved_first)
     yield tables.simple_table(
         [*_HEADERS, "Sites"], [(*_cells(each.need), _sites(each)) for each in ordered]
     )
@@ -90,7 +89,6 @@ def _cells(need: Need) -> tuple[object, ...]:
 def _sites(jobs: ServedClass) -> Text:
     if jobs.sites:
         return tables.plain(some_of(jobs.sites))
-    users = ", ".join(f"{user} ({count})" for user, count in jobs.users.items())
-    whose = f"; jobs of {users}, such as {jobs.example}" if jobs.example else ""
+    whose = f"; jobs of {describe_users(jobs)}, such as {jobs.example}" if jobs.example else ""
     state, colour = ("not known yet", "yellow") if jobs.undecided else ("none", "red")
     return tables.plain(state + whose, colour)

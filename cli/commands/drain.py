@@ -6,8 +6,8 @@ import click
 
 from glideway.cli import options
 from glideway.cli.remote import ask
-from glideway.cli.times import time_flag
 from glideway.common.allocation.wording import describe_downtime
+from glideway.common.config.times import time_flag
 from glideway.common.messages.calls import DrainCall, SiteCall
 from glideway.common.messages.glideins import Downtime
 from glideway.common.text import printable

@@ -7,7 +7,7 @@ import click
 
 from glideway.cli import options
 from glideway.cli.remote import ask
-from glideway.cli.times import time_flag
+from glideway.common.config.times import time_flag
 from glideway.common.messages.calls import PurgeCall, SiteCall
 
 

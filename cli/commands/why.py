@@ -1,6 +1,5 @@
 """`glideway why`."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,13 +8,12 @@ from rich.console import Group, RenderableType
 
 from glideway.cli import options, output, tables
 from glideway.cli.remote import ask_patiently
-from glideway.common.allocation.wording import describe_shape
 from glideway.common.errors import GlidewayError, RpcError
 from glideway.common.messages.why import Why, WhyQuery
 from glideway.common.text import some_of
+from glideway.server.why.answers import describe_job, group_reasons
 
 _METHOD_NOT_FOUND = -32601
-_ROWS_SHOWN = 15  # of those that can run the job, and of those that cannot
 
 
 @click.command()
@@ -43,20 +41,11 @@ def why(job_id: str, config: Path | None, every: bool, as_json: bool, **flags: o
 
 def view(answer: Why, *, every: bool) -> Iterator[RenderableType]:
     """The answer for people. Kinds with the same reason share a row, unless `every` is set."""
-    needs = f", needs {describe_shape(answer.shape, whole=True)}" if answer.shape else ""
-    yield tables.plain(f"Job {answer.job}, of {answer.user}{needs}", "bold")
+    yield tables.plain(describe_job(answer), "bold")
     yield tables.plain(answer.summary)
-    rows, hidden = [], 0
-    for can_run, label in (True, tables.plain("yes", "green")), (False, tables.plain("no", "red")):
-        groups = defaultdict(list)
-        for each in answer.sites:
-            if each.can_run == can_run:
-                name = f"{each.site}/{each.kind}" if each.kind else each.site
-                groups[each.reason, name if every else ""].append(name)
-        ordered = sorted(groups.items(), key=lambda group: -len(group[1]))
-        shown = ordered if every else ordered[:_ROWS_SHOWN]
-        rows += [(some_of(names), label, reason) for (reason, _), names in shown]
-        hidden += sum(len(names) for _, names in ordered[len(shown) :])
+    labels = {True: tables.plain("yes", "green"), False: tables.plain("no", "red")}
+    groups, hidden = group_reasons(answer, every=every)
+    rows = [(some_of(each.names), labels[each.can_run], each.reason) for each in groups]
     if rows:
         yield from ("", tables.simple_table(["Site/kind", "Can run", "Reason"], rows))
     if hidden:

@@ -12,7 +12,6 @@ from msgspec.structs import replace
 from rich.console import Group
 
 from glideway.cli import options, output, tables
-from glideway.cli.times import time_flag
 from glideway.cli.usage import formats
 from glideway.cli.usage.auditor import as_auditor
 from glideway.cli.usage.sources import ServerSource, SiteSource, site_source
@@ -20,11 +19,13 @@ from glideway.client.delivery import spool
 from glideway.client.delivery.site_records import KEPT_DAYS
 from glideway.client.settings import ClientSettings
 from glideway.common.config.loader import load, suggest
+from glideway.common.config.times import time_flag
 from glideway.common.errors import ConfigError
 from glideway.common.messages.names import check_name
 from glideway.common.messages.usage import Grouping, RecordsQuery, UsageQuery
 from glideway.common.text import format_time, printable
 from glideway.common.usage.queries import groupings
+from glideway.common.usage.wording import as_csv
 
 Source = ServerSource | SiteSource
 
@@ -128,7 +129,7 @@ def _print(source: Source, query: UsageQuery, form: str) -> list[str]:
     if form == "json":
         output.print_json(found)
     elif form == "csv":
-        click.echo(formats.as_csv(found, by).encode(), nl=False)  # UTF-8 in any locale
+        click.echo(as_csv(found, by).encode(), nl=False)  # UTF-8 in any locale
     else:
         own = isinstance(source, SiteSource) and f"{source.site}, by its own records"
         tables.show(Group(*formats.view(found, by, own or query.site)))

@@ -14,6 +14,7 @@ from glideway.common.errors import RpcError, StateError
 from glideway.server.api import links
 from glideway.server.api.http import MeteredHandler
 from glideway.server.api.methods.status import StatusMethods
+from glideway.server.api.methods.why import WhyMethods
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
 from glideway.server.dashboard import charts, cookie
@@ -23,6 +24,7 @@ from glideway.server.ranking.router import Router
 from glideway.server.settings import ServerSettings
 from glideway.server.sites.registry import Sites
 from glideway.server.storage.store import StoreThread
+from glideway.server.usage.accounting import Accounting
 
 log = logging.getLogger(__name__)
 _REVOKED = "Your token has been revoked or replaced. Ask the server's operator for another."
@@ -56,6 +58,8 @@ class Dashboard:
     settings: ServerSettings
     auth: Authenticator
     status: StatusMethods
+    why: WhyMethods
+    accounting: Accounting
     sites: Sites
     router: Router
     watched_jobs: WatchedJobs

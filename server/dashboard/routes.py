@@ -7,6 +7,8 @@ from typing import Any
 from tornado.web import StaticFileHandler
 
 from glideway.server.dashboard.base import Dashboard, UnknownPage
+from glideway.server.dashboard.glideins.demand import DemandPage
+from glideway.server.dashboard.glideins.usage import UsagePage
 from glideway.server.dashboard.job import JobPage
 from glideway.server.dashboard.overview.page import OverviewPage
 from glideway.server.dashboard.rank import RankPage
@@ -16,6 +18,8 @@ from glideway.server.dashboard.site import SitePage
 PAGES = {
     "/": OverviewPage,
     "/site": SitePage,
+    "/demand": DemandPage,
+    "/usage": UsagePage,
     "/job": JobPage,
     "/rank": RankPage,
 }

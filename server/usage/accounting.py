@@ -69,10 +69,14 @@ class Accounting:
         await self._writer.run(site, purge)
 
     async def usage(self, caller: str, query: UsageQuery) -> UsageTable:
+        """Returns the part of a table that the query asks for, and that fits one message."""
+        return await asyncio.to_thread(page_of, await self.whole_usage(caller, query), query)
+
+    async def whole_usage(self, caller: str, query: UsageQuery) -> UsageTable:
         silent = self._silent(time.time())
 
         def read(tables: UsageTables) -> UsageTable:
-            return page_of(queries.usage_table(tables, query, time.time(), silent), query)
+            return queries.usage_table(tables, query, time.time(), silent)
 
         table = await self._reader.run(caller, lambda store: _read(store, read))
         table.notes += self._notes(query, table.until)

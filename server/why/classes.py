@@ -1,20 +1,31 @@
 """Lists the classes of the demand, each with the sites that can serve it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from typing import NamedTuple
 
 from glideway.common.allocation.sizing import size_for
-from glideway.common.messages.glideins import Need, Shape, Sizing
+from glideway.common.messages.glideins import Need, Offer, Shape, Sizing
 from glideway.common.messages.why import ServedClass
 from glideway.server.allocation.servable import members
 from glideway.server.matching.matchmaker import Matched
 from glideway.server.why.sites import OpenSite
 
 
-def served_classes(
+class KindReach(NamedTuple):
+    """Which classes a kind of glidein reaches. The sets are as in `server/matching/verdicts.py`."""
+
+    site: OpenSite
+    offer: Offer
+    fitting: int  # by size
+    served: int
+    undecided: int
+
+
+def reaches(
     needs: Sequence[Need], sites: Sequence[OpenSite], matched: Matched | None
-) -> list[ServedClass]:
-    """A row for each need. Without `matched`, only size counts."""
+) -> Iterator[KindReach]:
+    """One for each open kind, site by site. Without `matched`, only size counts."""
     by_shape: dict[Shape, int] = {}
     for index, need in enumerate(needs):
         by_shape[need.shape] = by_shape.get(need.shape, 0) | 1 << index
@@ -23,15 +34,30 @@ def served_classes(
     def fitting(sizing: Sizing) -> int:
         return sum(classes for shape, classes in by_shape.items() if size_for(sizing, shape))
 
-    rows, undecided = [ServedClass(need, []) for need in needs], 0
     for site in sites:
-        served = 0
         for offer in site.open_offers:
             fit = fitting(offer.sizing)
             yes, unknown = matched.outlook(site.name, offer) if matched else (fit, 0)
-            served, undecided = served | yes & fit, undecided | unknown & fit
+            yield KindReach(site, offer, fit, yes & fit, unknown & fit)
+
+
+def served_classes(
+    needs: Sequence[Need], sites: Sequence[OpenSite], matched: Matched | None
+) -> list[ServedClass]:
+    """A row for each need."""
+    return classes_served_by(needs, reaches(needs, sites, matched), matched)
+
+
+def classes_served_by(
+    needs: Sequence[Need], kinds: Iterable[KindReach], matched: Matched | None
+) -> list[ServedClass]:
+    rows, undecided, by_site = [ServedClass(need, []) for need in needs], 0, dict[str, int]()
+    for kind in kinds:
+        by_site[kind.site.name] = by_site.get(kind.site.name, 0) | kind.served
+        undecided |= kind.undecided
+    for site, served in by_site.items():
         for index in members(served):
-            rows[index].sites.append(site.name)
+            rows[index].sites.append(site)
     for index in members(undecided):
         rows[index].undecided = True
     if matched:

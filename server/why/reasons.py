@@ -78,7 +78,7 @@ def _mismatch(job: Situation, site: OpenSite, offer: Offer, match: KindMatch, ob
 def _probe(job: Situation, site: OpenSite, offer: Offer, seen: SeenKind, obstacle: str) -> str:
     gpus = job.shape.gpus > 0
     cohorts = [c for c in site.supply.cohorts if c.kind == offer.kind and c.shape.gpus >= gpus]
-    if _starting(cohorts, job.joined):
+    if count_starting(cohorts, job.joined):
         return "a probe is starting"
     if any(cohort.waiting_count for cohort in cohorts):
         return "a probe waits in the site's queue"
@@ -158,7 +158,7 @@ def _coming(job: Situation, site: OpenSite, offer: Offer) -> str:
         for cohort in site.supply.cohorts
         if cohort.kind == offer.kind and jobs_that_fit(usable(cohort.shape), job.shape)
     ]
-    if starting := _starting(cohorts, job.joined):
+    if starting := count_starting(cohorts, job.joined):
         return f"{counted(starting, 'glidein')} that it fits started, and will join the pool soon"
     if not (waiting := [batch for cohort in cohorts for batch in cohort.waiting if batch[1]]):
         return ""
@@ -172,7 +172,7 @@ def _coming(job: Situation, site: OpenSite, offer: Offer) -> str:
     return f"{text}; the first has waited {_about(age)}, and the usual wait is {usual}"
 
 
-def _starting(cohorts: Sequence[Cohort], joined: Mapping[str, int]) -> int:
+def count_starting(cohorts: Sequence[Cohort], joined: Mapping[str, int]) -> int:
     """How many of the cohorts' glideins have just started, and are not yet in the pool."""
     return sum(
         max(0, min(each.recent, each.running - joined.get(each.tag, 0)))

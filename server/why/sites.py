@@ -13,7 +13,7 @@ from glideway.server.allocation.coordinator import Coordinator
 from glideway.server.problems.finder import SiteProblems
 from glideway.server.sites.registry import Sites
 
-_OF_GLIDEINS = {Code.STOPPED, Code.RETIRING, Code.POOL_TOKEN, Code.MISSING_FILE, Code.GLIDEIN_ERROR}
+OF_GLIDEINS = {Code.STOPPED, Code.RETIRING, Code.POOL_TOKEN, Code.MISSING_FILE, Code.GLIDEIN_ERROR}
 _OF_ANY_SITE = {Code.OFFLINE, Code.STALE, Code.UNREADABLE, Code.CLOSED}
 _OF_WITHHELD_KINDS = {Code.NEVER_STARTS, Code.MAINTENANCE, Code.GLIDEIN_ERROR}
 _PYGLIDEIN = "it runs pyglidein's client, which does not tell the server what it can run"
@@ -67,7 +67,7 @@ def surveyor(
             if name.startswith(PYGLIDEIN_SITE):
                 found.out[name] = _PYGLIDEIN
             elif not (supply := supplies.get(name, reported)):
-                if causes := [each.message for each in own if each.code in _OF_GLIDEINS]:
+                if causes := [each.message for each in own if each.code in OF_GLIDEINS]:
                     found.out[name] = causes[0]
             elif cause := _why_out(own, plans.get(name, ()), now):
                 found.out[name] = cause
@@ -85,7 +85,7 @@ def surveyor(
 
 
 def _why_out(problems: Sequence[Problem], plans: Sequence[Downtime], now: float) -> str:
-    codes = _OF_ANY_SITE | _OF_GLIDEINS
+    codes = _OF_ANY_SITE | OF_GLIDEINS
     if any(plan.start <= now for plan in downtimes.upcoming(plans, now)):
         codes.add(Code.DRAINED)
     return "; ".join(

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.cli.times import parse_time
+from glideway.common.config.times import parse_time
 
 JANUARY = 1798761600  # 2027-01-01 00:00 UTC
 DAY = 86400

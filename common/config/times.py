@@ -1,4 +1,4 @@
-"""Times as people type them into flags."""
+"""Times as people type them into flags and forms."""
 
 import re
 import time
