@@ -29,6 +29,7 @@ from glideway.server.api.routes import api_routes
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.dashboard.base import Dashboard
 from glideway.server.dashboard.routes import page_routes
+from glideway.server.history import demand as demand_history
 from glideway.server.history.keeper import Keeper
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.matching.matchmaker import Matchmaker
@@ -41,6 +42,7 @@ from glideway.server.ranking.router import Router
 from glideway.server.settings import ServerSettings
 from glideway.server.sinks import start_forwarders
 from glideway.server.sites.registry import Sites
+from glideway.server.sites.state import state_of
 from glideway.server.sources.pool.demand import Pool
 from glideway.server.sources.pulsar.consumer import PulsarQueues
 from glideway.server.sources.pulsar.galaxy import read_job_conf
@@ -48,6 +50,7 @@ from glideway.server.standby import Standby
 from glideway.server.statistics.store import StatisticsStore
 from glideway.server.storage.dialects.term import term_of
 from glideway.server.storage.store import Store, StoreThread
+from glideway.server.storage.tables.demand_history import Levels
 from glideway.server.usage.accounting import Accounting
 
 log = logging.getLogger(__name__)
@@ -187,6 +190,7 @@ class Service:
             self.coordinator.keep_saved(self.store),
             self.predictors.keep_saved(self.store),
             self.accounting.run(self.clock.now),
+            demand_history.keep(self.store, self._demand_levels, self.clock.now),
             self.pulsar.run(),
             self.standby.run(),
             self.connections.close_dead(),
@@ -243,6 +247,16 @@ class Service:
     def _storage_problems(self) -> list[Problem]:
         error = self.sites.disk_error.problem or self._database_error.problem
         return rules.of_storage(error, self.history.cut_short)
+
+    def _demand_levels(self) -> Levels | None:
+        """Returns None on a standby, and on a server that has never had a demand."""
+        if self.standby.pause or not (self.pool or self.coordinator.demand):
+            return None
+        demand, now = self.coordinator.current_demand(), time.time()
+        idle = sum(need.count for need in demand.needs) if demand else None
+        reports = (record.latest for record in self.sites.values())
+        online = (each for each in reports if state_of(each, now)[0] == "online")
+        return demand_history.levels_of(idle, self.coordinator.unservable, online)
 
     async def _confirm_lease(self) -> bool:
         term = self._term

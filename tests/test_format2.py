@@ -18,7 +18,7 @@ from glideway.common.storage.usage import UsageTables
 from glideway.common.usage import queries
 from glideway.server.allocation import downtimes
 from glideway.server.auth import tokens
-from glideway.server.history import cuts, reader
+from glideway.server.history import cuts, demand, reader
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.prediction.by_site import Predictors
 from glideway.server.settings import ServerSettings
@@ -84,6 +84,10 @@ def test_roll_ups(store, days):
     assert (jobs.min_idle_time, jobs.avg_idle_time, jobs.max_idle_time) == (4, 9.5, 12)
     assert (slot.glideins.max_idle, slot.waits[0], past.begins) == (7, 2, THEN - 480)
     assert [decision.start for _, decision in past.actions] == [3, 3]
+
+
+def test_the_history_of_the_demand(store):
+    assert demand.read(store, 3600, THEN) == (20, {THEN: (40, 3, None, None)})
 
 
 def test_the_clock_and_the_cuts(store):

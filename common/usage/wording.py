@@ -50,10 +50,8 @@ def remarks(total: UsageRow, by: Sequence[str]) -> Iterator[str]:
         yield "Unknown hours are of glideins that still run, or whose log says nothing."
         yield "The completed share leaves them out."
     if total.estimated_core_hours > 0:
-        yield (
-            f"{format_hours(total.estimated_core_hours, total)} of the charged core-hours are estimates, "
-            "which err on the high side."
-        )
+        estimated = format_hours(total.estimated_core_hours, total)
+        yield f"{estimated} of the charged core-hours are estimates, which err on the high side."
 
 
 def format_hours(value: float, total: UsageRow) -> str:

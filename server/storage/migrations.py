@@ -87,6 +87,9 @@ MIGRATIONS = [
         name TEXT NOT NULL, role TEXT NOT NULL, digest TEXT PRIMARY KEY, created REAL NOT NULL,
         ends REAL NOT NULL);
     CREATE TABLE seen_workers (site TEXT PRIMARY KEY, kinds BLOB NOT NULL);
+    CREATE TABLE demand_history (
+        step INTEGER NOT NULL, start INTEGER NOT NULL, idle_jobs INTEGER, unservable_jobs INTEGER,
+        running_glideins INTEGER, waiting_glideins INTEGER, PRIMARY KEY (step, start));
     CREATE TABLE lasting_size AS SELECT CAST(0 AS INTEGER) AS bytes;
     CREATE TABLE log_end AS SELECT CAST(0 AS INTEGER) AS position;
     UPDATE log_end /* SQLite only */
