@@ -15,7 +15,10 @@ NO_GLIDEINS = "No glidein is known to have run in this period."
 
 
 def total_of(rows: Sequence[UsageRow]) -> UsageRow:
-    return UsageRow(**{name: sum(getattr(row, name) for row in rows) for name in _AMOUNTS})
+    total = UsageRow()
+    for name in _AMOUNTS:
+        setattr(total, name, sum(getattr(row, name) for row in rows))
+    return total
 
 
 def completed_share(row: UsageRow) -> float | None:

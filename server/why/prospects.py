@@ -128,7 +128,7 @@ class Prospects:
 
 def _of_size(alike: list[list[KindReach]], shape: Shape) -> list[Obstacle]:
     """The commonest limits. Only the largest groups are worded, since there may be thousands."""
-    by_cause = defaultdict(list)
+    by_cause: dict[str, list[str]] = defaultdict(list)
     for kinds in sorted(alike, key=len, reverse=True)[: 10 * _CAUSES_SHOWN]:
         by_cause[describe_size(kinds[0].offer, shape)] += map(_name, kinds)
     return [Obstacle(names, cause) for cause, names in by_cause.items()][:_CAUSES_SHOWN]

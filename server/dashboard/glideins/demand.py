@@ -3,6 +3,7 @@
 import asyncio
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 from glideway.common.errors import RpcError
 from glideway.common.messages.problems import Code
@@ -10,8 +11,10 @@ from glideway.common.messages.why import ServedClass, Why, WhyQuery
 from glideway.common.text import counted, some_of
 from glideway.server.api.methods.status import StatusMethods
 from glideway.server.dashboard import privacy, problems
-from glideway.server.dashboard.base import ReaderPage
+from glideway.server.dashboard.base import link
+from glideway.server.dashboard.glideins import history
 from glideway.server.dashboard.glideins.paging import page_of
+from glideway.server.dashboard.site import ChartPage
 from glideway.server.why import answers
 from glideway.server.why.prospects import Prospects
 from glideway.server.why.sites import surveyor
@@ -45,11 +48,11 @@ class _SharedProspects:
             return self.latest
 
 
-class DemandPage(ReaderPage):
+class DemandPage(ChartPage):
     """`/demand`: the classes of idle jobs, their history, and why one job is idle."""
 
     async def get(self) -> None:
-        job = self.get_query_argument("job", "")
+        span, job = self.span(), self.get_query_argument("job", "")
         # A refresh leaves the box as it is, so it need not ask the pool again.
         answer = await self._why(job) if job and REFRESH not in self.request.headers else None
         methods = self.dashboard.status
@@ -60,8 +63,17 @@ class DemandPage(ReaderPage):
         order = prospects.order if prospects else []
         page = page_of(order, self.get_query_argument("page", "1"), PER_PAGE)
         rows = await asyncio.to_thread(lambda: [*map(prospects.of, page.rows)] if prospects else [])
+        panel = await self.dashboard.page_store.run(
+            lambda store: history.panel(store, span, time.time(), page.number)
+        )
+        if self.sent_csv(panel):
+            return
         await self.render(
             "demand.html",
+            panel=panel,
+            here=partial(
+                link, "demand", span=span != "hour" and span, page=page.number > 1 and page.number
+            ),
             demand=status.demand,
             has_pool=bool(methods.pool),
             banners=problems.of_server(status if self.trusted else privacy.status(status)),

@@ -12,9 +12,11 @@ from glideway.common.messages.usage import Grouping, UsageQuery, UsageRow, Usage
 from glideway.common.usage import budgets as budget_words
 from glideway.common.usage import wording
 from glideway.common.usage.queries import groupings
-from glideway.server.dashboard.base import PageError, ReaderPage, link
+from glideway.server.dashboard.base import PageError, link
+from glideway.server.dashboard.charts import Panel
 from glideway.server.dashboard.glideins import budgets
 from glideway.server.dashboard.glideins.paging import page_of
+from glideway.server.dashboard.site import ChartPage
 
 PER_PAGE = 50
 BUDGETS_PER_PAGE = 6
@@ -23,7 +25,7 @@ _ARGUMENTS = "from", "until", "site", "by", "page", "budgets"
 PARTS = "completed", "killed", "starting", "idle", "unknown"  # they add up to the charge
 
 
-class UsagePage(ReaderPage):
+class UsagePage(ChartPage):
     """`/usage`: the table of `glideway usage` for a period, and each budget's burn-down."""
 
     async def get(self) -> None:
@@ -35,19 +37,18 @@ class UsagePage(ReaderPage):
         by = groupings(query)
         withheld = not self.trusted and not _NAMING_USERS.isdisjoint(by)
         table = None if self._errors or withheld else await self._read(query)
-        if self.get_query_argument("format", "") == "csv":
+        if self.get_query_argument("csv", "") == "hours":
             if withheld:
                 raise PageError(403, "Sign in to see the hours of groups and users.")
-            if not table:
-                raise PageError(400, " ".join(self._errors.values()))
-            self.set_header("Content-Type", "text/csv; charset=utf-8")
-            self.set_header("Content-Disposition", f"attachment; filename=usage-by-{by[-1]}.csv")
-            await self.finish(await asyncio.to_thread(wording.as_csv, table, by))
+            await self._send_hours(table, by)
+            return
+        listed = budgets.listed(self.dashboard.sites, query.site, now)
+        budget_page = page_of(listed, given["budgets"], BUDGETS_PER_PAGE)
+        panels = [await self._burn_down(each) for each in budget_page.rows]
+        if self.sent_csv(*filter(None, panels)):
             return
         found = table.rows if table else []
         rows, total = await asyncio.to_thread(lambda: (_sorted(found, by), wording.total_of(found)))
-        listed = budgets.listed(self.dashboard.sites, query.site, now)
-        budget_page = page_of(listed, given["budgets"], BUDGETS_PER_PAGE)
         self.set_status(400 if self._errors else 200)
         await self.render(
             "usage.html",
@@ -63,6 +64,7 @@ class UsagePage(ReaderPage):
             most=max((row.charged_core_hours for row in rows), default=0),
             page=page_of(rows, given["page"], PER_PAGE),
             budget_page=budget_page,
+            panels=panels,
             words=wording,
             budget_words=budget_words,
             parts=PARTS,
@@ -70,6 +72,18 @@ class UsagePage(ReaderPage):
             wasted=_wasted,
             now=now,
         )
+
+    async def _send_hours(self, table: UsageTable | None, by: list[str]) -> None:
+        if not table:
+            raise PageError(400, " ".join(self._errors.values()))
+        self.set_header("Content-Type", "text/csv; charset=utf-8")
+        self.set_header("Content-Disposition", f'attachment; filename="usage-by-{by[-1]}.csv"')
+        self.write(await asyncio.to_thread(wording.as_csv, table, by))
+
+    async def _burn_down(self, each: budgets.SiteBudget) -> Panel | None:
+        days = await self._read(budgets.days_query(each))
+        page = link("usage", site=self._given["site"], budgets=self._given["budgets"])
+        return await asyncio.to_thread(budgets.burn_down, each, days.rows, page) if days else None
 
     def _here(self, **changes: object) -> str:
         """Returns this page's URL with some arguments changed. A change leads to the first rows."""
