@@ -39,9 +39,3 @@ def decode_text(data: bytes) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ValueError(f"line {line} is not UTF-8; save the file as UTF-8") from None
-
-
-def escape_formula(text: str) -> str:
-    """Returns text that no spreadsheet runs as a formula, even if it splits at semicolons."""
-    pieces = printable(text).split(";")
-    return ";".join(f"'{p}" if p.lstrip(' "').startswith(tuple("=+-@")) else p for p in pieces)

@@ -71,9 +71,7 @@ class DemandPage(ChartPage):
         await self.render(
             "demand.html",
             panel=panel,
-            here=partial(
-                link, "demand", span=span != "hour" and span, page=page.number > 1 and page.number
-            ),
+            changed=partial(link, "demand", span=span, page=page.number > 1 and page.number),
             demand=status.demand,
             has_pool=bool(methods.pool),
             banners=problems.of_server(status if self.trusted else privacy.status(status)),

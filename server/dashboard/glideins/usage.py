@@ -53,7 +53,7 @@ class UsagePage(ChartPage):
         await self.render(
             "usage.html",
             given=given,
-            here=self._here,
+            changed=self._changed,
             errors=self._errors,
             periods=_periods(now),
             groupings=get_args(Grouping),
@@ -85,7 +85,7 @@ class UsagePage(ChartPage):
         page = link("usage", site=self._given["site"], budgets=self._given["budgets"])
         return await asyncio.to_thread(budgets.burn_down, each, days.rows, page) if days else None
 
-    def _here(self, **changes: object) -> str:
+    def _changed(self, **changes: object) -> str:
         """Returns this page's URL with some arguments changed. A change leads to the first rows."""
         return link("usage", **self._given | {"page": ""} | changes)
 
