@@ -11,13 +11,15 @@ from tornado.web import Finish, HTTPError, RequestHandler
 
 from glideway.common.allocation import wording
 from glideway.common.errors import RpcError, StateError
+from glideway.common.messages.calls import StatusQuery
+from glideway.common.messages.status import Status
 from glideway.server.api import links
 from glideway.server.api.http import MeteredHandler
 from glideway.server.api.methods.status import StatusMethods
 from glideway.server.api.methods.why import WhyMethods
 from glideway.server.auth.authenticator import Authenticator
 from glideway.server.auth.caller import Caller
-from glideway.server.dashboard import charts, cookie
+from glideway.server.dashboard import charts, cookie, privacy
 from glideway.server.dashboard.history import ChartDataCache
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
 from glideway.server.ranking.router import Router
@@ -86,6 +88,7 @@ def link(page: str, /, **query: object) -> str:
 class BasePage(MeteredHandler):
     """The base of all pages: security headers, template functions and the error page."""
 
+    trusted = True  # False for a visitor of public pages; see privacy.py
     signed_in = False  # by a cookie
     revoked = False  # whether this server's cookie holds a token that has ended
 
@@ -124,6 +127,7 @@ class BasePage(MeteredHandler):
             "here": self.request.path,
             "way_back": self.way_back(),
             "signed_in": self.signed_in,
+            "trusted": self.trusted,
             "revoked": self.revoked,
             "is_public": settings.public_pages and not settings.no_auth,
             "notices": self.notices(),
@@ -201,7 +205,6 @@ class ReaderPage(BasePage):
     """
 
     caller: Caller
-    trusted = True  # False on public pages, which show no glidein's log
 
     async def prepare(self) -> None:
         self.check_origin()
@@ -230,6 +233,11 @@ class ReaderPage(BasePage):
         if pause := self.dashboard.status.coordinator.pause:
             found.append(f"No glideins are granted, and numbers may be out of date: {pause}.")
         return found
+
+    async def read_status(self, site: str | None = None) -> Status:
+        """Returns the status of one site or all, as far as the caller may read it."""
+        status = await self.dashboard.status.status(self.caller, StatusQuery(site))
+        return status if self.trusted else privacy.status(status)
 
     async def _identify(self) -> Caller | None:
         if authorization := self.request.headers.get("Authorization"):

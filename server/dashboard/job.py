@@ -32,6 +32,10 @@ class JobPage(ChartPage):
     """`/job`: what a watched job has used, beside what it requested."""
 
     async def get(self) -> None:
+        if not self.trusted:
+            self.set_status(401)
+            await self.render("sign-in.html", problem="Watched jobs are for signed-in readers.")
+            return
         key = [self.get_query_argument(name, "", strip=False) for name in ("site", "cluster", "id")]
         watched = self.dashboard.watched_jobs
         if not (found := await self.dashboard.page_store.run(lambda s: watched.load(s, *key))):

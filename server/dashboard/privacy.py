@@ -14,6 +14,7 @@ from glideway.common.messages.status import SiteStatus, Status
 
 _QUOTE_NOTHING = {
     *(Code.OFFLINE, Code.STALE, Code.CLOSED, Code.STOPPED, Code.ON_HOLD),
+    Code.DRAINED,  # its reason is the operator's own announcement
     *(Code.BUDGET_LOW, Code.BUDGET_SPENT, Code.UNSERVABLE_JOBS, Code.HISTORY_CUT, Code.OPEN_FILES),
 }
 _SUMMARIES: dict[str, str] = {
@@ -33,7 +34,6 @@ _SUMMARIES: dict[str, str] = {
     Code.UNKNOWN_POOL: "some glideins may be another pool's",
     Code.BUDGET_UNKNOWN: "a budget has an unknown balance",
     Code.UNREADABLE: "its client cannot read the queue",
-    Code.DRAINED: "it is drained, or has a downtime",
     Code.BAD_POLICY: "its `start` cannot be used",
     Code.SINK: "a sink does not take the reports",
     Code.STORAGE: "the server cannot write to its database",
@@ -63,7 +63,6 @@ def _site(whole: SiteStatus) -> SiteStatus:
         whole,
         cause=whole.cause and _SUMMARIES.get(whole.state, whole.cause),
         notes=list(map(_unquoted, whole.notes)),
-        downtimes=[replace(each, reason="") for each in whole.downtimes],
         decisions=list(map(decision, whole.decisions)),
         failures=list(map(_failure, whole.failures)),
         problems=list(dict.fromkeys(map(_problem, whole.problems))),

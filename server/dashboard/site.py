@@ -4,10 +4,9 @@ import re
 from collections.abc import Iterator
 from itertools import pairwise
 
-from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.status import SiteStatus
 from glideway.common.text import format_time
-from glideway.server.dashboard import charts, problems
+from glideway.server.dashboard import charts, kinds, privacy, problems
 from glideway.server.dashboard.base import PageError, ReaderPage, link
 from glideway.server.dashboard.charts import PERIODS, Chart, Line, Panel
 from glideway.server.dashboard.charts.export import as_csv
@@ -114,7 +113,7 @@ class SitePage(ChartPage):
 
     async def get(self) -> None:
         name = self.get_query_argument("name", "", strip=False)
-        status = await self.dashboard.status.status(self.caller, StatusQuery(name))
+        status = await self.read_status(name)
         if not status.sites:
             raise PageError(404, f"No site is named {name[:200]}.")
         site, partition = status.sites[0], self.get_query_argument("partition", "", strip=False)
@@ -142,7 +141,7 @@ class SitePage(ChartPage):
             span=span,
             panel=panel,
             waits=list(zip(bands, past.waits, strict=True)),
-            actions=list(past.actions),
-            jobs=jobs,
-            trusted=self.trusted,
+            actions=[(at, d if self.trusted else privacy.decision(d)) for at, d in past.actions],
+            jobs=jobs if self.trusted else [],
+            kinds=kinds.of_site(site, self.dashboard.status, status.time, trusted=self.trusted),
         )

@@ -18,7 +18,7 @@ from glideway.server.why.reasons import count_starting
 from glideway.server.why.sites import Survey, withheld
 
 _MISMATCH = "the size fits, but the job's requirements or the site's policy rule it out"
-_UNDECIDED = "not known yet, as no worker has shown whether the nodes suit the job"
+_UNDECIDED = "no worker has shown yet whether the nodes suit the job"
 _CAUSES_SHOWN = 3
 _SHOWN_BY_SHAPE = {"requestcpus", "requestmemory", "requestdisk", "requestgpus", "requestos"}
 # Clauses that condor_submit adds to every job.

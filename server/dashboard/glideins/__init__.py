@@ -1,1 +1,1 @@
-"""The pages about glideins: the demand for them, their kinds, their hours and budgets."""
+"""The pages about glideins: the demand for them, and their hours and budgets."""

@@ -5,7 +5,6 @@ import math
 import time
 from typing import NamedTuple
 
-from glideway.common.messages.calls import StatusQuery
 from glideway.common.messages.status import SiteStatus, Status
 from glideway.server.dashboard import charts, problems
 from glideway.server.dashboard.history import ChartData
@@ -69,12 +68,13 @@ class OverviewPage(ChartPage):
 
         With thousands of sites, making it holds up the event loop, so viewers then share one.
         """
-        summary: _Summary | None = self.settings.get("summary")
+        key = "summary" if self.trusted else "public summary"
+        summary: _Summary | None = self.settings.get(key)
         if summary:
             return summary
         started = time.thread_time()
         unchecked = self.dashboard.unchecked()  # first, so that a failure meanwhile is not missed
-        status = await self.dashboard.status.status(self.caller, StatusQuery())
+        status = await self.read_status()
         summary = _Summary(
             status,
             problems.worst_first(status),
@@ -84,10 +84,8 @@ class OverviewPage(ChartPage):
             totals(status.sites),
         )
         if (took := time.thread_time() - started) >= _REUSE_ABOVE_SECONDS:
-            self.settings["summary"] = summary
-            asyncio.get_running_loop().call_later(
-                _REUSE_FACTOR * took, self.settings.pop, "summary"
-            )
+            self.settings[key] = summary
+            asyncio.get_running_loop().call_later(_REUSE_FACTOR * took, self.settings.pop, key)
         return summary
 
 

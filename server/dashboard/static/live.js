@@ -54,7 +54,8 @@ async function fetchPage() {
   const overdue = setTimeout(showOutage, OVERDUE_MS, silence);
   let reply, text;
   try {
-    reply = await fetch(location.href, { signal: AbortSignal.timeout(TIMEOUT_MS) });
+    const headers = { "X-Refresh": "1" }; // the server then leaves out what is costly, and not live
+    reply = await fetch(location.href, { headers, signal: AbortSignal.timeout(TIMEOUT_MS) });
     text = await reply.text();
   } catch {
     throw silence;

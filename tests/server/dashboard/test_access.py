@@ -8,17 +8,9 @@ from tests.builders import report, request
 pytestmark = pytest.mark.gen_test(timeout=60)
 
 
-@pytest.fixture
-def fetch(http_server, http_client, http_port):
-    def fetch(path, body=None, **headers):
-        options = {"method": "GET" if body is None else "POST", "body": body, "headers": headers}
-        url = f"http://127.0.0.1:{http_port}/{path}"
-        return http_client.fetch(url, raise_error=False, follow_redirects=False, **options)
-
-    return fetch
-
-
-@pytest.mark.parametrize("path", ["", "site?name=cedar", "rank", "job?site=cedar"])
+@pytest.mark.parametrize(
+    "path", ["", "site?name=cedar", "rank", "job?site=cedar", "demand", "usage?csv=hours"]
+)
 async def test_pages_need_a_readers_token(fetch, peer, path):
     for headers in ({}, peer("cedar").headers, {"Cookie": "glideway_token=gw_wrong"}):
         reply = await fetch(path, **headers)

@@ -48,10 +48,10 @@ async def test_classes_that_nobody_serves_come_first_with_the_cause(look, servic
     text = await look("demand")
     rows = [
         "Idle jobs 1,221 in 4 classes No site can serve 16 and 5 not known yet",
-        "999999 MB Jobs of alice (7). Why is 12.0 idle? 7 2h none oak: expired [pool_token] "
-        "cedar/main: the job needs 999999 MB of memory, and the kind has at most 16384 MB",
+        "999999 MB Jobs of alice (7). Why is 12.0 idle? 7 2h none no glidein oak: expired "
+        "[pool_token] cedar/main: the job needs 999999 MB of memory, and the kind has at most 16384 MB",
         'desired_sites = "elm" Jobs of alice (9)',
-        "none cedar/main: the size fits, but",
+        "none no glidein cedar/main: the size fits, but",
         "TARGET.HAS_typo Jobs of alice (5). Why is 12.0 idle? 5 2h not known yet",
         "1,200 2h cedar 4 glideins 1 starting, 3 waiting 2 free slots",
     ]
@@ -143,7 +143,7 @@ async def test_a_sites_page_shows_its_kinds(look, service):
     await read_pool(service, seen=(seen := SeenWorkers({})))
     text = await look("site?name=cedar")
     for part in (
-        "main 2 to 8 CPUs, up to 16 GB memory",
+        "main 2 to 8 CPUs up to 16 GB memory",
         "max_cpus: its MaxTRES 1h 50m for jobs 0 max_idle allows 5 more",
         'No worker has been seen yet. START: TARGET.Owner == "alice" 5 attributes',
         'Region = "eu"',

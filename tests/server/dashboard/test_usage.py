@@ -37,7 +37,7 @@ async def test_hours_are_split_and_unknown_is_not_zero(get, service):
     assert "No glidein is known to have run" in words(await get("usage"))
     await fill(service)
     text = words(await get("usage"))
-    assert "cedar 2 26.0 6.0 estimated 10.0 50% 10.0 4.0 killed 0.0 starting 6.0 idle 6.0" in text
+    assert "cedar 2 26.0 6.0 estimated 10.0 50% 10.0 4.0 killed 6.0 idle 6.0" in text
     assert "oak 1 2.0 ? ? 2.0 0.0 Total 3 28.0" in text
     text = words(
         await get(f"usage?from={format_day(THEN + DAY)}&until={format_day(THEN + 2 * DAY)}")
