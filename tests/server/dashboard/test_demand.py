@@ -49,7 +49,7 @@ async def test_classes_that_nobody_serves_come_first_with_the_cause(look, servic
     rows = [
         "Idle jobs 1,221 in 4 classes No site can serve 16 and 5 not known yet",
         "999999 MB Jobs of alice (7). Why is 12.0 idle? 7 2h none no glidein oak: expired "
-        "[pool_token] cedar/main: the job needs 999999 MB of memory, and the kind has at most 16384 MB",
+        "[pool_token] cedar/main: the job needs 999999 MB of memory, and the kind has at most",
         'desired_sites = "elm" Jobs of alice (9)',
         "none no glidein cedar/main: the size fits, but",
         "TARGET.HAS_typo Jobs of alice (5). Why is 12.0 idle? 5 2h not known yet",

@@ -1,0 +1,121 @@
+"""The pages of demand and usage, and a site's kinds, in real Chromium."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support import glideway
+from tests.system.browser import PageServer, sample
+from tests.system.htcondor import USER, condor, pool  # noqa: F401
+from tests.system.loop import loop as loop
+from tests.system.slurm import slurm_queue  # noqa: F401
+
+SITES = {name: sample["SITES"][name] for name in ("sample-alder", "sample-cedar")}
+
+
+def readers_token(server):
+    role = ("--role", "reader", "--state-dir", server.state_dir)
+    return glideway("token", "add", "operator", *role).stdout.strip()
+
+
+@pytest.fixture
+def server(tmp_path, daemons):
+    """Has public pages, and a demand, usage and budgets."""
+    (config := tmp_path / "server.toml").write_text("public_pages = true")
+    server = PageServer(tmp_path / "server", "--config", config)
+    sample["fill"](server.state_dir, SITES, [60, 0], pool=True)
+    daemons.append(server.start())
+    return server
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
+def test_usage_by_mouse_and_keyboard(server, page):
+    page.goto(server.pages)
+    link(page, "Usage").click()
+    rows = page.locator(".hours tbody th")
+    expect(rows).to_have_text(["sample-alder", "sample-cedar", "Total"])
+    link(page, "Group").click()
+    page.locator("main").get_by_role("link", name="Sign in", exact=True).click()
+    page.get_by_label("Token").fill(readers_token(server))
+    page.keyboard.press("Enter")
+    expect(rows.first).to_have_text("astro")
+
+    link(page, "Day").press("Enter")
+    expect(link(page, "Day")).to_have_attribute("aria-current", "true")
+    page.get_by_label("From").fill("last week")
+    page.keyboard.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("From: 'last week' is not a time")
+    link(page, "7 days").click()
+    expect(page.get_by_label("From")).to_have_value("-7d")
+    with page.expect_download() as download:
+        page.locator("#hours").get_by_role("link", name="CSV").click()
+    days = [line.split(",")[0] for line in download.value.path().read_text().splitlines()]
+    expect(rows).to_have_text([*days[:0:-1], "Total"])
+
+    budget = page.locator(".budget").first
+    budget.get_by_role("slider").press("End")
+    spent = budget.locator(".figures dd").first.inner_text()
+    expect(budget.locator(".legend .value").first).to_have_text(spent)
+
+
+def test_on_a_phone(server, phone):
+    def fits():
+        return phone.evaluate("document.documentElement.scrollWidth") <= 360
+
+    phone.goto(server.pages)
+    link(phone, "Demand").tap()
+    expect(phone.get_by_text("This demand was set by hand")).to_be_visible()
+    assert fits()
+    link(phone, "Usage").tap()
+    phone.locator(".hours").get_by_role("link", name="sample-cedar").tap()
+    expect(phone.get_by_role("heading", name="Hours by month")).to_be_visible()
+    expect(phone.locator(".budget")).to_have_count(2)
+    assert fits()
+    plot = phone.locator(".budget .plot").first
+    plot.tap(position={"x": 90, "y": 60})
+    expect(plot).to_have_attribute("aria-valuetext", re.compile(r"Spent [\d,.]+, Even pace \d"))
+    phone.locator("h1").get_by_role("link").tap()
+    expect(phone.locator(".kinds tbody th")).to_have_text(["main", "gpu"])
+    assert fits()
+
+
+def test_a_real_job_that_fits_nowhere_and_an_expired_pool_token(loop, page):
+    loop.write("nothing.json", "[]")  # so the site can serve jobs, but starts no glideins
+    loop.add_site("cedar", "local", {"main": ""}, 'demand_file = "nothing.json"')
+    loop.start_client("cedar")
+    loop.submit("request_memory = 500", count=5)
+    huge = loop.submit("request_memory = 1TB", 'requirements = OpSysName == "Debian"', count=2)
+    page.set_extra_http_headers({"Authorization": f"Bearer {readers_token(loop.server)}"})
+    page.goto(f"http://127.0.0.1:{loop.server.port}/")
+    expect(page.get_by_text("no site's glideins can run 2 idle jobs")).to_be_visible(timeout=90_000)
+    expect(page.locator("h1 .mark")).not_to_have_class(re.compile("good"))
+    page.locator(".tiles .card", has_text="Pool demand").click()
+    first, obstacles, second = (page.locator(".classes tbody tr").nth(n) for n in range(3))
+    expect(first.locator("code")).to_have_text(['OpSysName == "Debian"'])
+    expect(obstacles).to_contain_text("cedar/main: the job needs 1048576 MB of memory")
+    expect(second).to_contain_text(re.compile("500 MB.*cedar", re.DOTALL))
+
+    box, answer = page.get_by_label("Why is this job idle?"), page.locator("#why")
+    first.get_by_role("link", name=f"Why is {huge}.0 idle?").click()
+    expect(answer).to_contain_text("no site is known to be able to run it")
+    expect(answer).to_contain_text("the kind has at most 16384 MB of memory (max_memory)")
+
+    box.fill("99999")
+    with page.expect_response(lambda reply: "x-refresh" in reply.request.headers) as refresh:
+        identity = ("-identity", f"{USER}@testbed", "-authz", "ADVERTISE_STARTD")
+        loop.write("pool.token", condor("condor_token_create", *identity, "-lifetime", "1"))
+    assert "known to be able" not in refresh.value.text()  # the pool was not asked again
+    expect(obstacles).to_contain_text("pool.token expired at", timeout=90_000)
+    expect(answer).to_contain_text("at most 16384 MB")
+    expect(box).to_have_value("99999")
+    box.press("Enter")
+    expect(page.get_by_role("alert")).to_contain_text("job 99999 is not in any queue")
+    box.fill(huge)
+    box.press("Enter")
+    expect(answer).to_contain_text("pool.token expired at")
+    link(page, "Sites").click()
+    expect(page.locator("h1 .mark")).to_have_class(re.compile("bad"))
