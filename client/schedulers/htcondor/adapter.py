@@ -161,7 +161,8 @@ class HTCondor(Scheduler):
             return None
         self._describe(launch)
         token = launch.kind.gateway_token_file
-        request = ProbeRequest(gateway, str(token or ""), self.settings.network_timeout)
+        timeout, walltime = self.settings.network_timeout, launch.shape.walltime
+        request = ProbeRequest(gateway, str(token or ""), timeout, launch.queue, walltime)
         name = "the login to the gateway"
         result = child.ask(
             self.runner, PROBE_COMMAND, request, ProbeResult, name=name, unset=_withheld()

@@ -10,6 +10,7 @@ from classad2 import ClassAd, Value
 from glideway.client.monitoring.machine_report import add_up
 from glideway.client.schedulers.htcondor import routing
 from glideway.client.schedulers.htcondor.gateways import ads as gateway_ads
+from glideway.client.schedulers.htcondor.gateways import arc_ads
 from glideway.client.schedulers.htcondor.messages import DEFAULT_PARTITION, ReadRequest
 from glideway.client.schedulers.htcondor.policy import Identity, refuses
 from glideway.client.snapshot import EndCause, Job, Limit, Limits, Node, NodeUsage, State
@@ -181,7 +182,7 @@ def add_ending(job: Job, ad: ClassAd, tool_attribute: str | None) -> None:
             gateway_ads.add_ending(job, ad, completed=completed)
         else:
             _add_run(job, ad)
-        job.end_cause = "" if completed else _end_cause(job, ad)
+        job.end_cause = "" if completed else arc_ads.end_cause(ad) or _end_cause(job, ad)
     if tool_attribute and tool_attribute.lower() == "name":
         job.tool_text = text(ad, "JobBatchName") or _program(ad)
     elif tool_attribute:

@@ -66,6 +66,8 @@ class ProbeRequest(Struct):
     gateway: str
     token_file: str  # empty if there is none
     timeout: float
+    queue: str = ""
+    walltime: int = 0
 
 
 class ProbeResult(Struct):

@@ -1,23 +1,17 @@
 """The child process that asks a gateway whether it takes a token, for `doctor`."""
 
-import os
 import re
-import ssl
-from http import HTTPStatus
-from http.client import HTTPException, HTTPSConnection
-from pathlib import Path
-from urllib.parse import urlsplit
 
 import htcondor2
 
 from glideway.client.schedulers.htcondor.connect import find_schedd_ad
+from glideway.client.schedulers.htcondor.gateways.arc_probe import ask_arc
 from glideway.client.schedulers.htcondor.messages import ProbeRequest, ProbeResult
 from glideway.common.errors import SchedulerError
 from glideway.common.htcondor import child
 from glideway.common.htcondor.queries import FAILURES
 from glideway.common.htcondor.values import flag, text
 
-_CERTIFICATES = "/etc/grid-security/certificates"
 _LOGIN_FAILED = re.compile(r"AUTHENTICATE|authoriz|DENIED", re.IGNORECASE)
 
 
@@ -41,30 +35,10 @@ def ask_condor(request: ProbeRequest) -> ProbeResult:
     return ProbeResult(f"the gateway {name} lets us submit as {user}, by {method}")
 
 
-def ask_arc(request: ProbeRequest) -> ProbeResult:
-    """Lists our delegations, which needs the right to submit. It follows no redirection."""
-    address = request.gateway.split()[1]
-    url = urlsplit(address if "://" in address else f"https://{address}")
-    folder = htcondor2.param.get("GAHP_SSL_CADIR") or os.environ.get("X509_CERT_DIR")
-    trust = ssl.create_default_context()
-    trust.load_verify_locations(capath=folder or _CERTIFICATES)
-    headers = {}
-    if request.token_file:
-        headers["Authorization"] = f"Bearer {Path(request.token_file).read_text().strip()}"
-    connection = HTTPSConnection(url.netloc, context=trust, timeout=request.timeout)
-    connection.request(
-        "GET", f"{url.path.rstrip('/') or '/arex/rest/1.0'}/delegations", None, headers
-    )
-    status = connection.getresponse().status
-    if status == HTTPStatus.OK:
-        return ProbeResult(f"the gateway {address} takes the token")
-    return ProbeResult(refusal=f"the gateway {address} answers with the HTTP status {status}")
-
-
 def _answer(request: ProbeRequest) -> ProbeResult:
     try:
         return ask_arc(request) if request.gateway.startswith("arc") else ask_condor(request)
-    except (*FAILURES, HTTPException) as error:
+    except FAILURES as error:
         name = request.gateway.split()[1]
         raise SchedulerError(f"the gateway {name} cannot be reached ({error!s:.160})") from None
 
