@@ -11,7 +11,7 @@ from glideway.server.dashboard.glideins.demand import DemandPage
 from glideway.server.dashboard.glideins.usage import UsagePage
 from glideway.server.dashboard.job import JobPage
 from glideway.server.dashboard.overview.page import OverviewPage
-from glideway.server.dashboard.rank import RankPage
+from glideway.server.dashboard.rank.page import RankPage
 from glideway.server.dashboard.sign_in import SignInPage
 from glideway.server.dashboard.site import SitePage
 

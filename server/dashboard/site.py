@@ -54,7 +54,7 @@ class ChartPage(ReaderPage):
         return True
 
     async def chart_data(
-        self, spans: list[tuple[SiteStatus, float]], partition: str = ""
+        self, spans: list[tuple[SiteStatus, float]], partition: str = "", scope: str | None = None
     ) -> list[ChartData]:
         """Returns the chart data of each site, for its span in seconds.
 
@@ -63,7 +63,9 @@ class ChartPage(ReaderPage):
         cache = self.dashboard.chart_cache
 
         def read(store: Store) -> list[ChartData]:
-            return [cache.get(store, s.site, partition, scope_of(s), span) for s, span in spans]
+            return [
+                cache.get(store, s.site, partition, scope or scope_of(s), span) for s, span in spans
+            ]
 
         is_short = all(span <= LONGEST_TREND for _, span in spans)
         thread = self.dashboard.page_store if is_short else self.dashboard.archive_store
@@ -72,7 +74,7 @@ class ChartPage(ReaderPage):
         return await thread.run(read)
 
 
-def _queue_panel(site: SiteStatus, partition: str, span: str, past: ChartData) -> Panel:
+def _queue_panel(site: SiteStatus, partition: str, scope: str, span: str, past: ChartData) -> Panel:
     """Returns the charts of the six queue metrics."""
 
     def chart(metric: str, title: str) -> Chart:
@@ -84,15 +86,21 @@ def _queue_panel(site: SiteStatus, partition: str, span: str, past: ChartData) -
         meaning = f"The highest in {step}" if past.stepped else "At each report"
         return Chart(title, lines, unit, meaning)
 
+    whose = "Glideins: " * (scope == "glideins")
     return Panel(
         "queue",
-        [chart(metric, title) for metric, title in TITLES.items()],
+        [
+            chart(metric, whose + title.lower() if whose else title)
+            for metric, title in TITLES.items()
+        ],
         past.since,
         past.until,
         past.step if past.stepped else site.interval or past.step,
         link("site", name=site.site, partition=partition),
         span,
-        title=partition or "Whole site",
+        title=f"Glideins in {partition or 'the whole site'}"
+        if whose
+        else partition or "Whole site",
         notes=list(_history_notes(past)),
         stepped=past.stepped,
         subject=f"{site.site} {partition}",
@@ -121,8 +129,8 @@ class SitePage(ChartPage):
         if partition and not (record and partition in record.partitions_seen):
             raise PageError(404, f"This site has no partition {partition[:200]}.")
         span = self.span()
-        (past,) = await self.chart_data([(site, PERIODS[span])], partition)
-        panel = _queue_panel(site, partition, span, past)
+        scope, past = await self._past(site, partition, PERIODS[span])
+        panel = _queue_panel(site, partition, scope, span, past)
         if self.sent_csv(panel):
             return
         watched = self.dashboard.watched_jobs
@@ -135,7 +143,7 @@ class SitePage(ChartPage):
             site=site,
             problems=problems.of_site(site, status.time),
             tone=problems.tone(site),
-            scope=scope_of(site),
+            scope=scope,
             partition=partition,
             section=site.partitions.get(partition) if partition else site.total,
             span=span,
@@ -145,3 +153,12 @@ class SitePage(ChartPage):
             jobs=jobs if self.trusted else [],
             kinds=kinds.of_site(site, self.dashboard.status, status.time, trusted=self.trusted),
         )
+
+    async def _past(self, site: SiteStatus, partition: str, span: float) -> tuple[str, ChartData]:
+        """Returns the scope and its data. If the queue is unreadable, the history tells which."""
+        (past,) = await self.chart_data([(site, span)], partition)
+        if not site.total and not past.series["running"]:
+            (ours,) = await self.chart_data([(site, span)], partition, "glideins")
+            if ours.series["running"]:
+                return "glideins", ours
+        return scope_of(site), past

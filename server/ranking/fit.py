@@ -5,14 +5,16 @@ partition.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from glideway.common.config.units import format_duration
 from glideway.common.messages.limits import Limits, NodeGroup, PartitionTerms
 from glideway.common.messages.report import Report, Resources, Section
+from glideway.common.text import counted
 from glideway.server.ranking.candidates import JobRequest
 
 _CLOSED = "it starts no jobs"
+_RESOURCES = ("CPUs", "memory", "GPUs")
 _NAMED = 3  # partitions in a reason
 
 
@@ -29,7 +31,7 @@ def why_impossible(report: Report, partition: str, request: JobRequest) -> str |
         if section.closed:
             return _CLOSED
         if (sizes := _sizes(section)) and not any(_holds(each, request.size) for each in sizes):
-            return _never_fits(request.size)
+            return _never_fits(request.size, sizes)
     causes = {}
     for name, terms in _choices(report, partition).items():
         if not (cause := _refusal(terms, request)):
@@ -39,6 +41,30 @@ def why_impossible(report: Report, partition: str, request: JobRequest) -> str |
         return next(iter(causes.values()), None)
     named = sorted(causes, key=lambda name: causes[name] == _CLOSED)[:_NAMED]
     return "no partition takes the job: " + "; ".join(f"{name}: {causes[name]}" for name in named)
+
+
+def unchecked(report: Report, partition: str, request: JobRequest) -> list[str]:
+    """Returns what the job asks for that `why_impossible` had nothing to compare with."""
+    section, choices = section_of(report, partition), _choices(report, partition)
+    nodes: list[Resources | NodeGroup] = [*_groups(report, partition, request)]
+    if not choices or not any(terms.nodes for terms in choices.values()):
+        nodes = [*(section.largest_nodes or ())] if section else []
+    holding = [each for each in nodes if _holds(each, request.size)]
+    known = bool(holding), any(each.memory_mb for each in holding), bool(holding), bool(choices)
+    asked = zip((*_RESOURCES, "walltime"), (*request.size, request.walltime), known, strict=True)
+    return [name for name, amount, is_known in asked if amount and not is_known]
+
+
+def short_now(report: Report, partition: str, request: JobRequest) -> list[str]:
+    """Returns the resources of which less is free than the job needs, each with what is free."""
+    if not (section := section_of(report, partition)) or not (capacity := section.capacity):
+        return []
+    amounts = capacity.cpus, capacity.memory_mb, capacity.gpus
+    return [
+        f"{name} ({amount.free:,}{' MB' * (name == 'memory')} free)"
+        for name, amount, need in zip(_RESOURCES, amounts, request.size, strict=True)
+        if amount.total and amount.free < need
+    ]
 
 
 def wait_past_outages(report: Report, partition: str, request: JobRequest, wait: float) -> float:
@@ -86,7 +112,7 @@ def _refusal(terms: PartitionTerms, request: JobRequest) -> str | None:
         if least and need < least.amount:
             return f"{least.name} demands {least.amount} {unit} at least"
     if terms.nodes and not any(_holds(group, size) for group in terms.nodes):
-        return _never_fits(size)
+        return _never_fits(size, terms.nodes)
     return None
 
 
@@ -107,5 +133,16 @@ def _holds(node: Resources | NodeGroup, size: tuple[int, int, int]) -> bool:
     return cpus <= node.cpus and memory <= (node.memory_mb or memory) and gpus <= node.gpus
 
 
-def _never_fits(size: tuple[int, int, int]) -> str:
-    return "the job can never fit: no node has {} CPUs, {} MB and {} GPUs".format(*size)
+def _never_fits(size: tuple[int, int, int], nodes: Sequence[Resources | NodeGroup]) -> str:
+    """Names the resources that no node has enough of, or else those that none has together."""
+    cpus, memory, gpus = size
+    needs = counted(cpus, "CPU"), f"{memory} MB of memory", counted(gpus, "GPU")
+    offers = [(node.cpus, node.memory_mb or memory, node.gpus) for node in nodes]
+    short, scarce = [], []
+    for need, amount, offered in zip(needs, size, zip(*offers, strict=True), strict=True):
+        if (most := max(offered)) < amount:
+            short.append(f"{need} (the most is {most})" if most else f"any {need.split()[-1]}")
+        elif min(offered) < amount:
+            scarce.append(need)
+    lacking = " or ".join(short) or f"{' and '.join(scarce)} together"
+    return f"the job can never fit: no node has {lacking}"

@@ -96,6 +96,22 @@ class Router:
             load.add(request.size, ranked[0].run.p50)
         return Ranking(ranked, excluded)
 
+    def caveats(self, name: str, job: JobQuery) -> list[str]:
+        """Says of a ranked destination what it is short of now, and what could not be checked."""
+        site, partition = place_of(name, self._settings.destinations)
+        if not (record := self._sites.get(site)):
+            return ["Fit not checked: no client reports its nodes or its limits"]
+        request, partition = self._request(job), partition or ""
+        unknown = fit.unchecked(record.latest, partition, request)
+        if record.last_sizes:
+            earlier = fit.unchecked(record.last_sizes, partition, request)
+            unknown = [each for each in unknown if each in earlier]
+        if self._settings.destinations.get(name, _UNMAPPED).max_walltime:
+            unknown = [each for each in unknown if each != "walltime"]
+        short = fit.short_now(record.latest, partition, request)
+        lists = {"Short of": short, "Fit not checked for": unknown}
+        return [f"{words} {', '.join(found)}" for words, found in lists.items() if found]
+
     def _request(self, job: JobQuery) -> JobRequest:
         cpus, memory, gpus = (math.ceil(each or 0) for each in (job.cpus, job.memory_mb, job.gpus))
         tool, walltime = job.tool_id, job.walltime or 0

@@ -1,0 +1,1 @@
+"""The form that asks where a job would go."""
