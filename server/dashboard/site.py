@@ -24,6 +24,14 @@ TITLES = {
     "avg_idle_time": "Average idle time",
     "max_idle_time": "Longest idle time",
 }
+_GLIDEIN_TITLES = {
+    "running": "Glideins running",
+    "idle": "Glideins idle",
+    "submitted": "Glideins submitted",
+    "min_idle_time": "Glideins' min idle time",
+    "avg_idle_time": "Glideins' avg idle time",
+    "max_idle_time": "Glideins' max idle time",
+}
 
 
 def scope_of(site: SiteStatus) -> str:
@@ -86,21 +94,17 @@ def _queue_panel(site: SiteStatus, partition: str, scope: str, span: str, past: 
         meaning = f"The highest in {step}" if past.stepped else "At each report"
         return Chart(title, lines, unit, meaning)
 
-    whose = "Glideins: " * (scope == "glideins")
+    of_glideins = scope == "glideins"
+    titles = _GLIDEIN_TITLES if of_glideins else TITLES
     return Panel(
         "queue",
-        [
-            chart(metric, whose + title.lower() if whose else title)
-            for metric, title in TITLES.items()
-        ],
+        [chart(metric, title) for metric, title in titles.items()],
         past.since,
         past.until,
         past.step if past.stepped else site.interval or past.step,
         link("site", name=site.site, partition=partition),
         span,
-        title=f"Glideins in {partition or 'the whole site'}"
-        if whose
-        else partition or "Whole site",
+        title=(partition or "Whole site") + ": glideins only" * of_glideins,
         notes=list(_history_notes(past)),
         stepped=past.stepped,
         subject=f"{site.site} {partition}",
