@@ -46,13 +46,13 @@ def browser():
 def serve(tmp_path, daemons):
     """serve(*flags) starts a server that holds the sample sites."""
 
-    def serve(*flags, sites=None, ages=None):
+    def serve(*flags, sites=None, ages=None, pool=False):
         server = PageServer(tmp_path / f"server{len(daemons)}", *flags)
         if "--no-auth" not in flags:  # a site without a token is not ranked
             with closing(Store(server.state_dir)) as store:
                 for site in sample["SITES"]:
                     tokens.add(store, site, "site")
-        sample["fill"](server.state_dir, sites or sample["SITES"], ages)
+        sample["fill"](server.state_dir, sites or sample["SITES"], ages, pool)
         daemons.append(server.start())
         return server
 
@@ -85,3 +85,8 @@ def phone(browser):
     screen = {"width": 360, "height": 700}
     with watched_page(browser, viewport=screen, has_touch=True, is_mobile=True) as page:
         yield page
+
+
+def hurry(page):
+    """Ends the pause before the next refresh, as a return to the tab does."""
+    page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")

@@ -1,3 +1,5 @@
+from urllib.parse import urlencode
+
 import pytest
 
 from glideway.common.messages.glideins import Decision, Failure, Shape
@@ -82,3 +84,41 @@ async def test_csv_is_for_those_who_may_see_the_page(fetch, peer):
     assert reply.body.splitlines()[1].split(b",")[2] == b"4321"
     assert reply.headers["Content-Disposition"] == 'attachment; filename="queue-Z-rich-x-hour.csv"'
     assert (await fetch(path + "s", **reader)).code == 404
+
+
+@pytest.mark.parametrize(
+    ("given", "target"),
+    [
+        ("site?name=a%26b&span=day", "site?name=a%26b&span=day"),
+        (".?find=é\r\nX: y", ".?find=%C3%A9%0D%0AX:%20y"),
+        *((other, ".") for other in ("", "//example.org", "https://example.org/", "\\\\a", "../")),
+        *((other, ".") for other in ("metrics", "sign-in", "site/../..", "javascript:1", "/site")),
+    ],
+)
+async def test_signing_in_leads_only_to_our_pages(fetch, peer, given, target):
+    form = urlencode({"token": peer("operator", "reader").secret, "next": given})
+    assert (await fetch("sign-in", form)).headers["Location"] == target
+
+
+async def test_a_sites_token_is_told_that_it_opens_no_page(fetch, peer):
+    assert b"That is a site" in (await fetch("sign-in", f"token={peer('cedar').secret}")).body
+
+
+async def test_the_first_releases_cookie_works_and_another_servers_is_left_alone(fetch, peer):
+    ours, theirs = (f"glideway_token={each}" for each in (peer("r", "reader").secret, "gw_other"))
+    assert (await fetch("", Cookie=ours)).code == 200
+    assert b"revoked" not in (await fetch("", Cookie=theirs)).body
+    for cookie in (ours, theirs):
+        cleared = (await fetch("sign-in", "sign_out=", Cookie=cookie)).headers["Set-Cookie"]
+        assert ("glideway_token=" in cleared) == (cookie == ours)
+
+
+async def test_only_a_browser_gets_a_page_for_an_unknown_path(fetch):
+    replies = [
+        await fetch("rpc"),
+        await fetch("rpc", "{}"),
+        await fetch("rpc", Upgrade="websocket"),
+    ]
+    assert [reply.code for reply in replies] == [404] * 3
+    assert [b"style.css" in reply.body for reply in replies] == [True, False, False]
+    assert (await fetch("health")).body == b'{"role": "active"}'

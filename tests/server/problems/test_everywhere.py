@@ -107,7 +107,8 @@ async def test_jobs_that_fit_no_site_are_not_well(send, look, service, caplog, m
     cause = "can run 540 idle jobs; `glideway demand` shows which"
     await logged(caplog, cause)
     seen = await look()
-    assert cause in seen.table and cause in seen.overview and "is well" not in seen.overview
+    assert cause in seen.table and "is well" not in seen.overview
+    assert "can run 540 idle jobs; <code>glideway demand</code> shows which" in seen.overview
     assert 'glideway_server_problem{code="unservable_jobs"} 1.0' in seen.metrics
     assert "glideway_demand_unservable_jobs 540.0" in seen.metrics
 
