@@ -1,6 +1,5 @@
 """The lines that the pages show for problems and notes. server/problems/ decides what is wrong."""
 
-import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,10 +19,6 @@ class Line:
 
     level: Level
     text: str
-
-    def pieces(self) -> list[str]:
-        """Returns the text in pieces, of which every second stood in backticks."""
-        return re.split("`([^`]+)`", self.text)
 
 
 def of_site(site: SiteStatus, now: float) -> list[Line]:

@@ -17,7 +17,8 @@ WIDTHS = (320, 360, 480, 721, 768, 981, 1024, 1201, 1366, 1920)
 # What reaches past the screen, or past the edge of the card that holds it.
 CUT_OFF = """() => [...document.querySelectorAll("header *, main *:not(svg *, .unseen, option)")]
     .filter((each) => {
-        const edge = each.parentElement.closest(".card")?.getBoundingClientRect().right;
+        const card = each.parentElement.closest(".card:not(.card *)");
+        const edge = card?.getBoundingClientRect().right;
         const { right } = each.getBoundingClientRect();
         return each.checkVisibility() && right > (edge ?? innerWidth) + 1;
     })

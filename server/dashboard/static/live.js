@@ -1,4 +1,5 @@
-// Keeps the parts marked data-live up to date, and says so if it cannot.
+// Keeps the parts marked data-live up to date, and says so if it cannot. A part that is costly to
+// make gives the seconds between refreshes, as in data-live="60".
 // After each refresh, the document gets the event "swapped".
 import { patch } from "./patch.js";
 
@@ -12,6 +13,7 @@ const CLICK_MS = 400; // the most by which a click follows the lifting of a fing
 const pulse = document.getElementById("pulse");
 const notice = document.getElementById("outage");
 const parts = [...document.querySelectorAll("[data-live]")];
+const ownPause = Math.max(0, ...parts.map((part) => 1000 * part.dataset.live));
 let updated = new Date();
 let stillUntil = 0; // nothing may move under a pointer that is pressed
 let wake = () => {};
@@ -63,8 +65,8 @@ async function fetchPage() {
     clearTimeout(overdue);
   }
   const page = new DOMParser().parseFromString(text, "text/html");
-  if (reply.status === 401) location.reload(); // which shows the form, and why
-  if (!reply.ok || !page.getElementById("outage")) throw outageOf(reply, text, page);
+  if (page.getElementById("sign-in")) location.reload(); // which shows the form, and why
+  if (!parts.every((part) => page.getElementById(part.id))) throw outageOf(reply, text, page);
   return page;
 }
 
@@ -75,7 +77,7 @@ async function refresh() {
   const fetched = new Date();
   document.title = page.title;
   while (performance.now() < stillUntil) await sleep(100);
-  for (const part of parts) patch(part, page.getElementById(part.id) ?? part.cloneNode());
+  for (const part of parts) patch(part, page.getElementById(part.id));
   updated = fetched;
   showLive();
   document.dispatchEvent(new Event("swapped"));
@@ -86,7 +88,7 @@ async function keepLive() {
   for (;;) {
     await new Promise((resolve) => {
       wake = resolve;
-      setTimeout(resolve, document.hidden ? HIDDEN_PAUSE_MS : PAUSE_MS);
+      setTimeout(resolve, Math.max(ownPause, document.hidden ? HIDDEN_PAUSE_MS : PAUSE_MS));
     });
     try {
       await refresh();
