@@ -22,7 +22,8 @@ CUT_OFF = """() => [...document.querySelectorAll("header *, main *:not(svg *, .u
         const { right } = each.getBoundingClientRect();
         return each.checkVisibility() && right > (edge ?? innerWidth) + 1;
     })
-    .map((each) => each.outerHTML.slice(0, 80)).slice(0, 3)"""
+    .map((each) => each.outerHTML.slice(0, 80)).slice(0, 3)
+    .concat(document.documentElement.scrollWidth > innerWidth ? ["the page"] : [])"""
 
 
 def reading(*jobs, **fields):
@@ -147,7 +148,7 @@ def test_an_unknown_path_is_a_page_with_styles_and_links(serve, phone):
 
 
 def test_every_page_fits_every_width_with_long_names_and_large_numbers(serve, page):
-    server, colours = serve("--no-auth", ages=[120, 60, 0], pool=True), set()
+    server, colours, cut_off = serve("--no-auth", ages=[120, 60, 0], pool=True), set(), []
     jobs = [
         job(state, [LONG], count=987_654, eligible_at=NOW - 10**6)
         for state in ("idle", "running", "held")
@@ -163,8 +164,9 @@ def test_every_page_fits_every_width_with_long_names_and_large_numbers(serve, pa
         assert page.goto(server.pages + path).ok == ("=no" not in path)
         for width in WIDTHS:
             page.set_viewport_size({"width": width, "height": 700})
-            assert page.evaluate(CUT_OFF) == [], (path, width)
-            assert page.evaluate("document.documentElement.scrollWidth") <= width, (path, width)
+            if found := page.evaluate(CUT_OFF):
+                cut_off.append((path[:20], width, found))
+    assert cut_off == []
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
         colours.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))

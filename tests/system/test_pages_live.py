@@ -84,7 +84,7 @@ def test_an_error_is_told_as_what_it_is(server, page):
         page.route("**/site?*", lambda r, _, s=status, b=body: r.fulfill(status=s, body=b))
         hurry(page)
         expect(notice).to_contain_text(told)
-    page.unroute_all()
+    page.unroute_all(behavior="wait")
     glideway("forget", "oak", "--server", server.url)
     hurry(page)
     expect(notice).to_contain_text("No site is named oak.")
@@ -205,9 +205,8 @@ def test_a_real_clients_troubles_take_the_green_away(serve, page, tmp_path):
         hurry(page)
         expect(page.locator("tbody")).to_contain_text(cause or "local")
         expect(page.locator("h1")).to_have_text(headline)
-        (expect(mark(page)).not_to_have_css if cause else expect(mark(page)).to_have_css)(
-            "background-color", GREEN
-        )
+        colour = mark(page).evaluate("mark => getComputedStyle(mark).backgroundColor")
+        assert (colour == GREEN) == (cause is None)
 
     site.set_demand(0)
     page.goto(server.pages)
@@ -227,8 +226,10 @@ def test_a_real_clients_troubles_take_the_green_away(serve, page, tmp_path):
 def test_carbon_and_the_collector_down_are_never_green(serve, page, tmp_path):
     nobody = f"127.0.0.1:{free_port()}"
     (config := tmp_path / "server.toml").write_text(f'carbon = "{nobody}"\ncollector = "{nobody}"')
-    page.goto(serve("--no-auth", "--config", config, sites=WELL, ages=[0]).pages)
+    server = serve("--no-auth", "--config", config, sites=WELL, ages=[0])
+    page.goto(server.pages)
     assert page.locator("h1").text_content() == "The server or the pool needs attention"
     expect(page.locator("#summary")).to_contain_text(
         re.compile("sink graphite: .*no glideins start", re.S)
     )
+    server.stop()  # which also ends its query of the collector
