@@ -83,6 +83,10 @@ class JobClasses:
         """For each class in order, 1 if it is in the set and otherwise 0."""
         return f"{classes:0{len(self.in_order)}b}".encode().translate(_DIGITS_TO_FLAGS)
 
+    def places(self, classes: ClassSet) -> Iterator[int]:
+        """Where the classes of a set are in `needs`."""
+        return compress(self._places, self.flags(classes))
+
     def with_verdict(self, verdicts: str, verdict: str) -> ClassSet:
         """The classes that have this letter in `verdicts`, which has one for each `Need`."""
         if verdict not in verdicts:

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from glideway.common.allocation.sizing import size_for
-from glideway.common.messages.glideins import Need, Offer, Shape, Sizing
+from glideway.common.allocation.job_classes import ClassSet, JobClasses
+from glideway.common.messages.glideins import Need, Offer
 from glideway.common.messages.why import ServedClass
 from glideway.server.allocation.servable import members
 from glideway.server.matching.matchmaker import Matched
@@ -26,17 +26,15 @@ def reaches(
     needs: Sequence[Need], sites: Sequence[OpenSite], matched: Matched | None
 ) -> Iterator[KindReach]:
     """One for each open kind, site by site. Without `matched`, only size counts."""
-    by_shape: dict[Shape, int] = {}
-    for index, need in enumerate(needs):
-        by_shape[need.shape] = by_shape.get(need.shape, 0) | 1 << index
+    index = JobClasses(needs, ())
 
     @cache
-    def fitting(sizing: Sizing) -> int:
-        return sum(classes for shape, classes in by_shape.items() if size_for(sizing, shape))
+    def renumbered(classes: ClassSet) -> int:
+        return sum(1 << place for place in index.places(classes))
 
     for site in sites:
         for offer in site.open_offers:
-            fit = fitting(offer.sizing)
+            fit = renumbered(index.served_by(offer.sizing))
             yes, unknown = matched.outlook(site.name, offer) if matched else (fit, 0)
             yield KindReach(site, offer, fit, yes & fit, unknown & fit)
 
