@@ -51,7 +51,7 @@ class Prospects:
     """The demand's classes, those that no site serves first. Making and reading it both block."""
 
     def __init__(self, demand: Demand, survey: Survey, matched: Matched | None) -> None:
-        self._demand, self._matched = demand, matched
+        self.time, self._demand, self._matched = demand.time, demand, matched
         self._kinds = list(reaches(demand.needs, survey.open, matched))
         self._absent = list(_absent(survey))
         self._fits = cache(lambda room, job: jobs_that_fit(usable(room), job) > 0)

@@ -2,10 +2,12 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 
 from glideway.common.errors import RpcError
+from glideway.common.messages.glideins import Demand
 from glideway.common.messages.problems import Code
 from glideway.common.messages.why import ServedClass, Why, WhyQuery
 from glideway.common.text import counted, some_of
@@ -15,9 +17,10 @@ from glideway.server.dashboard.base import link
 from glideway.server.dashboard.glideins import history
 from glideway.server.dashboard.glideins.paging import page_of
 from glideway.server.dashboard.site import ChartPage
+from glideway.server.matching.matchmaker import Matched
 from glideway.server.why import answers
 from glideway.server.why.prospects import Prospects
-from glideway.server.why.sites import surveyor
+from glideway.server.why.sites import Survey, surveyor
 
 PER_PAGE = 20
 REFRESH = "X-Refresh"  # the header with which live.js asks for a page again
@@ -39,13 +42,16 @@ class _SharedProspects:
             coordinator = status.coordinator
             if not (demand := coordinator.current_demand()):
                 return None
-            if (began := time.monotonic()) >= self.good_until:
+            if time.monotonic() >= self.good_until:
                 survey = surveyor(status.sites, coordinator, status.problems, time.time())
-                matched = coordinator.matched
-                self.latest = await asyncio.to_thread(lambda: Prospects(demand, survey(), matched))
-                if (took := time.monotonic() - began) >= _REUSE_ABOVE_SECONDS:
-                    self.good_until = began + (1 + _REUSE_FACTOR) * took
+                await asyncio.to_thread(self._renew, demand, survey, coordinator.matched)
             return self.latest
+
+    def _renew(self, demand: Demand, survey: Callable[[], Survey], matched: Matched | None) -> None:
+        began = time.thread_time()
+        self.latest = Prospects(demand, survey(), matched)
+        if (took := time.thread_time() - began) >= _REUSE_ABOVE_SECONDS:
+            self.good_until = time.monotonic() + _REUSE_FACTOR * took
 
 
 class DemandPage(ChartPage):
@@ -73,6 +79,7 @@ class DemandPage(ChartPage):
             panel=panel,
             changed=partial(link, "demand", span=span, page=page.number > 1 and page.number),
             demand=status.demand,
+            age=time.time() - prospects.time if prospects else status.demand and status.demand.age,
             has_pool=bool(methods.pool),
             banners=problems.of_server(status if self.trusted else privacy.status(status)),
             totals=_totals(prospects.classes) if prospects else None,
