@@ -1,10 +1,6 @@
 """Charts. A page describes a `Panel` of `Chart`s, and `charts.html` draws it.
 
-span = self.span()  # in a ChartPage; a key of PERIODS
-chart = Chart("Idle jobs", [Line("Idle", runs)], meaning="The highest in 4 hours")
-panel = Panel("pool", [chart], since, until, step, link("demand"), span, "History")
-if not self.sent_csv(panel):
-    await self.render("demand.html", panel=panel)  # has {% include "charts.html" %}
+`ChartPage` reads the chosen period with `span`, and answers a request for CSV with `sent_csv`.
 """
 
 from glideway.server.dashboard.charts.panel import PERIODS, Chart, Line, Panel, Series, in_words

@@ -37,7 +37,7 @@ class Figure:
 class Layout:
     figures: list[Figure]
     ticks: dict[str, list[Tick]]
-    stops: str  # JSON: for each its left edge, its place, its label, and whether it is a gap
+    stops: str  # JSON: for each its left edge, place, label, is it a gap, is it exact
 
 
 def lay_out(panel: Panel) -> Layout:
@@ -49,7 +49,7 @@ def lay_out(panel: Panel) -> Layout:
         ]
         for width, most in _MOST_TIME_TICKS.items()
     }
-    rows = [(round(s.left, 2), round(s.at, 2), s.label, s.time is None) for s in stops]
+    rows = [(round(s.left, 2), round(s.at, 2), s.label, s.time is None, s.is_exact) for s in stops]
     return Layout([_figure(panel, chart, stops) for chart in panel.charts], ticks, _json(rows))
 
 

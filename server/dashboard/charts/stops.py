@@ -1,6 +1,7 @@
 """The stops of a panel's readout: one for each time with a point, and one for each gap."""
 
 import bisect
+import math
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from glideway.server.dashboard.charts.axes import day_of, utc
 from glideway.server.dashboard.charts.panel import Line, Panel
 
 _DAY = 86400
+_MOST_PIECES = 200  # of the period, where gaps are divided
 _LATE_STEPS = 2.5  # at either end of the period, a longer time without a point is a gap
 
 
@@ -18,6 +20,7 @@ class Stop(NamedTuple):
     at: float  # where its marker is drawn
     time: float | None  # that of its points, or None in a gap
     label: str
+    is_exact: bool = True  # False for a whole gap, in which the marker follows the pointer
 
 
 def place_of(panel: Panel, time: float) -> float:
@@ -32,7 +35,29 @@ def times_of(panel: Panel) -> list[float]:
 
 
 def stops_of(panel: Panel) -> list[Stop]:
-    """Returns stops that cover the whole period, in order."""
+    """Returns stops that cover the whole period, in order.
+
+    If a reference slopes, as a forecast does, gaps are divided so that it can be read in them.
+    """
+    stops = _points_and_gaps(panel)
+    references = [line for chart in panel.charts for line in chart.lines if line.reference]
+    if all(len(set(line.values)) <= 1 for line in references):
+        return stops
+    rights = [*(stop.left for stop in stops[1:]), panel.until]
+    return [piece for pair in zip(stops, rights, strict=True) for piece in _pieces(panel, *pair)]
+
+
+def _pieces(panel: Panel, stop: Stop, right: float) -> list[Stop]:
+    step = panel.step * math.ceil((panel.until - panel.since) / panel.step / _MOST_PIECES)
+    if stop.is_exact or not step:
+        return [stop]
+    times = [n * step for n in range(math.ceil(stop.left / step), math.floor(right / step) + 1)]
+    lefts = [stop.left, *(time + step / 2 for time in times)]
+    pieces = zip(lefts, times, strict=False)
+    return [Stop(left, time, None, _instant(panel, time)) for left, time in pieces] or [stop]
+
+
+def _points_and_gaps(panel: Panel) -> list[Stop]:
     times = times_of(panel)
     if not times:
         return [_gap(panel, panel.since, panel.until)]
@@ -83,10 +108,9 @@ def values_at(line: Line, stops: list[Stop]) -> list[float | None]:
         next_time, next_value, _ = points[index + 1]
         return value + line.reference * (next_value - value) * (at - time) / (next_time - time)
 
-    return [
-        None if stop.time is None else value_at(stop.at if line.reference else stop.time)
-        for stop in stops
-    ]
+    if line.reference:
+        return [value_at(stop.at) if stop.is_exact else None for stop in stops]
+    return [None if stop.time is None else value_at(stop.time) for stop in stops]
 
 
 def _runs(panel: Panel) -> list[list[tuple[float, float]]]:
@@ -98,14 +122,17 @@ def _point(panel: Panel, left: float, time: float) -> Stop:
     if panel.stepped:
         label = _from_to(panel, time, min(time + panel.step, panel.until))
     else:
-        label = f"{_day(panel, time)} {utc(time):{_clock(panel)}} UTC"
+        label = _instant(panel, time)
     return Stop(left, place_of(panel, time), time, label)
 
 
 def _gap(panel: Panel, start: float, end: float, left: float | None = None) -> Stop:
-    return Stop(
-        start if left is None else left, (start + end) / 2, None, _from_to(panel, start, end)
-    )
+    label = _from_to(panel, start, end)
+    return Stop(start if left is None else left, (start + end) / 2, None, label, is_exact=False)
+
+
+def _instant(panel: Panel, time: float) -> str:
+    return f"{_day(panel, time)} {utc(time):{_clock(panel)}} UTC"
 
 
 def _from_to(panel: Panel, start: float, end: float) -> str:
@@ -115,7 +142,7 @@ def _from_to(panel: Panel, start: float, end: float) -> str:
             first = day_of(start)
         return f"{first} UTC" if first == last else f"{first} to {last} UTC"
     clock = _clock(panel)
-    other_day = "" if first == last else f"{_day(panel, end)} "
+    other_day = "" if end - start < _DAY else f"{_day(panel, end)} "
     return f"{first} {utc(start):{clock}} to {other_day}{utc(end):{clock}} UTC"
 
 

@@ -13,7 +13,9 @@
 
   function axisOf(panel) {
     const [since, until] = [Number(panel.dataset.since), Number(panel.dataset.until)];
-    const stops = parse(panel.dataset.stops).map(([left, at, label, isGap]) => ({ left, at, label, isGap }));
+    const stops = parse(panel.dataset.stops).map(([left, at, label, isGap, isExact]) => {
+      return { left, at, label, isGap, isExact };
+    });
     const indexOf = (time) => Math.max(0, stops.findLastIndex((stop) => stop.left <= time));
     return { since, until, stops, indexOf };
   }
@@ -48,7 +50,7 @@
       const { since, until, stops, indexOf } = axisOf(panel);
       const index = time === null || time < since - 1 || time > until + 1 ? -1 : indexOf(time);
       const stop = stops[index];
-      const at = stop?.isGap ? time : (stop?.at ?? until);
+      const at = stop?.isExact ? stop.at : (time ?? until);
       const percent = (100 * (at - since)) / (until - since || 1);
       for (const chart of panel.querySelectorAll(".chart")) showStop(chart, stop, index, percent);
     }
@@ -61,7 +63,7 @@
     const time = Math.min(until, Math.max(since, since + (pointer.clientX - box.left) * perPixel));
     const index = indexOf(time);
     const [before, stop, after] = [stops[index - 1], stops[index], stops[index + 1]];
-    if (!stop.isGap) return stop.at;
+    if (stop.isExact) return stop.at;
     const reach = REACH_PX * perPixel;
     if ((after?.left ?? until) - stop.left < 4 * reach) return time;
     return [before, after].find((near) => near && Math.abs(near.at - time) < reach)?.at ?? time;

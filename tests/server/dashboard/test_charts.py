@@ -91,11 +91,13 @@ def test_a_stop_has_its_own_value_or_none(known, stepped):
             assert values[index] == (n if n in steps else None)
 
 
-def test_a_reference_is_read_between_its_points():
+def test_a_reference_is_read_between_its_points_and_where_the_others_end():
     used = Line("Used", [[(START + 1500, 7), (START + 3000, 9)]])
     pace = Line("Even pace", [[(START, 100), (START + 6000, 0)]], reference=True)
     stops = stops_of(panel_of(used, pace, stepped=False))
-    assert values_at(pace, stops) == [75, 50, None]
+    assert values_at(pace, stops) == [75, 50, 40, 30, 20, 10, 0]
+    assert values_at(used, stops) == [7, 9, *[None] * 5]
+    assert stops[-1].label == "29 Jan 01:40:00 UTC"
 
 
 def test_csv_is_exact_and_runs_no_formula():
