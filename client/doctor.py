@@ -122,7 +122,7 @@ def _kind(scheduler: Scheduler, name: str, fit: Fit) -> str:
         raise ConfigError(f"the scheduler would refuse {size}: {error}; {fix}") from None
     except SchedulerError as error:
         if fit.kind.gateway:
-            raise ConfigError(f"{error}; check `gateway`, or ask the gateway's admin") from None
+            raise ConfigError(f"{error}; check `gateway` and the firewall") from None
         raise Advice(f"the scheduler did not say whether it accepts {size}: {error}") from None
     summary = f"{size}: {answer or 'no known limit is in the way; the scheduler cannot be asked'}"
     _check_caps(scheduler.settings.glideins, name, fit)

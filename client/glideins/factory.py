@@ -140,7 +140,7 @@ class Factory:
         if self._doubtful:
             found.append(problem(Code.UNKNOWN_POOL, stop.describe_doubtful(self._doubtful)))
         found += self.budgets.problems()
-        found += [*self._of_tokens, *self._of_gateways]
+        found += gateways.gravest_first([*self._of_tokens, *self._of_gateways])
         found += [f.problem for f in self._fits.values() if f.problem and not f.kind.gateway]
         found += problems.on_hold(self.ledger) + problems.not_in_queue(self.ledger)
         found += outlasting.problems(self.ledger, self._settings.partitions)

@@ -33,6 +33,11 @@ def of_glideins(ledger: Ledger, jobs: Mapping[str, list[Job]]) -> list[Problem]:
     return [found for kind, each in by_kind.items() for found in _of_kind(kind, each)]
 
 
+def gravest_first(problems: Iterable[Problem]) -> list[Problem]:
+    """Puts first what withholds a kind, since `why` gives a kind's first problem as the cause."""
+    return sorted(problems, key=lambda each: each.code not in _WITHHOLDING)
+
+
 def withhold(fits: Mapping[str, Fit], problems: Iterable[Problem]) -> dict[str, Fit]:
     """The fits, without an offer for any kind whose glideins could not reach its gateway."""
     causes = {each.kind: each for each in problems if each.code in _WITHHOLDING}
@@ -63,15 +68,16 @@ def _of_kind(kind: str, passages: Sequence[Passage]) -> Iterator[Problem]:
         first = min(silent, key=lambda each: each.silent_since)
         text = (
             f"the gateway {first.gateway} has not answered since {format_time(first.silent_since)}"
-            f", so {kind} starts no glideins, and its {len(passages)} in the queue count against "
+            f", so {kind} starts no glideins, and those in the queue count against "
             "the caps; run `glideway doctor`, and ask the gateway's admin"
         )
         yield problem(Code.GATEWAY_DOWN, text, kind)
     if held := [each for each in passages if each.hold_reason]:
         shown = max(held, key=lambda each: each.beyond_retry)
-        fate = "they are removed" if shown.beyond_retry else "they are tried again, or removed"
+        final = shown.beyond_retry or shown.leaving
+        fate = "they are removed" if final else "they are tried again, or removed"
         text = (
-            f"{counted(len(held), 'glidein')} of {kind} went on hold at the gateway "
+            f"glideins of {kind} went on hold at the gateway "
             f"{shown.gateway}; {fate}. The reason: {shown.hold_reason}"
         )
         yield problem(Code.ON_HOLD, text, kind)

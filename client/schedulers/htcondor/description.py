@@ -83,9 +83,6 @@ def describe(launch: Launch, partition_attribute: str | None) -> str:
 def _own_lines(launch: Launch, site: dict[str, list[str]]) -> list[str]:
     inputs = [*map(_input, launch.inputs), *site["transferinputfiles"], *site["transferinput"]]
     endings = gateway.endings(launch) if launch.kind.gateway else _endings(launch)
-    # A gateway gets the requirements, and HTCondor-CE adds its own only to a job that has none.
-    unstarted = [] if launch.kind.gateway else ["(MY.NumJobStarts ?: 0) == 0"]
-    requirements = " && ".join(f"({e})" for e in [*unstarted, *site["requirements"]])
     return [
         f'MY.GlidewayTag = "{launch.tag}"',
         f"initialdir = {literal(launch.log_dir.absolute())}",
@@ -96,10 +93,21 @@ def _own_lines(launch: Launch, site: dict[str, list[str]]) -> list[str]:
         *([f"transfer_input_files = {','.join(inputs)}"] if inputs else []),
         'transfer_output_files = ""',
         "on_exit_remove = true",
-        *([f"requirements = {requirements}"] if requirements else []),
+        _requirements(launch.kind, site["requirements"]),
         "periodic_remove = "
         + " || ".join(f"(({e}) is true)" for e in [*endings, *site["periodicremove"]]),
     ]
+
+
+def _requirements(kind: Kind, of_site: list[str]) -> str:
+    """For a gateway it sets the attribute itself, or HTCondor would add this host's platform.
+
+    HTCondor-CE keeps a job off nodes with GPUs only if its requirements are a plain `true`.
+    """
+    if kind.gateway:
+        return "MY.Requirements = " + (" && ".join(f"({e})" for e in of_site) or "true")
+    unstarted = "(MY.NumJobStarts ?: 0) == 0"
+    return "requirements = " + " && ".join(f"({e})" for e in [unstarted, *of_site])
 
 
 def _endings(launch: Launch) -> list[str]:

@@ -1,18 +1,13 @@
 """The child process that asks a gateway whether it takes a token, for `doctor`."""
 
-import re
-
 import htcondor2
 
 from glideway.client.schedulers.htcondor.connect import find_schedd_ad
 from glideway.client.schedulers.htcondor.gateways.arc_probe import ask_arc
 from glideway.client.schedulers.htcondor.messages import ProbeRequest, ProbeResult
-from glideway.common.errors import SchedulerError
 from glideway.common.htcondor import child
 from glideway.common.htcondor.queries import FAILURES
 from glideway.common.htcondor.values import flag, text
-
-_LOGIN_FAILED = re.compile(r"AUTHENTICATE|authoriz|DENIED", re.IGNORECASE)
 
 
 def ask_condor(request: ProbeRequest) -> ProbeResult:
@@ -23,12 +18,7 @@ def ask_condor(request: ProbeRequest) -> ProbeResult:
     schedd = find_schedd_ad(pool, name)
     if schedd is None:
         return ProbeResult(refusal=f"the collector {pool} knows no schedd {name}")
-    try:
-        answer = htcondor2.ping(schedd, "WRITE")
-    except FAILURES as error:
-        if not _LOGIN_FAILED.search(str(error)):
-            raise
-        return ProbeResult(refusal=f"the gateway {name} refuses the login ({error!s:.160})")
+    answer = htcondor2.ping(schedd, "WRITE")
     user, method = text(answer, "MyRemoteUserName"), text(answer, "AuthMethods")
     if not flag(answer, "AuthorizationSucceeded"):
         return ProbeResult(refusal=f"the gateway {name} lets {user} submit no jobs")
@@ -40,7 +30,8 @@ def _answer(request: ProbeRequest) -> ProbeResult:
         return ask_arc(request) if request.gateway.startswith("arc") else ask_condor(request)
     except FAILURES as error:
         name = request.gateway.split()[1]
-        raise SchedulerError(f"the gateway {name} cannot be reached ({error!s:.160})") from None
+        cause = f"cannot be reached, or refuses the login ({error!s:.160})"
+        return ProbeResult(refusal=f"the gateway {name} {cause}")
 
 
 def main() -> None:
