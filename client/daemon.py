@@ -1,46 +1,37 @@
-"""The client's main loop: at each interval, read the queue, manage glideins, spool a report."""
+"""The client's main loop: at each interval, a cycle for each site. It also reloads the settings."""
 
 import asyncio
 import contextlib
 import logging
+import resource
 import signal
 import time
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from glideway.client import schedulers
 from glideway.client.delivery.amqp import broker_of
-from glideway.client.delivery.sender import Sender
-from glideway.client.delivery.size_limit import enforce_limits
-from glideway.client.delivery.spool import Spool
 from glideway.client.delivery.transports import Endpoint
-from glideway.client.glideins.cycle import GlideinCycle
+from glideway.client.glideins.cycle import Turn
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.logs import log_folder
-from glideway.client.glideins.pool import check_state_dir
 from glideway.client.glideins.worker.pool_token import find_faults
-from glideway.client.jobwatch.collector import Collector
-from glideway.client.monitoring.problem_log import ProblemLog
 from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
-from glideway.common.errors import (
-    BusyError,
-    ConfigError,
-    GlidewayError,
-    LinkError,
-    SchedulerError,
-    SettingError,
-    StateError,
-)
+from glideway.client.sites import log_names, rounds
+from glideway.client.sites.queue import SharedQueue, raise_failures
+from glideway.client.sites.site import Memory, Site
+from glideway.client.sites.split import Sites, split
+from glideway.common.errors import BusyError, ConfigError, GlidewayError, SettingError
 from glideway.common.eventloop import until_one_ends, until_signalled
-from glideway.common.messages.problems import MAX_PROBLEMS, Code, Problem, problem
-from glideway.common.messages.report import Report
-from glideway.common.messages.usage import GlideinRecord
-from glideway.common.retry import ErrorLatch
+from glideway.common.messages.problems import Code, Problem, problem
 from glideway.common.storage.lock import FolderLock
-from glideway.common.text import printable
+from glideway.common.text import counted, printable, some_of
 
 log = logging.getLogger(__name__)
-_FIXED = "site", "state_dir", "spool_limit"  # what the lock and the spool were opened with
+_FIXED = "site", "state_dir", "spool_limit"  # what the lock and the spools were opened with
+_FILES_PER_SITE = 2  # its spool and its connection
+_OTHER_FILES = 120
 Load = Callable[[], ClientSettings]
 
 
@@ -51,126 +42,107 @@ def run(settings: ClientSettings, load_again: Load, *, once: bool = False) -> No
     """
     hangup = asyncio.Event()
     signal.signal(signal.SIGHUP, lambda *_: hangup.set())  # until the event loop takes over
-    site = settings.required_site()
+    sites = split(settings)
+    names = [site.required_site() for site in sites.all]
     target = broker_of(settings) if settings.pulsar_config else " or ".join(settings.servers)
     if settings.transport == "none":
         target = "no server"
-    _warn_of_exposed_token(settings)
-    reader = Reader(settings)
-    with FolderLock(settings.state_dir) as lock:
-        spool = Spool(settings.state_dir, lock, settings.spool_limit << 20)
-        with contextlib.closing(spool):
-            spool.claim(site)
-            check_state_dir(settings)
-            spool.tally()  # a damaged file is reported now, not at each cycle
-            log.info("site %s: reading %s for %s", site, reader.scheduler_name, target)
-            asyncio.run(_Client(reader, spool, lock, once).run(hangup, load_again))
+    _warn_of_exposed_token(sites)
+    queue = SharedQueue(sites)
+    with FolderLock(settings.state_dir) as lock, contextlib.closing(Client(lock, once)) as client:
+        client.use(queue, client.open(queue))
+        which = f"site{'s' * (len(names) > 1)} {some_of(names)}"
+        log.info("%s: reading %s for %s", which, queue.reader.scheduler_name, target)
+        asyncio.run(client.run(hangup, load_again))
 
 
-def _warn_of_exposed_token(settings: ClientSettings) -> None:
+def _warn_of_exposed_token(sites: Sites) -> None:
+    settings = sites.all[0]
     urls = () if settings.pulsar_config else settings.servers
-    if any(Endpoint.read(settings, url).exposes_token for url in urls):
-        log.warning("the token travels unencrypted; use a wss:// URL")
+    try:
+        if any(Endpoint.read(settings, url).exposes_token for url in urls):
+            log.warning("the token travels unencrypted; use a wss:// URL")
+    except ConfigError:
+        if not sites.gateways:  # among several sites, it stops only that one's sender
+            raise
 
 
-class _Client:
-    def __init__(self, reader: Reader, spool: Spool, lock: FolderLock, once: bool) -> None:
-        self._spool, self._lock, self._once = spool, lock, once
-        self._problem_log = ProblemLog(reader.settings.state_dir, remember=once)
-        self._bad_settings: list[Problem] = []
-        self._glidein_problems: list[Problem] = []
+class Client:
+    """Runs the sites of one state folder. Give it its first ones with `open` and `use`."""
+
+    def __init__(self, lock: FolderLock, once: bool) -> None:
+        self._lock, self._once = lock, once
+        self._sites: dict[str, Site] = {}
+        self._memories: dict[str, Memory] = {}
+        self._rounds: set[asyncio.Task[object]] = set()
+        self._busy: set[str] = set()  # the sites whose cycle is under way
         self._reloaded = asyncio.Event()
-        self._samples: Collector | None = None
-        self._use(reader, *self._parts_for(reader))
+
+    def open(self, queue: SharedQueue) -> list[Site]:
+        """Makes the parts that depend on the settings. It may raise, and replaces nothing.
+
+        They go on from the spools and the saved ledgers, as they would after a restart. Among
+        several sites, one that cannot be opened stops no other.
+        """
+        _allow_open_files(len(queue.sites.gateways))
+        sites = []
+        for reader in map(queue.reader_of, queue.sites.all):
+            if (name := reader.settings.required_site()) not in self._memories:
+                self._memories[name] = Memory(reader, self._once)
+            sites.append(site := Site(reader, queue.sites, self._lock, self._memories[name]))
+            with _about(name, queue.sites):
+                try:
+                    site.open()
+                except GlidewayError as error:
+                    if isinstance(error, BusyError) or not queue.sites.gateways:
+                        raise
+        return sites
+
+    def use(self, queue: SharedQueue, sites: list[Site]) -> None:
+        self._queue, self._settings = queue, queue.sites.client
+        self._sites = {site.name: site for site in sites}
+        for name in self._memories.keys() - self._sites.keys():
+            self._memories.pop(name).close()
+
+    def close(self) -> None:
+        for memory in self._memories.values():
+            memory.close()
 
     async def run(self, hangup: asyncio.Event, load_again: Load) -> None:
         asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hangup.set)
         try:
             if self._once:
-                await until_signalled(self._report_once())
+                await until_signalled(self.report_once())
             else:
                 reporting = self._report_forever(hangup, load_again)
                 await until_signalled(reporting, self._send_forever(), self._upload_forever())
         finally:
-            self._reader.runner.stop()
-            self._sender.rpc_client.close()
+            self._queue.reader.runner.stop()
+            for task in self._rounds:
+                task.cancel()
+            await asyncio.gather(*self._rounds, return_exceptions=True)
+            for site in self._sites.values():
+                site.disconnect()
 
-    def _parts_for(self, reader: Reader) -> tuple[Sender, GlideinCycle | None]:
-        """Makes the parts that depend on the settings. It may raise, and changes nothing."""
-        sender = Sender(reader.settings, self._spool)
-        if not reader.settings.glideins:
-            return sender, None
-        return sender, GlideinCycle(reader.scheduler, sender.rpc_client, self._lock.check)
+    async def report_once(self) -> None:
+        """Runs one cycle of each site, delivers the reports, and then raises what went wrong."""
 
-    def _use(self, reader: Reader, sender: Sender, glideins: GlideinCycle | None) -> None:
-        folder = reader.settings.jobwatch_dir
-        if not self._samples or folder != self._settings.jobwatch_dir:
-            self._samples = Collector(folder) if folder else None
-        self._reader, self._sender, self._glideins = reader, sender, glideins
-        self._settings: ClientSettings = reader.settings
-        self._has_server = self._settings.transport != "none"
+        async def for_one(name: str, turn: Turn) -> GlidewayError | None:
+            with _about(name, self._queue.sites):
+                try:
+                    await self._sites[name].only_cycle(turn)
+                except BusyError:
+                    raise
+                except GlidewayError as error:
+                    return error
+            return None
 
-    async def _reload(self, load_again: Load) -> None:
-        """Takes up the new settings, or none of them. Call it only between cycles.
-
-        The new parts go on from the spool and the saved ledger, as they would after a restart.
-        """
-        try:
-            reader = await asyncio.to_thread(lambda: _checked_reader(self._reader, load_again()))
-            parts = await asyncio.to_thread(self._parts_for, reader)
-            _warn_of_exposed_token(reader.settings)
-        except GlidewayError as error:
-            cause = str(error)
-            if isinstance(error, SettingError):  # it may quote a secret, which must stay here
-                log.warning(printable(cause))
-                cause = f"`{error.key}` is wrong, and the client's log says why"
-            text = f"the client keeps its old settings until a SIGHUP finds good ones: {cause}"
-            self._bad_settings = [problem(Code.BAD_SETTINGS, text)]
-        else:
-            self._bad_settings = []
-            self._use(reader, *parts)
-            self._reloaded.set()
-            log.info("the settings are reloaded")
-        self._problem_log.update(self._problems())
-
-    def _problems(self) -> list[Problem]:
-        return [*self._bad_settings, *self._glidein_problems][:MAX_PROBLEMS]
-
-    def _add_state(self, report: Report) -> None:
-        """Adds what every report says of the client, and logs the problems that came or went."""
-        glideins = self._settings.glideins
-        report.can_retire = bool(glideins and not glideins.demand_file)
-        report.problems = self._problems()
-        self._problem_log.update(report.problems)
-
-    async def _report_once(self) -> None:
-        report = await self._cycle()
-        if self._glideins:
-            await self._glideins.upload_logs()
-        try:
-            if self._has_server:
-                await self._sender.deliver()
-        except LinkError as error:
-            raise LinkError(f"{error} (the report waits in the spool)") from None
-        if report.error:
-            raise SchedulerError(f"the queue is unreadable: {report.error}")
+        raise_failures(await self._queue.new_round().run(self._sites, for_one))
 
     async def _report_forever(self, hangup: asyncio.Event, load_again: Load) -> None:
         due = time.monotonic()
-        queue = ErrorLatch(log, "the queue is readable again")
-        disk = ErrorLatch(log, "the spool works again")
         while True:
-            try:
-                report = await self._cycle()
-            except BusyError:
-                raise
-            except StateError as error:
-                disk.update(str(error))
-                await self._tell_server(error)
-            else:
-                disk.update(None)
-                queue.update(report.error and f"the queue is unreadable: {report.error}")
-                self._sender.wake()
+            await self._cycle()
             # After a slow cycle, wait for the next multiple of the interval; never catch up.
             now, interval = time.monotonic(), self._settings.interval
             due = now + interval - max(0, now - due) % interval
@@ -182,57 +154,99 @@ class _Client:
                     await self._reload(load_again)
                     due = min(due, time.monotonic() + self._settings.interval)
 
+    async def _cycle(self) -> None:
+        """Runs a round. A slow site is left to finish, and takes no part in others until then."""
+        for site in [s for s in self._sites.values() if s.name not in self._busy and s.has_left]:
+            log.info("%s: the last glidein has ended, and the site is dropped", site.name)
+            del self._sites[site.name]
+            site.drop()
+            self._memories.pop(site.name).close()
+
+        async def for_one(name: str, turn: Turn) -> None:
+            with _about(name, self._queue.sites):
+                await self._sites[name].cycle(turn)
+            self._busy.remove(name)
+
+        free = [name for name in self._sites if name not in self._busy]
+        self._busy.update(free)
+        self._rounds.add(task := asyncio.create_task(self._queue.new_round().run(free, for_one)))
+        patience = max(self._settings.interval / 2, rounds.PATIENCE)
+        await asyncio.wait([task], timeout=patience if self._queue.sites.gateways else None)
+        for finished in [each for each in self._rounds if each.done()]:
+            self._rounds.remove(finished)
+            finished.result()
+
+    async def _reload(self, load_again: Load) -> None:
+        """Takes up the new settings, or none of them. Call it only between cycles."""
+        bad_settings = []
+        try:
+            if self._rounds:
+                await asyncio.wait(self._rounds, timeout=2 * self._settings.command_timeout)
+            if self._busy:
+                raise ConfigError(f"the cycle of {some_of(sorted(self._busy))} has not ended")
+            queue = await asyncio.to_thread(lambda: _checked(self._queue.reader, load_again()))
+            sites = await asyncio.to_thread(self.open, queue)
+            _warn_of_exposed_token(queue.sites)
+        except GlidewayError as error:
+            cause = str(error)
+            if isinstance(error, SettingError):  # it may quote a secret, which must stay here
+                log.warning(printable(cause))
+                cause = f"`{error.key}` is wrong, and the client's log says why"
+            text = f"the client keeps its old settings until a SIGHUP finds good ones: {cause}"
+            bad_settings = [problem(Code.BAD_SETTINGS, text)]
+        else:
+            for site in self._sites.values():
+                site.drop()
+            self.use(queue, sites)
+            self._reloaded.set()
+            log.info("the settings are reloaded")
+        for name, site in self._sites.items():
+            site.bad_settings = bad_settings
+            with _about(name, self._queue.sites):
+                site.log_problems()
+
     async def _send_forever(self) -> None:
-        """Runs the sender of the present settings.
+        """Runs the senders of the present settings.
 
         A report that a reload interrupts is still in the spool, and the server stores it only once.
         """
+
+        async def for_one(site: Site) -> None:
+            with _about(site.name, self._queue.sites):
+                await site.send_until_dropped()
+
         while True:
             self._reloaded.clear()
-            with contextlib.closing(self._sender.rpc_client):
-                sending = [self._sender.run()] if self._has_server else []
-                await until_one_ends(self._reloaded.wait(), *sending)
+            await asyncio.gather(*map(for_one, self._sites.values()))
+            await self._reloaded.wait()
 
     async def _upload_forever(self) -> None:
         while True:
             await asyncio.sleep(self._settings.interval)
-            if self._glideins:
-                await self._glideins.upload_logs()
-
-    async def _cycle(self) -> Report:
-        before = await asyncio.to_thread(self._spool.tally)
-        report, tally, snapshot = await asyncio.to_thread(self._reader.next_report, before)
-        if self._glideins:
-            await self._glideins.cycle(snapshot, report, may_call=not self._sender.failure.problem)
-            if snapshot:
-                await self._glideins.hand_over_records(self._keep_records, report)
-        if note := self._sender.records.failure.problem:
-            report.add_note(note)
-        self._glidein_problems = report.problems
-        self._add_state(report)
-        if self._has_server:
-            if self._samples:
-                await asyncio.to_thread(self._samples.fill, report, snapshot)
-            enforce_limits(report)
-            await asyncio.to_thread(self._spool.add, report, tally)
-            if self._samples:
-                await asyncio.to_thread(self._samples.clear)
-        return report
-
-    def _keep_records(self, records: list[GlideinRecord]) -> None:
-        site, must_deliver = self._settings.required_site(), self._settings.sends_records
-        self._spool.add_records(site, records, must_deliver=must_deliver)
-
-    async def _tell_server(self, error: StateError) -> None:
-        """Reports the spool's failure to the server directly, since it cannot be spooled."""
-        report = self._reader.blank_report(str(error))
-        self._add_state(report)
-        with contextlib.suppress(GlidewayError):
-            await self._sender.rpc_client.send(report)
+            for site in list(self._sites.values()):
+                with _about(site.name, self._queue.sites):
+                    await site.upload_logs()
 
 
-def _checked_reader(old: Reader, settings: ClientSettings) -> Reader:
-    """Returns the reader for new settings. Raises ConfigError if the old ones must stay.
+def _about(name: str, sites: Sites) -> AbstractContextManager[None]:
+    return log_names.about(name if sites.gateways else None)
+
+
+def _allow_open_files(gateway_sites: int) -> None:
+    """Raises the process's limit to what the sites need. Raises ConfigError if it may not."""
+    needed = _OTHER_FILES + _FILES_PER_SITE * gateway_sites
+    limit, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if gateway_sites and limit < (wanted := min(2 * needed, most)):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, most))
+    if gateway_sites and most < needed:
+        raise ConfigError(
+            f"{counted(gateway_sites, 'gateway site')} need {needed} open files, and the hard "
+            f"limit is {most}; raise it (`LimitNOFILE` in a systemd unit), or use two clients"
+        )
+
+
+def _checked(old: Reader, settings: ClientSettings) -> SharedQueue:
+    """Returns the queue for new settings. Raises ConfigError if the old ones must stay.
 
     A setting that chooses the queue or the logs must stay, because the client would lose sight of
     its glideins and submit them again.
@@ -242,12 +256,13 @@ def _checked_reader(old: Reader, settings: ClientSettings) -> Reader:
     if schedulers.resolve(settings.scheduler) != old.scheduler_name:
         changed.append("scheduler")
     _refuse_changes(changed)
+    sites = split(settings)
     with calling("__init__", GlidewayError):
-        new = Reader(settings)
+        new = SharedQueue(sites)
     changed = [
         f"{old.scheduler_name}.{name}"
         for name in old.scheduler.fixed_options
-        if getattr(old.scheduler.options, name) != getattr(new.scheduler.options, name)
+        if getattr(old.scheduler.options, name) != getattr(new.reader.scheduler.options, name)
     ]
     if before.glideins and settings.glideins and log_folder(before) != log_folder(settings):
         changed.append("glideins.log_dir")

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -32,6 +32,9 @@ from glideway.client.plugins import SCHEDULERS
 from glideway.client.reader import Reader
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.settings import ClientSettings
+from glideway.client.sites.queue import SharedQueue
+from glideway.client.sites.split import Sites, split
+from glideway.client.snapshot import Snapshot
 from glideway.common.allocation.demand_file import read_needs
 from glideway.common.allocation.wording import describe_shape
 from glideway.common.amqp import check_queue
@@ -41,16 +44,46 @@ from glideway.common.config.units import format_duration
 from glideway.common.errors import ConfigError, GlidewayError, RejectedError, SchedulerError
 from glideway.common.messages.problems import Code
 from glideway.common.messages.report import CLOCK_TOLERANCE, Report
+from glideway.common.text import some_of
 
 
-def findings(settings: ClientSettings, save: Path | None = None) -> Iterator[Finding]:
-    """Runs each check that applies to the site. With `save`, it also writes a bug report there."""
-    yield examine("site", lambda: _site(settings))
+def findings(
+    settings: ClientSettings, save: Path | None = None, only: str | None = None
+) -> Iterator[Finding]:
+    """Runs each check that applies to the client's sites, or to `only` one of them.
+
+    With `save`, it also writes a bug report there.
+    """
+    sites = split(settings)
+    yield examine("site", lambda: _site(sites))
     yield examine("state folder", lambda: check_folder(settings.state_dir))
     if problem := schedulers.glidein_problem(settings):
         yield Finding("glideins", "failed", problem)
-        settings = replace(settings, glideins=None)  # the rest can still be checked
-    yield from _reading(settings, save)
+        sites = split(replace(settings, glideins=None))  # the rest can still be checked
+    queue = SharedQueue(sites)
+    snapshot = yield from _reading(queue.reader, save)
+    if not sites.gateways:
+        yield from _of_site(queue.reader.scheduler, snapshot)
+        return
+    chosen = [site for site in sites.named(only) if site not in sites.former]
+    slices = queue.slices(snapshot, map(ClientSettings.required_site, chosen)) if snapshot else {}
+
+    def check(reader: Reader) -> list[Finding]:
+        return list(_of_site(reader.scheduler, slices.get(reader.settings.required_site())))
+
+    for name, found in queue.for_each(chosen, check).items():
+        if isinstance(found, GlidewayError):
+            yield Finding(name, "failed", str(found))
+        else:
+            yield from (Finding(f"{name}: {f.check}", f.result, f.detail) for f in found)
+
+
+def _of_site(scheduler: Scheduler, snapshot: Snapshot | None) -> Iterator[Finding]:
+    """The checks that each of a client's sites needs for itself."""
+    settings = scheduler.settings
+    if snapshot and settings.glideins and settings.site:
+        for name, fit in fit_all(scheduler, snapshot).items():
+            yield examine(f"kind {name}", partial(_kind, scheduler, name, fit))
     if token_file := settings.token_file:
         yield examine("token", lambda: read_secret(token_file) and check_private(token_file))
     if settings.pulsar_config:
@@ -65,15 +98,18 @@ def findings(settings: ClientSettings, save: Path | None = None) -> Iterator[Fin
             yield examine("budget", lambda: _budgets(settings))
 
 
-def _site(settings: ClientSettings) -> str:
+def _site(sites: Sites) -> str:
+    settings = sites.client
+    if sites.gateways:
+        return some_of([site.required_site() for site in sites.all])
     if settings.site is None:
         raise Advice('the client will need a name; give --site NAME, or set site = "NAME"')
     return settings.site
 
 
-def _reading(settings: ClientSettings, save: Path | None) -> Iterator[Finding]:
+def _reading(reader: Reader, save: Path | None) -> Generator[Finding, None, Snapshot | None]:
     """Reads the queue once, and tells which commands ran and what the adapter made of them."""
-    reader = Reader(settings)
+    settings = reader.settings
     reader.runner.transcript = []
     report, snapshot = reader.read(time.time() - OVERLAP)
     for step in bug_report.steps(reader.runner.transcript):
@@ -88,9 +124,7 @@ def _reading(settings: ClientSettings, save: Path | None) -> Iterator[Finding]:
         yield adapter
     if save:
         yield examine("bug report", lambda: _save(bug_report.bug_report(reader, snapshot), save))
-    if snapshot and settings.glideins and settings.site:
-        for name, fit in fit_all(reader.scheduler, snapshot).items():
-            yield examine(f"kind {name}", partial(_kind, reader.scheduler, name, fit))
+    return snapshot
 
 
 def _adapter(scheduler: Scheduler) -> str:

@@ -3,6 +3,7 @@
 import math
 import re
 import string
+from collections import Counter
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property
@@ -53,6 +54,13 @@ def _knob(value: object) -> str:
     if not re.fullmatch(r"[A-Za-z_][\w.]*", str(value), re.ASCII):
         raise ValueError(f"{value!r} is not the name of an HTCondor setting")
     return str(value)
+
+
+def gateway_site_name(value: object) -> str:
+    """Returns the name of a gateway site, which also names its folder and its token's file."""
+    if not re.fullmatch(r"\w[\w.-]*", name := check_name(value), re.ASCII):
+        raise ValueError(f"{name!r} cannot name a gateway site; use letters, digits, _, . and -")
+    return name
 
 
 def _template(value: str) -> str:
@@ -153,6 +161,7 @@ class Kind:
     budget: BudgetSettings | None = None
     gateway: Annotated[str, _gateway] | None = None  # as HTCondor's `grid_resource` takes it
     gateway_token_file: Path | None = None
+    site: Annotated[str, gateway_site_name] | None = None  # None is the client's own
 
     def __post_init__(self) -> None:
         if (self.cpus is None) != (self.memory is None) or (self.gpus and not self.cpus):
@@ -166,6 +175,8 @@ class Kind:
             )
         if self.gateway_token_file and not self.gateway:
             raise ValueError("`gateway_token_file` needs `gateway`; set that, or remove it")
+        if self.site and not self.gateway:
+            raise ValueError("only a kind with `gateway` can be of another site; remove `site`")
         if self.gpu_only and self.cpu_only:
             raise ValueError("`gpu_only` and `cpu_only` exclude each other; remove one")
         if self.gpu_only and self.cpus and not self.gpus:
@@ -200,6 +211,17 @@ class Kind:
 
 
 @dataclass(frozen=True)
+class GatewaySiteSettings:
+    """A table `[glideins.sites.NAME]`: the caps and the budget over one gateway site's kinds."""
+
+    max_total: Cap | None = None
+    max_idle: Cap | None = None
+    max_total_cpus: Cap | None = None
+    max_total_gpus: Cap | None = None
+    budget: BudgetSettings | None = None
+
+
+@dataclass(frozen=True)
 class S3Settings:
     """The table `[glideins.s3]`: where to upload glideins' logs."""
 
@@ -211,7 +233,7 @@ class S3Settings:
 
 @dataclass(frozen=True)
 class GlideinSettings:
-    """The table `[glideins]`: the kinds, the caps of the whole site, and the worker."""
+    """The table `[glideins]`: the kinds, the caps over all of them, and the worker."""
 
     partitions: dict[Annotated[str, check_name], Kind]
     # Caps over all kinds.
@@ -250,10 +272,12 @@ class GlideinSettings:
     wrapper: list[Line] = field(default_factory=list)
     pool: Line | None = None  # names the pool in tags, in place of its addresses
     budget: BudgetSettings | None = None
+    sites: dict[Annotated[str, gateway_site_name], GatewaySiteSettings] = field(
+        default_factory=dict
+    )
 
     def __post_init__(self) -> None:
-        if not 0 < len(self.partitions) <= MAX_KINDS:
-            raise ValueError(f"needs 1 to {MAX_KINDS} tables [glideins.partitions.NAME]")
+        self._check_sites()
         if not self.collector and not self.start_script:
             raise ValueError("needs `collector`, the pool to join, or a `start_script` of your own")
         if self.wrapper and not self.wrapper[0].strip():
@@ -267,6 +291,29 @@ class GlideinSettings:
                 raise ValueError(
                     f"`cvmfs` sets {fixed[0]} on each node; remove it from `attributes`"
                 )
+
+    def _check_sites(self) -> None:
+        kinds = Counter(kind.site for kind in self.partitions.values())
+        if not 0 < max(kinds.values(), default=0) <= MAX_KINDS:
+            raise ValueError(f"needs 1 to {MAX_KINDS} tables [glideins.partitions.NAME] for a site")
+        for name in self.sites.keys() - kinds.keys():
+            hint = f'did you forget site = "{name}" in its kinds?'
+            raise ValueError(f"no kind is of the site in [glideins.sites.{name}]; {hint}")
+        if self.budget and any(kinds):
+            raise ValueError(
+                "gateway sites keep their accounts apart, so they cannot share [glideins.budget]; "
+                "give each a [glideins.sites.NAME.budget], and the other kinds a `budget` each"
+            )
+        if self.demand_file and len(kinds) > 1:
+            raise ValueError(
+                "each site would serve all of `demand_file`; let a server share out the demand, "
+                "or remove `site` from the kinds"
+            )
+
+    @property
+    def gateway_sites(self) -> list[str]:
+        """The sites that the kinds name."""
+        return list(dict.fromkeys(kind.site for kind in self.partitions.values() if kind.site))
 
     def queue_of(self, kind: str) -> str:
         """The partition that a kind submits to. An empty name means the scheduler's default."""

@@ -13,6 +13,7 @@ from glideway.client.monitoring.machine_report import measure
 from glideway.client.monitoring.metrics import MAX_PARTITIONS, summarize
 from glideway.client.monitoring.tally import Tally, advance
 from glideway.client.monitoring.terms import terms_of
+from glideway.client.schedulers.base import Scheduler
 from glideway.client.settings import ClientSettings
 from glideway.client.snapshot import Job, Snapshot
 from glideway.common import VERSION
@@ -30,12 +31,13 @@ _ONLY_LOCAL = "no batch system is on the PATH, so this is the `local` queue; set
 class Reader:
     """Reads the site's queue through its scheduler adapter, and makes reports."""
 
-    def __init__(self, settings: ClientSettings) -> None:
+    def __init__(self, settings: ClientSettings, scheduler: Scheduler | None = None) -> None:
         self.settings = settings
         overrides = Overrides(settings.commands, settings.command_prefix)
-        self.runner = Runner(settings.command_timeout, overrides=overrides)
+        runner = Runner(settings.command_timeout, overrides=overrides)
         self.scheduler_name = schedulers.resolve(settings.scheduler)
-        self.scheduler = schedulers.create(settings, self.runner)
+        self.scheduler = scheduler or schedulers.create(settings, runner)
+        self.runner = self.scheduler.runner
         self._found_nothing = (settings.scheduler, self.scheduler_name) == ("auto", "local")
 
     def look(self) -> tuple[Report, Snapshot]:
@@ -57,7 +59,7 @@ class Reader:
         if self._found_nothing and tally and tally.scheduler != "local":
             problem = f"{tally.scheduler} is no longer found; check the client's PATH"
             return self.blank_report(f"{problem}, or set `scheduler`"), tally, None
-        report, snapshot = self.read((tally.time if tally else time.time()) - OVERLAP)
+        report, snapshot = self.read(ended_since(tally))
         if snapshot:
             site = self.settings.required_site()
             before, ours = tally, own_tags_test(self.settings)
@@ -140,6 +142,11 @@ class Reader:
                 snapshot.notes.append(_ONLY_LOCAL)
             report.notes, report.terms = _notes(snapshot), terms_of(snapshot)
         return report, snapshot
+
+
+def ended_since(tally: Tally | None) -> float:
+    """Returns the time from which the next reading needs the jobs that have ended."""
+    return (tally.time if tally else time.time()) - OVERLAP
 
 
 def _readable(report: Report, snapshot: Snapshot | None) -> tuple[Report, Snapshot]:

@@ -87,11 +87,29 @@ class ClientSettings:
     # The schedulers' own tables, such as [kubernetes], by name. `Scheduler.options` reads them.
     tables: Annotated[dict[str, Any], SCHEDULERS] = field(default_factory=dict)
 
+    token_dir: Path | None = None  # holds NAME.token for each gateway site
+
     def __post_init__(self) -> None:
         if self.tool_pattern and not self.tool_attribute:
             object.__setattr__(self, "tool_attribute", "name")
         if self.pulsar_config:
             self._apply_pulsar_config(self.pulsar_config)
+        if self.glideins and (names := self.glideins.gateway_sites):
+            self._check_gateway_sites(names)
+
+    def _check_gateway_sites(self, names: list[str]) -> None:
+        if self.pulsar_config:
+            raise ValueError("Pulsar's broker carries one site; remove `site` from the kinds")
+        if self.site in names:
+            raise ValueError(
+                f"`{self.site}` names both a gateway site and the client's own; rename one. With "
+                "gateway sites, `glideway client` runs them all and takes no --site"
+            )
+        if self.token_file and not self.token_dir:
+            raise ValueError(
+                "`token_file` is for the client's own site; set `token_dir` to a folder that has "
+                f"a token for each gateway site, such as {names[0]}.token"
+            )
 
     def _apply_pulsar_config(self, pulsar_config: Path) -> None:
         if self.transport != "auto":

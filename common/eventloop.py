@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
 import signal
 import threading
 from collections.abc import Callable, Coroutine, Iterable
@@ -53,5 +54,5 @@ async def in_daemon_thread(work: Callable[[], T]) -> T:
             except Exception as error:
                 outcome.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
+    threading.Thread(target=contextvars.copy_context().run, args=[run], daemon=True).start()
     return await asyncio.wrap_future(outcome)

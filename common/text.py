@@ -8,6 +8,8 @@ import webencodings
 
 def printable(text: str) -> str:
     """Returns the text with control characters escaped, so it is safe in a terminal or a log."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 

@@ -12,7 +12,8 @@ from glideway.client.glideins.budgets.enforcer import BudgetEnforcer
 from glideway.client.glideins.budgets.spending import Budget, budgets_of
 from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
-from glideway.common.config.loader import between, load, suggest
+from glideway.client.sites.split import load_sites
+from glideway.common.config.loader import between, suggest
 from glideway.common.errors import ConfigError
 from glideway.common.messages.budgets import Unit
 from glideway.common.text import format_time
@@ -45,33 +46,52 @@ def budget(
 
     Needs no server, and works whether or not the client runs. HOURS is all that the budget has been
     charged until now, by glideins and by anything else, and it replaces the client's own count.
-    Pass the same --config as the client uses.
+    Pass the same --config as the client uses. With gateway sites, --site names one.
     """
-    settings = load(ClientSettings, config, flags)
-    if not settings.glideins or not budgets_of(settings.glideins):
-        raise ConfigError("the settings have no [glideins.budget]; add one, or give --config FILE")
+    sites, chosen = load_sites(config, flags)
     given: dict[Unit, float | None] = {"core_hours": spent_core_hours, "gpu_hours": spent_gpu_hours}
-    notes = [
-        copies.SpentNote(_find(settings.glideins, kind, unit), hours)
-        for unit, hours in given.items()
-        if hours is not None
-    ]
-    if kind is not None and not notes:
+    spent = {unit: hours for unit, hours in given.items() if hours is not None}
+    with_kind = [site for site in chosen if site.glideins and kind in site.glideins.partitions]
+    chosen = [site for site in with_kind or chosen if site.glideins and budgets_of(site.glideins)]
+    if not chosen:
+        table = "glideins.sites.NAME" if sites.gateways else "glideins"
+        raise ConfigError(f"the settings have no [{table}.budget]; add one, or give --config FILE")
+    if kind is not None and not spent:
         raise click.UsageError("--kind needs --spent-core-hours or --spent-gpu-hours")
-    scheduler = Reader(settings).scheduler
+    if spent and sites.gateways and not with_kind and flags["site"] is None:
+        raise click.UsageError(
+            "the client has gateway sites; say with --site whose hours these are"
+        )
+    by_site = {site.required_site(): _enter(site, kind, spent) for site in chosen}
+    if as_json:
+        found = [
+            {"site": name, "budgets": enforcer.statuses(), "problems": enforcer.problems()}
+            for name, (enforcer, _) in by_site.items()
+        ]
+        one = not sites.gateways or flags["site"] is not None
+        print_json({k: v for k, v in found[0].items() if k != "site"} if one else {"sites": found})
+        return
+    for name, (enforcer, read_at) in by_site.items():
+        click.echo("\n".join([f"{name}:"] * bool(sites.gateways) + enforcer.describe()))
+        if read_at:
+            for problem in enforcer.problems():
+                click.echo(f"{problem.message} [{problem.code}]")
+            click.echo(f"The client last read the queue at {format_time(read_at)}.")
+
+
+def _enter(
+    site: ClientSettings, kind: str | None, spent: dict[Unit, float]
+) -> tuple[BudgetEnforcer, float]:
+    """Enters any hours. Returns the site's budgets, and when its client last read the queue."""
+    assert site.glideins
+    notes = [copies.SpentNote(_find(site.glideins, kind, u), hours) for u, hours in spent.items()]
+    scheduler = Reader(site).scheduler
     if notes:
-        copies.write_notes(settings, notes)
-    ledger = copies.load_ledger(settings)
+        copies.write_notes(site, notes)
+    ledger = copies.load_ledger(site)
     enforcer = BudgetEnforcer(scheduler, ledger)
     enforcer.take_notes()
-    if as_json:
-        print_json({"budgets": enforcer.statuses(), "problems": enforcer.problems()})
-        return
-    click.echo("\n".join(enforcer.describe()))
-    if ledger.time:
-        for problem in enforcer.problems():
-            click.echo(f"{problem.message} [{problem.code}]")
-        click.echo(f"The client last read the queue at {format_time(ledger.time)}.")
+    return enforcer, ledger.time
 
 
 def _find(settings: GlideinSettings, kind: str | None, unit: Unit) -> Budget:

@@ -1,15 +1,22 @@
 """`glideway client`."""
 
+import logging
+from functools import partial
 from pathlib import Path
 
 import click
 
 from glideway.cli import options, output
 from glideway.client import daemon
-from glideway.client.glideins.cycle import dry_run_cycle
+from glideway.client.glideins.cycle import dry_run_plan
+from glideway.client.glideins.factory import Factory
 from glideway.client.glideins.hooks import calling
 from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
+from glideway.client.sites import log_names
+from glideway.client.sites.queue import SharedQueue, raise_failures
+from glideway.client.sites.rounds import Step, current_turn
+from glideway.client.sites.split import Sites, load_sites
 from glideway.common.allocation.wording import describe_decision
 from glideway.common.config.loader import load
 from glideway.common.text import printable
@@ -35,23 +42,43 @@ def client(config: Path | None, once: bool, dry_run: bool, **flags: object) -> N
     """Report this site's queue to a server, and run its glideins.
 
     Run it on a submit host. Reports that the server does not acknowledge wait on disk. On SIGHUP
-    it reads its settings again.
+    it reads its settings again. It runs all of its gateway sites; a dry run shows one by --site.
     """
-    settings = load(ClientSettings, config, flags)
     output.start_logging(quiet=once)  # cron mails whatever is printed
-    if not dry_run:
-        daemon.run(settings, lambda: load(ClientSettings, config, flags), once=once)
+    for handler in logging.getLogger().handlers:
+        handler.addFilter(log_names.add_site)
+    if dry_run:
+        _dry_run(*load_sites(config, flags))
+    else:
+        load_settings = partial(load, ClientSettings, config, flags)
+        daemon.run(load_settings(), load_settings, once=once)
+
+
+def _dry_run(sites: Sites, chosen: list[ClientSettings]) -> None:
+    if not sites.client.glideins:
+        output.print_json(Reader(sites.client).look()[0])
         return
-    reader = Reader(settings)
-    report, snapshot = reader.look()
-    if not settings.glideins:
-        output.print_json(report)
-        return
-    decisions, launches = dry_run_cycle(reader.scheduler, snapshot)
-    for decision in decisions:
-        click.echo(printable(describe_decision(decision)))
-    for launch in launches:
-        click.echo(f"\n# ---- {launch.count} of this would be submitted as {launch.tag}")
-        with calling("render"):
-            script = reader.scheduler.render(launch)
-        click.echo(script)
+    names = {site.required_site() for site in chosen}
+
+    def plan(reader: Reader) -> list[str]:
+        scheduler = reader.scheduler
+        _, snapshot = reader.look()
+        factory = Factory(scheduler, lambda: None, sites.shared)
+        factory.observe(snapshot, dry_run=True)
+        current_turn.get().wait_at(Step.OBSERVED)  # the caps of the client count every site
+        if reader.settings.site not in names:
+            return []
+        decisions, launches = dry_run_plan(scheduler, factory)
+        lines = [printable(describe_decision(decision)) for decision in decisions]
+        for launch in launches:
+            lines.append(f"\n# ---- {launch.count} of this would be submitted as {launch.tag}")
+            with calling("render"):
+                lines.append(scheduler.render(launch))
+        return lines
+
+    plans = SharedQueue(sites).for_each((site for site in sites.all if site.glideins), plan)
+    plans = {name: lines for name, lines in plans.items() if name in names}
+    for name, lines in plans.items():
+        if isinstance(lines, list):
+            click.echo("\n".join([f"# ======== {name}"] * bool(sites.gateways) + lines))
+    raise_failures(plans)

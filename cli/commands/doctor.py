@@ -7,6 +7,7 @@ import click
 from glideway.cli import options, output, tables
 from glideway.client import doctor as site_doctor
 from glideway.client.settings import ClientSettings
+from glideway.client.sites.split import load_sites
 from glideway.common.config.loader import field_name, load, read_toml, setting_names
 from glideway.server import doctor as server_doctor
 from glideway.server.settings import ServerSettings
@@ -43,13 +44,14 @@ def doctor(
     """Check a site's or a server's set-up, and say how to fix it.
 
     If you give neither `site` nor `server`, it tells from the settings which one you mean. It exits
-    with 1 if a check fails.
+    with 1 if a check fails. It checks all of a client's gateway sites, unless --site names one.
     """
     if (role or _role(config, flags)) == "server":
         found = list(server_doctor.findings(load(ServerSettings, config, flags), config))
     else:
-        site = load(ClientSettings, config, flags)
-        found = list(site_doctor.findings(site, save))
+        site = load_sites(config, flags)[0].client
+        only = None if flags["site"] is None else str(flags["site"])
+        found = list(site_doctor.findings(site, save, only))
         if site.machine_reports:
             found += machine_reports.site_findings(site.machine_reports)
     if as_json:

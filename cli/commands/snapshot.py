@@ -6,8 +6,8 @@ import click
 
 from glideway.cli import options, output
 from glideway.client.reader import Reader
-from glideway.client.settings import ClientSettings
-from glideway.common.config.loader import load
+from glideway.client.sites.queue import SharedQueue
+from glideway.client.sites.split import load_sites
 
 
 @click.command()
@@ -19,9 +19,14 @@ from glideway.common.config.loader import load
 def snapshot(config: Path | None, as_json: bool, **flags: object) -> None:
     """Read the local queue once and print its metrics.
 
-    Needs no server, and changes nothing.
+    Needs no server, and changes nothing. --site can name a gateway site.
     """
-    report, _ = Reader(load(ClientSettings, config, flags)).look()
+    sites, chosen = load_sites(config, flags)
+    reader = (queue := SharedQueue(sites)).reader
+    if flags["site"] is None or sites.is_plain:
+        report, _ = reader.look()
+    else:
+        report, _ = queue.for_one(chosen[0], Reader.look)
     if as_json:
         output.print_json(report)
     else:

@@ -18,6 +18,7 @@ from glideway.cli.usage.sources import ServerSource, SiteSource, site_source
 from glideway.client.delivery import spool
 from glideway.client.delivery.site_records import KEPT_DAYS
 from glideway.client.settings import ClientSettings
+from glideway.client.sites.split import load_sites, split
 from glideway.common.config.loader import load, suggest
 from glideway.common.config.times import time_flag
 from glideway.common.errors import ConfigError
@@ -86,7 +87,8 @@ def usage(
     """Show the hours that glideins were charged, and delivered.
 
     It asks the server. With --local or --state-dir, or if --config is the file of a site with
-    glideins and there is no --server, it reads that site's own records.
+    glideins and there is no --server, it reads that site's own records, and those of its gateway
+    sites.
 
     A TIME is "2027", "2027-01", "2027-01-31", "2027-01-31 08:00", "today", "-7d", or seconds since
     1970. It is in UTC unless it has an offset, and days and months are always in UTC. So January is
@@ -99,14 +101,18 @@ def usage(
     _check_period(since or 0, until)
     query = UsageQuery(since or 0, until, keys, site)
     settings = load(ClientSettings, config, flags)
+    own = settings.glideins and not flags["server"]
+    sites = split(settings).named(None) if own or local or flags["state_dir"] else []
+    named = [each for each in sites if site in (None, each.site)]
     if local or flags["state_dir"]:
         if flags["server"]:
             raise click.UsageError("--local and --state-dir need no server; leave out --server")
         local = True
-    elif settings.glideins and not flags["server"]:
-        local = site in (None, settings.site)
-    with site_source(settings) if local else nullcontext(ServerSource(config, flags)) as source:
-        if isinstance(source, SiteSource) and site not in (None, source.site):
+    elif own:
+        local = bool(named)
+    server = nullcontext(ServerSource(config, flags))
+    with site_source(named or sites) if local else server as source:
+        if isinstance(source, SiteSource) and site not in (None, *source.silences):
             raise ConfigError(f"the records here are of `{source.site}`, not of `{site}`")
         notes = _print_records(source, query) if form == "auditor" else _print(source, query, form)
     for note in dict.fromkeys(notes):
@@ -159,16 +165,19 @@ def _print_records(source: Source, query: UsageQuery) -> list[str]:
 
 @click.command()
 @options.config
+@options.site
 @options.state_dir
 def resend(config: Path | None, **flags: object) -> None:
     """Send this site's glidein records to the server again.
 
     Use it after the server was restored from a backup. The server counts no glidein twice.
     """
-    settings = load(ClientSettings, config, flags)
+    sites, chosen = load_sites(config, flags)
+    settings = sites.client
     if not settings.sends_records:
         raise ConfigError('with `pulsar_config` or transport = "none", no records are sent')
-    spool.ask_to_resend(settings.state_dir)
+    for site in spool.with_spools(chosen):
+        spool.ask_to_resend(site.state_dir)
     click.echo(
         f"In its next cycle, the client of {settings.state_dir} sends the records of the last "
         f"{KEPT_DAYS} days again."

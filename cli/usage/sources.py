@@ -21,7 +21,7 @@ from glideway.common.messages.calls import ErrorCode
 from glideway.common.messages.usage import RecordsPage, RecordsQuery, UsageQuery, UsageTable
 from glideway.common.storage.sqlite import explained, open_database
 from glideway.common.storage.usage import UsageTables
-from glideway.common.text import counted, format_time
+from glideway.common.text import counted, format_time, some_of
 from glideway.common.usage import booking, queries
 
 T = TypeVar("T")
@@ -62,15 +62,18 @@ class ServerSource:
 
 @dataclass
 class SiteSource:
-    """A site's own records."""
+    """The own records of a client's sites."""
 
     tables: UsageTables
-    site: str
-    silence: str | None  # why the ends of running glideins may be missing
+    silences: dict[str, str | None]  # by site, why the ends of running glideins may be missing
     records_since: float
 
+    @property
+    def site(self) -> str:
+        return some_of(list(self.silences))
+
     def usage(self, query: UsageQuery) -> UsageTable:
-        silent = [self.site] if self.silence else []
+        silent = [site for site, silence in self.silences.items() if silence]
         found = queries.usage_table(self.tables, query, time.time(), silent)
         found.notes += self._notes(query.since)
         return found
@@ -82,8 +85,9 @@ class SiteSource:
         return page
 
     def _notes(self, since: float) -> Iterator[str]:
-        if self.silence:
-            yield self.silence
+        for site, silence in self.silences.items():
+            if silence:
+                yield f"{site}: {silence}" if len(self.silences) > 1 else silence
         if since < self.records_since:
             yield (
                 f"glideins that ended before {format_time(self.records_since)} are left out, "
@@ -92,7 +96,20 @@ class SiteSource:
 
 
 @contextmanager
-def site_source(settings: ClientSettings) -> Iterator[SiteSource]:
+def site_source(sites: list[ClientSettings]) -> Iterator[SiteSource]:
+    """Reads the records of those sites that have any, as one table. It changes nothing."""
+    first, *others = spool.with_spools(sites)
+    with _one_site(first) as source:
+        for site in others:
+            with _one_site(site) as other:
+                source.tables.add_all(other.tables)
+                source.silences |= other.silences
+                source.records_since = max(source.records_since, other.records_since)
+        yield source
+
+
+@contextmanager
+def _one_site(settings: ClientSettings) -> Iterator[SiteSource]:
     """Reads a copy of client.db, with the ledger's outbox added. It changes nothing."""
     file = spool.existing_file(settings.state_dir)
     with tempfile.TemporaryDirectory(prefix="glideway-usage.") as folder:
@@ -112,7 +129,7 @@ def site_source(settings: ClientSettings) -> Iterator[SiteSource]:
             silence = _silence(settings, tables.count_running(site), now)
             while booking.close_overdue(tables, now).rows:
                 pass
-            yield SiteSource(tables, site, silence, saved.records_since)
+            yield SiteSource(tables, {site: silence}, saved.records_since)
 
 
 def _silence(settings: ClientSettings, running: int, now: float) -> str | None:

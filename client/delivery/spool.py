@@ -1,6 +1,7 @@
 """The client's state on disk: reports that wait for the server, the tally, and records."""
 
 import logging
+import os
 import sqlite3
 import threading
 import time
@@ -14,6 +15,7 @@ import msgspec
 from glideway.client.delivery import site_records
 from glideway.client.delivery.site_records import SiteRecords
 from glideway.client.monitoring.tally import Tally
+from glideway.client.settings import ClientSettings
 from glideway.common.errors import ConfigError, StateError
 from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 from glideway.common.messages.usage import GlideinRecord
@@ -174,6 +176,11 @@ def existing_file(folder: Path) -> Path:
                 "give the client's --config or --state-dir"
             )
     return file
+
+
+def with_spools(sites: list[ClientSettings]) -> list[ClientSettings]:
+    """Returns those of a client's sites that it has run for, or else all."""
+    return [site for site in sites if os.access(site.state_dir / _FILE_NAME, os.F_OK)] or sites
 
 
 def ask_to_resend(folder: Path) -> None:

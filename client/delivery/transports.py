@@ -1,10 +1,15 @@
 """The two ways to carry a JSON-RPC message to the server: WebSocket and POST."""
 
 import asyncio
+import contextlib
 import socket
 import ssl
+import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
 from typing import Any, Protocol, Self
 from urllib.parse import urlsplit
 
@@ -23,6 +28,7 @@ from glideway.common.http import HttpClient, HttpError, environment_proxy, tls_c
 
 MAX_REPLY_BYTES = 256 * 1024 * 1024  # enough for the status of ten thousand sites
 Message = dict[str, Any]
+_TLS_LOCK = threading.Lock()
 
 
 class ServerDownError(LinkError):
@@ -54,7 +60,7 @@ class Endpoint:
         headers = {"Content-Type": "application/json"}
         if settings.token_file:
             headers["Authorization"] = f"Bearer {read_secret(settings.token_file)}"
-        tls = tls_context(settings.ca_file) if url.startswith("wss:") else None
+        tls = _shared_tls(settings.ca_file) if url.startswith("wss:") else None
         return cls(url, headers, tls, settings.network_timeout)
 
     @property
@@ -96,6 +102,20 @@ class Endpoint:
             return msgspec.json.decode(body, type=Message)
         except (ValueError, RecursionError):
             raise self.failure("its answer is not JSON-RPC; check the URL") from None
+
+
+def _shared_tls(ca_file: Path | None) -> ssl.SSLContext:
+    """Returns one context for all who connect in a minute, since each takes about a megabyte."""
+    content = None
+    with contextlib.suppress(OSError):  # `tls_context` explains it
+        content = ca_file and ca_file.read_bytes()
+    with _TLS_LOCK:
+        return _kept_tls(ca_file, (content, time.monotonic() // 60))
+
+
+@lru_cache(maxsize=1)
+def _kept_tls(ca_file: Path | None, _version: object) -> ssl.SSLContext:
+    return tls_context(ca_file)
 
 
 class _Resolver(Resolver):

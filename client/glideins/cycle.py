@@ -5,12 +5,15 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.glideins.factory import Factory
+from glideway.client.glideins.limits.shared import SharedCaps
 from glideway.client.glideins.s3 import LogStore
 from glideway.client.schedulers.base import Scheduler
 from glideway.client.schedulers.launch import Launch
@@ -42,14 +45,34 @@ from glideway.common.retry import ErrorLatch
 from glideway.common.text import printable
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
+
+
+class Turn:
+    """How one site's cycle runs its blocking steps. This is for a site that is alone."""
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        return await asyncio.to_thread(work)
+
+    async def until_all_have_observed(self) -> None:
+        """Waits until the client's other sites have counted their glideins."""
+
+    def leave(self) -> None:
+        """Says that the site has no more calls to the scheduler in this cycle."""
 
 
 class GlideinCycle:
     """Drives the factory from the event loop, and logs and reports what it did."""
 
-    def __init__(self, scheduler: Scheduler, rpc: RpcClient, check_lock: Callable[[], None]):
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        rpc: RpcClient,
+        check_lock: Callable[[], None],
+        shared: SharedCaps | None = None,
+    ) -> None:
         settings = scheduler.settings
-        self._factory = Factory(scheduler, check_lock)
+        self._factory = Factory(scheduler, check_lock, shared)
         self._source = AllocationSource(settings, rpc)
         self._sends_records = settings.sends_records
         s3 = settings.glideins and settings.glideins.s3
@@ -57,26 +80,34 @@ class GlideinCycle:
         self._upload_error = ErrorLatch(log, "logs are uploaded again")
         self._logged: list[Decision] = []  # without their counts, which move all the time
 
-    async def cycle(self, snapshot: Snapshot | None, report: Report, *, may_call: bool) -> None:
+    @property
+    def is_empty(self) -> bool:
+        """Whether no glidein is left to follow, to charge or to record."""
+        return self._factory.ledger.is_empty
+
+    async def cycle(
+        self, snapshot: Snapshot | None, report: Report, *, may_call: bool, turn: Turn | None = None
+    ) -> None:
         """Runs one cycle, and adds its supply, decisions, failures and problems to the report.
 
         Without a snapshot it only looks for problems. An error becomes a problem and a note, so
         that monitoring goes on. BusyError is raised, because another client has then taken over.
         With `may_call` false, the server is not called.
         """
-        factory, decisions = self._factory, []
+        factory, decisions, turn = self._factory, [], turn or Turn()
         try:
             if snapshot:
-                await asyncio.to_thread(factory.observe, snapshot)
+                await turn.in_thread(partial(factory.observe, snapshot))
+                await turn.until_all_have_observed()
                 allocation = await self._source.obtain(factory.supply(), may_call=may_call)
                 if allocation.pause and not is_downtime(allocation.pause):
                     text = f"no glideins are granted: {allocation.pause}"
                     report.problems.append(problem(Code.NO_ALLOCATION, text))
                 deadline = time.monotonic() + allocation.valid_for
                 decisions = factory.decide(allocation)
-                await asyncio.to_thread(factory.act, decisions, deadline)
+                await turn.in_thread(partial(factory.act, decisions, deadline))
             else:
-                await asyncio.to_thread(factory.check)
+                await turn.in_thread(factory.check)
         except BusyError:
             raise
         except GlidewayError as error:
@@ -99,7 +130,8 @@ class GlideinCycle:
     ) -> None:
         """Passes the ledger's outbox to `keep`. If that fails, it stays for the next cycle."""
         try:
-            await asyncio.to_thread(self._factory.hand_over_records, keep)
+            if self._factory.ledger.outbox:
+                await asyncio.to_thread(self._factory.hand_over_records, keep)
         except BusyError:
             raise
         except StateError as error:
@@ -140,10 +172,8 @@ class GlideinCycle:
         self._logged = gists
 
 
-def dry_run_cycle(scheduler: Scheduler, snapshot: Snapshot) -> tuple[list[Decision], list[Launch]]:
-    """Returns what a cycle would decide and submit. Nothing changes, here or on the server."""
-    factory = Factory(scheduler, check_lock=lambda: None)
-    factory.observe(snapshot, dry_run=True)
+def dry_run_plan(scheduler: Scheduler, factory: Factory) -> tuple[list[Decision], list[Launch]]:
+    """Returns what a factory would decide and submit. Nothing changes, here or on the server."""
 
     async def ask() -> Allocation:
         with contextlib.closing(RpcClient(scheduler.settings)) as rpc:

@@ -19,6 +19,7 @@ from glideway.client.glideins.ledger import Entry
 from glideway.client.glideins.limits.caps import Caps, other_pilots
 from glideway.client.glideins.limits.fitting import Fit, fit_all
 from glideway.client.glideins.limits.holdings import Holdings, forget_excess
+from glideway.client.glideins.limits.shared import SharedCaps
 from glideway.client.glideins.logs import Logs, log_folder
 from glideway.client.glideins.planner import plan
 from glideway.client.glideins.submissions import new_launch
@@ -45,11 +46,14 @@ class Factory:
     """Manages one site's glideins. A cycle calls `observe`, `supply`, `decide` and `act`.
 
     The methods block. `check_lock` must raise if another client may have taken over the state
-    folder. It is called before each submission and before the ledger is saved.
+    folder. It is called before each submission and before the ledger is saved. `shared` is for a
+    site that shares its client with others.
     """
 
-    def __init__(self, scheduler: Scheduler, check_lock: Callable[[], None]) -> None:
-        self._scheduler, self._check_lock = scheduler, check_lock
+    def __init__(
+        self, scheduler: Scheduler, check_lock: Callable[[], None], shared: SharedCaps | None = None
+    ) -> None:
+        self._scheduler, self._check_lock, self._shared = scheduler, check_lock, shared
         self._client = client = scheduler.settings
         assert client.glideins
         self._settings, self._site = client.glideins, client.required_site()
@@ -79,6 +83,9 @@ class Factory:
         self._demand_ages: dict[KindAndShape, float] = {}  # by the latest allocation
         self._elapsed = 0.0  # between the last two readings of the queue
         self.failures: list[Failure] = []  # since the latest observe()
+        for kind in shared.charged_elsewhere(self._site) if shared else ():
+            self.ledger.budgets.moved_in.setdefault(kind, time.time())
+        self._count_for_client()
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
         """Updates the ledger from a reading of the queue. A dry run touches no logs."""
@@ -114,6 +121,7 @@ class Factory:
             jobs = filter(is_waiting, self._jobs.get(tag, []))
             if reason := next((job.never_starts for job in jobs if job.never_starts), None):
                 self._note_hopeless(entry.kind, entry.shape, reason)
+        self._count_for_client()
 
     def check(self) -> None:
         """Takes up the admin's commands, and checks the token and files. It needs no queue."""
@@ -185,7 +193,11 @@ class Factory:
                 self._note_hopeless(grant.kind, grant.shape, obstacle)
         if any(grant.start for grant in allocation.grants):
             self.ledger.serial += 1
-        return plan(self.ledger, self._settings, self._caps(), self._backoff, allocation)
+        caps = self._caps()
+        decisions = plan(self.ledger, self._settings, caps, self._backoff, allocation)
+        if self._shared:
+            self._shared.note_plan(self._site, caps.used(), decisions)
+        return decisions
 
     def launches(self, decision: Decision) -> list[Launch]:
         """A decision's submissions, each with a new tag: one array, or one for each glidein."""
@@ -221,6 +233,7 @@ class Factory:
             entry.demand_age = self._demand_ages.get((entry.kind, entry.shape), 0)
             entry.probe = bool(decision.counted and decision.counted.probe)
             entry.can_retire = launch.can_retire and not self._settings.start_script
+            entry.gateway = launch.kind.gateway or ""
             self.ledger.entries[launch.tag] = entry
         try:
             self._save()
@@ -358,7 +371,14 @@ class Factory:
         )
 
     def _caps(self) -> Caps:
-        return Caps(self._settings, self.ledger, self._others, self._fits, self.budgets.balances())
+        neighbours = self._shared.neighbours(self._site) if self._shared else None
+        balances = self.budgets.balances()
+        return Caps(self._settings, self.ledger, self._others, self._fits, balances, neighbours)
+
+    def _count_for_client(self) -> None:
+        if self._shared:
+            used = Caps(self._settings, self.ledger, self._others, self._fits).used()
+            self._shared.note(self._site, used, self.ledger.entries.values())
 
     def _save(self) -> None:
         self._check_lock()

@@ -48,6 +48,7 @@ class Entry(Struct, omit_defaults=True):
     through_gateway: bool = False  # the queue has shown that, so its news comes late
     hold_reason: str = ""  # of the latest glidein that was removed from a hold at its gateway
     surplus_since: float | None = None  # since when its glideins at a gateway have been unwanted
+    gateway: str = ""  # its kind's, by which it is counted after the kind and site are renamed
 
     @property
     def size(self) -> int:
@@ -159,6 +160,7 @@ class BudgetState(Struct, omit_defaults=True):
     kind_lists: list[list[str]] = []  # the kinds that have stood in the settings together
     usual_sizes: dict[str, tuple[Shape, float]] = {}  # by kind: its latest glidein, and when seen
     reserved: dict[str, float] = {}  # by the budget's name, for those who have not read the queue
+    moved_in: dict[str, float] = {}  # kinds that were charged at another site, and when they came
 
 
 class Ledger(Struct):
@@ -188,6 +190,11 @@ class Ledger(Struct):
     budgets: BudgetState = field(default_factory=BudgetState)
     kills: dict[str, dict[str, Kills]] = {}  # by kind and by pool job
     records_since: float = 0  # the last reading by the first release, which kept no records
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether no glidein is left to follow, to charge or to record."""
+        return not (self.entries or self.bills or self.outbox)
 
     def own_tags(self) -> set[str]:
         """The tags of the entries that are surely this client's.

@@ -70,8 +70,8 @@ class Owner:
             for job in jobs
             if job.own
             and job.state is not State.ENDED
-            and self.may_own(job.label)
             and not self.owns(job.label, known)
+            and self.may_own(job.label)
             and (self.since is None or job.submitted_at <= self.since)
         ]
 
@@ -126,7 +126,8 @@ def check_state_dir(settings: ClientSettings) -> None:
     folder, mark, served = settings.state_dir, mark_of(settings), _load(settings.state_dir)
     if not mark or not served.marks or _share_a_half(mark, served.marks[-1]):
         return
-    if folder == default_state_dir("client") or folder.stat().st_ino != served.folder:
+    default = default_state_dir("client")
+    if default in (folder, folder.parent.parent) or folder.stat().st_ino != served.folder:
         raise ConfigError(
             f"{folder} holds the state of another pool's client; give this one an empty "
             "`state_dir` of its own or, if only the pool's name or addresses have changed, remove "

@@ -7,6 +7,7 @@ tags of the glideins that were ended.
 
 import contextlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from time import monotonic, sleep
 from typing import NamedTuple
@@ -78,6 +79,12 @@ def resume(state_dir: Path) -> None:
     set_resumed(state_dir, True)
     set_stopped(state_dir, False)
     set_retiring(state_dir, False)
+
+
+def pass_on_order(state_dir: Path, new_dir: Path) -> None:
+    """Has a `stop` or `retire` that is in force hold for a site that is added as well."""
+    set_stopped(new_dir, is_stopped(state_dir))
+    set_retiring(new_dir, is_retiring(state_dir))
 
 
 def admins_order(state_dir: Path) -> Problem | None:
@@ -212,8 +219,8 @@ def own_tags_test(settings: ClientSettings) -> Callable[[str], bool] | None:
     """Returns a test for the client's own tags, or None if it serves no pool."""
     if not settings.site or not (owner := owner_of(settings)).mark:
         return None
-    known = _saved_ledger(settings.state_dir).own_tags()
-    return lambda tag: owner.owns(tag, known)
+    known = cache(lambda: _saved_ledger(settings.state_dir).own_tags())  # seldom needed
+    return cache(lambda tag: owner.marked(tag) or tag in known())
 
 
 def _removed_tags(state_dir: Path) -> list[str]:

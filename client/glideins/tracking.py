@@ -126,13 +126,14 @@ def note_cancelled(ledger: Ledger, entry: Entry, count: int) -> None:
 
 def adopt(tag: str, job: Job, settings: GlideinSettings, site: str, now: float) -> Entry:
     """Makes an entry for a tag that is in the queue but not in the ledger, as after its loss."""
-    shape, name = Shape(job.cpus, job.memory_mb, 0, job.gpus), UNKNOWN_KIND
+    shape, name, gateway = Shape(job.cpus, job.memory_mb, 0, job.gpus), UNKNOWN_KIND, ""
     for candidate, kind in settings.partitions.items():
         if prefix_of(tag) == tag_prefix(site, candidate):
             most = kind.sizing.largest
             sized = Shape(job.cpus, job.memory_mb, most.disk_mb, job.gpus, most.walltime, most.os)
             shape, name = most if kind.sizing.fixed else sized, candidate
-    return Entry(name, shape, job.submitted_at or now, waiting=0, seen=True, adopted=True)
+            gateway = kind.gateway or ""
+    return Entry(name, shape, job.submitted_at or now, 0, seen=True, adopted=True, gateway=gateway)
 
 
 def _follow_seen(
@@ -142,7 +143,10 @@ def _follow_seen(
     entry = ledger.entries[tag]
     ids = entry.job_ids
     gone, lifetimes = _follow(ledger, entry, jobs, now)
-    endings = logs.take_endings(tag, gone) if gone > 0 else []
+    if gone <= 0:
+        entry.cancelled = min(entry.cancelled, entry.waiting)
+        return []
+    endings = logs.take_endings(tag, gone)
     guessed, unstarted = _guess_endings(entry, gone, lifetimes, endings)
     unstarted *= now - ledger.time <= _LONGEST_GAP
     unfinished = logs.unfinished(tag) if guessed or unstarted else []
@@ -171,12 +175,13 @@ def _follow(ledger: Ledger, entry: Entry, jobs: list[Job], now: float) -> tuple[
     size_before, before = entry.size, Counter(entry.started)
     entry.seen = True
     entry.through_gateway |= any(job.passage for job in jobs)
-    entry.started = [j.started_at or now for j in jobs if has_started(j) for _ in range(j.count)]
-    entry.waiting = sum(job.count for job in jobs if is_waiting(job))
-    entry.held = sum(job.count for job in jobs if is_waiting(job) and job.state is not State.IDLE)
+    started, waiting = list(filter(has_started, jobs)), list(filter(is_waiting, jobs))
+    entry.started = [job.started_at or now for job in started for _ in range(job.count)]
+    entry.waiting = sum(job.count for job in waiting)
+    entry.held = sum(job.count for job in waiting if job.state is not State.IDLE)
     on_hold = entry.held and any(not job.passage or job.passage.hold_reason for job in jobs)
     entry.held_since = (entry.held_since or now) if on_hold else None
-    entry.job_ids = [j.id for j in jobs if has_started(j) or (is_live(j) and entry.size == 1)]
+    entry.job_ids = [job.id for job in (started + waiting if entry.size == 1 else started)]
     after = Counter(entry.started)
     note_delays(ledger, entry.kind, [at - entry.submitted_at for at in (after - before).elements()])
     return size_before - entry.size, [now - at for at in (before - after).elements()]

@@ -127,11 +127,12 @@ def _ages(idle: Sequence[Job], now: float) -> Counter[int]:
 
 
 def _requested(jobs: Sequence[Job]) -> Resources:
-    return Resources(
-        cpus=_in_range(sum(job.cpus * job.count for job in jobs)),
-        memory_mb=_in_range(sum(job.memory_mb * job.count for job in jobs)),
-        gpus=_in_range(sum(job.gpus * job.count for job in jobs)),
-    )
+    cpus = memory_mb = gpus = 0
+    for job in jobs:
+        cpus += job.cpus * job.count
+        memory_mb += job.memory_mb * job.count
+        gpus += job.gpus * job.count
+    return Resources(_in_range(cpus), _in_range(memory_mb), _in_range(gpus))
 
 
 def _in_range(amount: int) -> int:

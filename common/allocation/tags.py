@@ -7,12 +7,15 @@ release wrote no pool. Its clients look for a dot after the site, so they leave 
 import hashlib
 import re
 import secrets
+from functools import lru_cache
 
 _START = "glideway."
+_DIGEST_LENGTH = 8
 _POOL = re.compile(r"\A(glideway\.[0-9a-f]{8})([0-9a-f]*)")
 
 
-def digest(name: str, length: int = 8) -> str:
+@lru_cache(maxsize=4096)
+def digest(name: str, length: int = _DIGEST_LENGTH) -> str:
     """Returns the short hash that stands for a name."""
     return hashlib.sha256(name.encode(errors="surrogateescape")).hexdigest()[:length]
 
@@ -25,6 +28,11 @@ def tag_prefix(site: str | None, kind: str | None = None, pool: str = "") -> str
     if site is None:
         return _START
     return _START + digest(site) + ("" if kind is None else f"{pool}.{digest(kind)}.")
+
+
+def site_prefix_of(tag: str) -> str:
+    """Returns `tag_prefix(site)` for the site of a tag."""
+    return tag[: len(_START) + _DIGEST_LENGTH]
 
 
 def new_tag(site: str, kind: str, pool: str = "") -> str:

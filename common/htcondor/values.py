@@ -8,6 +8,7 @@ from classad2 import ClassAd, ClassAdException, ExprTree, Value
 MAX_NUMBER = 10**12
 MAX_TIMESTAMP = 10**11
 
+_UNDEFINED = Value.Undefined
 # What the bindings raise for a value that Python cannot hold, such as text that is not UTF-8.
 UNREADABLE = (ValueError, OverflowError, ClassAdException)
 
@@ -24,9 +25,11 @@ def literal(ad: ClassAd, name: str) -> Any:
 
 def value(ad: ClassAd, name: str, target: ClassAd | None = None) -> Any:
     """An attribute as `literal` gives it, but evaluated, with `target` as its TARGET."""
-    found = literal(ad, name)
-    try:
+    try:  # not through `literal`: this runs some 40 times for each job
+        found = ad[name]
         return found.eval(ad, target) if isinstance(found, ExprTree) else found
+    except KeyError:
+        return _UNDEFINED
     except UNREADABLE:
         return Value.Error
 
@@ -41,8 +44,10 @@ def as_number(found: object, limit: float = MAX_NUMBER) -> float | None:
 
 def number(ad: ClassAd, name: str, default: int = 0, limit: int = MAX_NUMBER) -> int:
     """An attribute, rounded up, or `default` if it is not a number from 0 to `limit`."""
-    found = as_number(value(ad, name), limit)
-    return default if found is None else math.ceil(found)
+    found = value(ad, name)
+    if (type(found) is int or type(found) is float) and 0 <= found <= limit:  # as in `as_number`
+        return math.ceil(found)
+    return default
 
 
 def timestamp(ad: ClassAd, name: str, default: int = 0) -> int:

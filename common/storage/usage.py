@@ -65,6 +65,14 @@ class UsageTables:
     def __init__(self, database: Statements) -> None:
         self._database = database
 
+    def add_all(self, other: "UsageTables") -> None:
+        """Copies in the records and sums of other sites, to answer queries on them all."""
+        for table in ("usage_records", "usage_days", "usage_users"):
+            for row in other._database.execute(f"SELECT * FROM {table}").fetchall():
+                self._database.execute(f"INSERT INTO {table} VALUES {marks(len(row))}", row)
+        (horizon,) = other._database.execute("SELECT ended FROM usage_horizon").fetchone()
+        self._database.execute("UPDATE usage_horizon SET ended = ? WHERE ended < ?", (horizon,) * 2)
+
     def freeze(self) -> None:
         """Makes all reads of this transaction see one state, whatever others commit meanwhile."""
         if not self._database.in_transaction:

@@ -35,7 +35,7 @@ class BudgetEnforcer:
         self._jobs: Mapping[str, list[Job]] = {}
         self._why_unknown = "the client has not learnt what was spent before its ledger began"
         self._recover_at = 0.0
-        self._has_observed = False
+        self._has_observed = self._copies_removed = False
         self.copy_error = ErrorLatch(log, "the copies of the ledger are saved again")
 
     def take_notes(self) -> None:
@@ -65,7 +65,10 @@ class BudgetEnforcer:
         state.had_predecessor |= is_first and bool(jobs)
         if not self._budgets:
             return fits
-        if ledger.time >= self._recover_at and not all(map(self._spending.is_known, self._budgets)):
+        unknown = [each for each in self._budgets if not self._spending.is_known(each)]
+        if unknown and all(map(self._spending.lacks_other_sites, unknown)):
+            self._why_unknown = "a kind's earlier glideins were charged to another site"
+        elif unknown and ledger.time >= self._recover_at:
             try:
                 recovery.recover(ledger, self._scheduler, self.balances(), owner)
             except recovery.UnknownBalanceError as error:
@@ -107,7 +110,9 @@ class BudgetEnforcer:
         """Call it each time that the ledger has been saved."""
         settings = self._scheduler.settings
         if not self._budgets:  # they would go out of date
-            copies.remove_copies(settings)
+            if not self._copies_removed:
+                copies.remove_copies(settings)
+            self._copies_removed = True
             return
         self.copy_error.update(copies.save_copies(self._ledger, settings))
         copies.remove_notes(settings, self._ledger.budgets.notes_taken)

@@ -86,8 +86,17 @@ class Spending:
 
     def is_known(self, budget: Budget) -> bool:
         """Whether all that was spent is known, also from before this ledger began."""
+        if self.lacks_other_sites(budget):
+            return False
         began_in_time = 0 < self._state.began <= (budget.start or 0)
         return self._state.recovered or began_in_time or bool(self._own_correction(budget))
+
+    def lacks_other_sites(self, budget: Budget) -> bool:
+        """Whether a kind came here from another site's ledger, and no figure was entered."""
+        return not self._own_correction(budget) and any(
+            budget.kind in (None, kind) and at > (budget.start or 0)
+            for kind, at in self._state.moved_in.items()
+        )
 
     def spent(self, budget: Budget) -> float:
         own = self._own_correction(budget)

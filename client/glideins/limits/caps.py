@@ -15,6 +15,7 @@ from glideway.client.glideins.backoff import with_remedy
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.limits.fitting import Fit, smallest_glidein
 from glideway.client.glideins.limits.holdings import Holdings
+from glideway.client.glideins.limits.shared import CAP_SETTINGS, Neighbours, room_under
 from glideway.client.glideins.tracking import is_missing, is_waiting
 from glideway.client.snapshot import Job, State
 from glideway.common.messages.glideins import Headroom, Shape
@@ -109,7 +110,8 @@ def _keep_going_missing(entries: list[Entry]) -> bool:
 class Caps:
     """What the site and each kind use of their caps. The planner updates it as it decides.
 
-    `fits` is by kind. Without it, the kinds are as their settings say.
+    `fits` is by kind. Without it, the kinds are as their settings say. `neighbours` is for a
+    site that shares its client with others.
     """
 
     def __init__(
@@ -119,17 +121,22 @@ class Caps:
         others: Iterable[Job] = (),
         fits: Mapping[str, Fit] | None = None,
         budgets: BudgetLimits | None = None,
+        neighbours: Neighbours | None = None,
     ) -> None:
         self._settings, self._budgets = settings, budgets
         self.fits = fits or {name: Fit(kind) for name, kind in settings.partitions.items()}
         self._expected = Holdings(ledger, self.fits).expected
         self._site: Counter[str] = Counter()
         self._kinds: dict[str, Counter[str]] = {name: Counter() for name in settings.partitions}
+        alike: dict[tuple[str, Shape], list[Entry]] = {}
         for entry in ledger.entries.values():
-            self._add(self._own(entry.kind), entry.shape, len(entry.started), 0)
-            self._site.update(cpus=entry.extra_cpus, gpus=entry.extra_gpus)
-            if entry.waiting:
-                self._add_waiting(entry.kind, entry.shape, entry.waiting)
+            alike.setdefault((entry.kind, entry.shape), []).append(entry)
+            self._site["cpus"] += entry.extra_cpus
+            self._site["gpus"] += entry.extra_gpus
+        for (kind, shape), entries in alike.items():
+            self._add(self._own(kind), shape, sum(len(entry.started) for entry in entries), 0)
+            if waiting := sum(entry.waiting for entry in entries):
+                self._add_waiting(kind, shape, waiting)
         self._pauses = _pauses(ledger)
         for name, fit in self.fits.items():
             if fit.problem and not fit.offered:
@@ -139,6 +146,15 @@ class Caps:
             if waiting := job.count * is_waiting(job):
                 shape = self._expected(kinds[0], shape)
             self._add(kinds, shape, job.count, waiting)
+        self._neighbours = neighbours or Neighbours()
+        before = self._site.copy()
+        for kinds, entry in self._neighbours.moved:
+            self._add(kinds, entry.shape, entry.size, entry.waiting)
+        self._moved = self._site - before
+
+    def used(self) -> Counter[str]:
+        """What the site counts towards the caps of its client: total, idle, cpus and gpus."""
+        return self._site - self._moved
 
     def copy(self) -> "Caps":
         twin = copy.copy(self)
@@ -169,6 +185,10 @@ class Caps:
             limits[self._pauses[kind]] = 0
         if held.gpus:
             limits["max_total_gpus"] = room["gpus"] // held.gpus
+        each = {"total": 1, "idle": 1, "cpus": max(1, held.cpus), "gpus": held.gpus}
+        for name, left in self._client_room().items():
+            if each[name]:
+                limits[f"the client's {CAP_SETTINGS[name]}"] = left // each[name]
         return limits
 
     def tightest(self, kind: str) -> tuple[str, int]:
@@ -177,7 +197,8 @@ class Caps:
 
     def room(self) -> Headroom:
         """What the caps of the whole site still allow."""
-        left = {name: max(0, amount) for name, amount in self._site_room().items()}
+        shared = self._client_room()
+        left = {n: max(0, min(own, shared.get(n, own))) for n, own in self._site_room().items()}
         return Headroom(min(left["total"], left["idle"]), left["cpus"], left["gpus"])
 
     def budget_room(self, kind: str) -> Headroom | None:
@@ -205,12 +226,12 @@ class Caps:
         self._add(self._own(kind), self._expected(kind, shape), count, count)
 
     def _site_room(self) -> dict[str, int]:
-        site = self._settings
-        caps = site.max_total, site.max_idle, site.max_total_cpus, site.max_total_gpus
-        return {
-            name: (_NO_CAP if cap is None else cap) - self._site[name]
-            for name, cap in zip(("total", "idle", "cpus", "gpus"), caps, strict=True)
-        }
+        unlimited = {name: _NO_CAP - self._site[name] for name in CAP_SETTINGS}
+        return unlimited | room_under(self._settings, self._site)
+
+    def _client_room(self) -> dict[str, int]:
+        room = self._neighbours.room
+        return {name: left - self._site[name] + self._moved[name] for name, left in room.items()}
 
     def _add(self, kinds: list[str], shape: Shape, total: int, idle: int) -> None:
         for used in (self._site, *(self._kinds[name] for name in kinds)):

@@ -58,14 +58,16 @@ class Holdings:
         for tag, entry in ledger.entries.items():
             kind, shape = entry.kind, entry.shape
             entry.extra_cpus = entry.extra_gpus = 0
+            by_size: dict[tuple[int, int], tuple[Shape, bool]] = {}  # most jobs are alike
             for job in filter(is_live, jobs.get(tag, [])):
-                held = self.held(kind, shape, job)
+                if (size := (job.cpus, job.gpus)) not in by_size:
+                    held = self.held(kind, shape, job)
+                    by_size[size] = held, self._is_surprise(kind, shape, held)
+                held, is_surprise = by_size[size]
                 if has_started(job):
                     entry.extra_cpus += job.count * (held.cpus - shape.cpus)
                     entry.extra_gpus += job.count * (held.gpus - shape.gpus)
-                if self._is_surprise(kind, shape, held) or (
-                    has_started(job) and kind in ledger.given
-                ):
+                if is_surprise or (has_started(job) and kind in ledger.given):
                     self._learn(kind, Given(_size(shape), held, ledger.time))
         since = ledger.time - _FORGOTTEN_AFTER
         fresh = {kind: [g for g in each if g.at > since] for kind, each in ledger.given.items()}

@@ -1,0 +1,1 @@
+"""Runs the sites of one client: its own, and the gateway sites that its kinds name."""
