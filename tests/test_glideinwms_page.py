@@ -41,4 +41,5 @@ def test_the_tables_name_only_settings_that_exist():
     tables = (Kind, GlideinSettings, ClientSettings, ServerSettings)
     settings = {field.name for table in tables for field in fields(table)}
     ours = " ".join(re.findall(r"^\|.*\|(.*)\|$", PAGE.split("## Settings")[1], re.MULTILINE))
-    assert set(re.findall(r"`([a-z_]+)`", ours)) - settings == {"start_expr", "glidein_config"}
+    foreign = {"start_expr", "glidein_config", "arc_resources", "arc_rte"}
+    assert set(re.findall(r"`([a-z_]+)`", ours)) - settings == foreign

@@ -6,6 +6,7 @@ from playwright.sync_api import expect
 
 from glideway.cli.demo.workload import SAMPLES_NOTE
 from tests.cli.test_demo import client_of, running_demo
+from tests.support import eventually
 
 
 def test_the_pages_label_the_samples_and_show_an_ended_client(page):
@@ -21,3 +22,10 @@ def test_the_pages_label_the_samples_and_show_an_ended_client(page):
         expect(rows.filter(has_text="sample-broken")).to_contain_text("health check")
         page.get_by_role("link", name="sample-broken").first.click()
         expect(page.locator("pre").first).to_contain_text("fails on purpose")
+
+        page.goto(pages + "demand")
+        expect(main).to_contain_text(SAMPLES_NOTE)
+        expect(rows.filter(has_text="512 CPUs").first).to_contain_text("none")
+        page.goto(pages + "usage")
+        expect(main).to_contain_text("20,000 core-hours")
+        eventually(lambda: page.reload() and rows.filter(has_text="sample-hpc").count(), 60, 1)
