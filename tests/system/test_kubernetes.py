@@ -369,7 +369,8 @@ def run_container(spec, data, root):
             file = Path(f"{root}{mount['mountPath']}")
             file.parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(base64.b64decode(data[key]))
-    env = {"PATH": os.defpath} | {each["name"]: f"{root}{each['value']}" for each in main["env"]}
+    folders = {each["name"]: f"{root}{each['value']}" for each in main["env"] if "value" in each}
+    env = {"PATH": os.defpath} | folders
     (shell, script), folder = main["command"], f"{root}{main['workingDir']}"
     return subprocess.check_output([shell, f"{root}{script}"], cwd=folder, env=env, text=True)
 

@@ -12,10 +12,13 @@ gw_outcome=unhealthy gw_busy=0 gw_scratch='' gw_made='' gw_child='' gw_token_see
 gw_rechecker='' gw_tick=0 gw_chores=gw_outer_chores
 
 # Prints the node and the batch job as `node=NAME job=ID`, in plain characters. The id is the one
-# that the adapter reads, which for a task of a Slurm array is the task's own.
+# that the adapter reads, which for a task of a Slurm array is the task's own. An adapter may set
+# gw_node and gw_job.
 gw_whereabouts() {
-    local LC_ALL=C node=${HOSTNAME:0:100} job=''
-    if [[ -n ${GLIDEWAY_LOCAL_JOB_ID:-} ]]; then
+    local LC_ALL=C node=${gw_node:-$HOSTNAME} job=''
+    if [[ -n ${gw_job:-} ]]; then
+        job=$gw_job
+    elif [[ -n ${GLIDEWAY_LOCAL_JOB_ID:-} ]]; then
         job=$GLIDEWAY_LOCAL_JOB_ID
     elif [[ -n ${LSB_JOBID:-} && ${LSB_JOBINDEX:-0} != 0 ]]; then
         job="${LSB_JOBID}[$LSB_JOBINDEX]"
@@ -24,7 +27,8 @@ gw_whereabouts() {
     else
         job=${SLURM_JOB_ID:-${PBS_JOBID:-${LSB_JOBID:-${JOB_ID:-$(gw_htcondor_job)}}}}
     fi
-    node=${node//[^A-Za-z0-9._-]/_} job=${job//[^A-Za-z0-9._\[\]-]/_} job=${job:0:100}
+    node=${node//[^A-Za-z0-9._-]/_} job=${job//[^A-Za-z0-9._\[\]-]/_}
+    node=${node:0:100} job=${job:0:100}
     echo "node=${node:--} job=${job:--}"
 }
 

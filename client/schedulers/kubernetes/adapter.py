@@ -15,6 +15,7 @@ from glideway.client.schedulers.command import ours, rejected_if, writing_to
 from glideway.client.schedulers.kubernetes import manifests, quotas
 from glideway.client.schedulers.kubernetes import parse as pods
 from glideway.client.schedulers.kubernetes.api import Api, answered, decode, is_refusal
+from glideway.client.schedulers.kubernetes.last_words import saved_log
 from glideway.client.schedulers.kubernetes.parse import (
     NodeObject,
     OddNode,
@@ -31,7 +32,8 @@ from glideway.common.errors import SchedulerError
 from glideway.common.runner import CommandError
 
 LOGS_PER_CYCLE = 50
-_LOG_TAIL = {"container": "glidein", "tailLines": 200, "limitBytes": 2**20}
+_LOG_TAIL = {"tailLines": 200, "limitBytes": 2**20}
+_WHOLE_LOG = {"limitBytes": 2**24}  # by default, the kubelet keeps at most 10 MB of it
 _ONLY_OURS = "this account may not list the pods of all namespaces: jobs and capacity are unknown"
 _VOCABULARY = """
     kubectl config view minify o jsonpath cluster server context current-context client Kustomize
@@ -163,7 +165,7 @@ class Kubernetes(Scheduler):
             name = f"{pod.metadata.labels[pods.TAG_LABEL]}.{pod.metadata.name}.log"
             with writing_to(log_dir):
                 log_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-                (log_dir / name).write_text(self._log_tail(pod), encoding="utf-8")
+                (log_dir / name).write_text(self._log(pod), encoding="utf-8")
             fetched.append(pod)
             if time.monotonic() > deadline:
                 break
@@ -245,14 +247,11 @@ class Kubernetes(Scheduler):
         names = [pod.metadata.name for pod in pods]
         self._api.delete_pods(self.options.namespace, names)
 
-    def _log_tail(self, pod: Pod) -> str:
+    def _log(self, pod: Pod) -> str:
+        path = f"{self._namespace_path}/pods/{pod.metadata.name}/log"
+        part = _WHOLE_LOG if self.settings.glideins and self.settings.glideins.s3 else _LOG_TAIL
         try:
-            tail = self._api.get(
-                f"{self._namespace_path}/pods/{pod.metadata.name}/log", **_LOG_TAIL
-            )
+            fetched = self._api.get(path, container="glidein", **part)
         except CommandError as error:  # its node may be gone for good
-            tail = f"glideway: the pod's log could not be read: {error}\n"
-        reasons = filter(
-            None, [pod.status.reason, *(state.reason for state in pod.container_states)]
-        )
-        return f"{tail}\nglideway: the pod ended as {', '.join([pod.status.phase, *reasons])}\n"
+            fetched = f"glideway: the pod's log could not be read: {error}\n"
+        return saved_log(pod, fetched)

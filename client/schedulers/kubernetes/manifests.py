@@ -14,7 +14,8 @@ Manifest = dict[str, Any]
 MAX_SECRET_BYTES = 2**20  # the API server's limit
 # The kubelet keeps this file equal to this annotation of the pod, and empty while there is none.
 RETIRE_ANNOTATION, RETIRE_FILE = "glideway-retire", PurePath("/glideway/pod/retire")
-_NOBODY = 65534  # HTCondor needs an account with a name, and nearly every image has this one
+_NOBODY = 65534  # some jobs need an account with a name, and nearly every image has this one
+_WHEREABOUTS = {"GLIDEWAY_NODE": "spec.nodeName", "GLIDEWAY_POD_UID": "metadata.uid"}
 _OF_CONTAINER = {"env", "envFrom", "imagePullPolicy", "volumeMounts"}
 _FIXED = {"containers", "restartPolicy", "activeDeadlineSeconds", "automountServiceAccountToken"}
 
@@ -69,12 +70,13 @@ def secret(launch: Launch, data: dict[str, str], pod_uid: str) -> Manifest:
 
 
 def script(launch: Launch) -> str:
-    """Returns the job script, with a first line that tells it when its walltime began.
+    """Returns the job script, after lines that tell it where it is and when its walltime began.
 
     `activeDeadlineSeconds` runs from when the kubelet takes the pod, and no pod is told that time.
     But the kubelet writes this script just then, before it pulls the image.
     """
-    return f'gw_walltime_began=$(stat -Lc %Y "$0")\n{launch.body}'
+    where = "gw_node=$GLIDEWAY_NODE gw_job=$GLIDEWAY_POD_UID"  # the host's name is the pod's
+    return f'gw_walltime_began=$(stat -Lc %Y "$0")\n{where}\n{launch.body}'
 
 
 def secret_data(launch: Launch) -> dict[str, str]:
@@ -117,12 +119,17 @@ def _container(launch: Launch, settings: KubernetesSettings) -> Manifest:
         {"name": "given", "mountPath": f"/work/{path.name}", "subPath": f"input{number}"}
         for number, path in enumerate(launch.inputs)
     ]
+    whereabouts = [
+        {"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}
+        for name, path in _WHEREABOUTS.items()
+    ]
     return {
         "name": "glidein",
         "image": settings.image,
         "command": ["bash", "/glideway/job"],
         "workingDir": "/work",
-        "env": [{"name": name, "value": "/work"} for name in ("HOME", "TMPDIR")],
+        "env": [*({"name": name, "value": "/work"} for name in ("HOME", "TMPDIR")), *whereabouts],
+        "terminationMessagePolicy": "FallbackToLogsOnError",  # see last_words.py
         "resources": {"requests": size, "limits": size},
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "volumeMounts": [

@@ -89,6 +89,7 @@ class PodSpec(ApiObject):
 
 class ContainerState(ApiObject):
     reason: str = ""
+    message: str = ""
     started_at: datetime | None = None
     finished_at: datetime | None = None
 
@@ -103,6 +104,7 @@ class ContainerStatus(ApiObject):
 class PodStatus(ApiObject):
     phase: str = ""
     reason: str = ""
+    message: str = ""
     start_time: datetime | None = None
     nominated_node_name: str = ""  # where it has preempted other pods, and waits for them to go
     conditions: list[Condition] = []
@@ -321,7 +323,9 @@ def to_job(
 
 def _end_cause(pod: Pod) -> EndCause:
     holding = (each.reason for each in pod.status.conditions if each.status == "True")
-    for reason in (pod.status.reason, *holding, *(state.reason for state in pod.container_states)):
+    # A container is `OOMKilled` if any of its processes was, even if it went on and ended well.
+    failed = pod.container_states if pod.status.phase != "Succeeded" else []
+    for reason in (pod.status.reason, *holding, *(state.reason for state in failed)):
         if reason in _END_CAUSES:
             return _END_CAUSES[reason]
     return (

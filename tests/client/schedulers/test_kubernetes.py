@@ -10,13 +10,15 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from glideway.client.glidein_settings import GlideinSettings, Kind
+from glideway.client.glidein_settings import GlideinSettings, Kind, S3Settings
 from glideway.client.glideins.limits.fitting import fit_all
+from glideway.client.glideins.logs import parse_ending
 from glideway.client.monitoring.metrics import summarize
 from glideway.client.schedulers.kubernetes import adapter as kubernetes
 from glideway.client.schedulers.kubernetes import manifests, parse, quotas
 from glideway.client.schedulers.kubernetes.adapter import Kubernetes
 from glideway.client.schedulers.kubernetes.api import ObjectList, decode
+from glideway.client.schedulers.kubernetes.last_words import saved_log
 from glideway.client.schedulers.kubernetes.parse import (
     NodeObject,
     Pod,
@@ -233,6 +235,50 @@ def test_states(system, phase, stage, placed_for, state):
     pod["status"] = {"phase": phase, "startTime": stamp(now - placed_for)}
     pod["status"]["initContainerStatuses"] = [{"state": stage}]
     assert parse.state_of(msgspec.convert(pod, Pod), now) == state
+
+
+ENDING = "glideway-ending outcome=unjoined code=143 seconds=9 busy=0 node=n1 job=7\n"
+
+
+def ended_pod(system, phase, state, **status):
+    pod = system.pod(*system.cluster.add("idle"))
+    pod["status"] = {"phase": phase, "containerStatuses": [{"state": {"terminated": state}}]}
+    pod["status"] |= status
+    return msgspec.convert(pod, Pod)
+
+
+@pytest.mark.parametrize("fetched", ["unable to retrieve container logs", f"first\nlast\n{ENDING}"])
+def test_an_evicted_pods_log_has_its_ending_once_and_the_cause(system, fetched):
+    state = {"reason": "Error", "message": f"st\n{ENDING}"}
+    pod = ended_pod(system, "Failed", state, reason="Evicted", message="Too much\nstorage. ")
+    log = saved_log(pod, fetched)
+    assert log.count(ENDING) == 1
+    assert parse_ending(log).log_tail.endswith(f"Kubernetes says: Too much storage.\n{ENDING}")
+    assert log.endswith("the pod ended as Failed, Evicted, Error\n")
+
+
+def test_the_log_says_why_a_container_could_not_start(system):
+    pod = ended_pod(system, "Failed", {"reason": "StartError", "message": '"bash": not found'})
+    assert '"bash": not found\n' in saved_log(pod, "")
+
+
+@pytest.mark.parametrize(("phase", "cause"), [("Failed", "out_of_memory"), ("Succeeded", "")])
+def test_only_a_pod_that_failed_was_ended_for_memory(system, phase, cause):
+    pod = ended_pod(system, phase, {"reason": "OOMKilled"})
+    options = replace(SETTINGS, namespace=pod.metadata.namespace)
+    assert parse.to_job(pod, parse.requests(pod.spec), options, None, 0).end_cause == cause
+
+
+@pytest.mark.parametrize("uploads", [False, True])
+def test_a_log_for_s3_is_fetched_whole(system, tmp_path, uploads):
+    s3 = S3Settings("https://s3.example.org", "logs", tmp_path / "keys") if uploads else None
+    adapter = system.adapter(tmp_path)
+    glideins = GlideinSettings({"main": Kind()}, start_script=tmp_path / "start", s3=s3)
+    adapter.settings = replace(adapter.settings, glideins=glideins)
+    system.cluster.add("done", own=True, name=new_tag("cedar", "main"))
+    adapter.tidy_up(adapter.read(None), tmp_path / "logs")
+    (asked,) = [call[-1] for call in system.calls if "/log?" in call[-1]]
+    assert ("tailLines" in asked) is not uploads
 
 
 def test_a_failed_later_page_makes_the_queue_unknown(system, tmp_path):
