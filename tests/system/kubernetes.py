@@ -1,4 +1,4 @@
-"""A real Kubernetes API server on loopback. It has no kubelet, so tests set each status."""
+"""A real Kubernetes API server on loopback. Tests set each status, or add kubelet.py's node."""
 
 import contextlib
 import json
@@ -119,6 +119,12 @@ class Cluster:
         (file := self.folder / f"{name}.kubeconfig").write_text(json.dumps(config))
         return file
 
+    def log_in(self, monkeypatch):
+        """Makes Glideway use this cluster, as the shipped service account."""
+        monkeypatch.setenv("KUBECONFIG", str(self.site))
+        monkeypatch.setenv("KUBECACHEDIR", str(self.folder / "cache"))
+        monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{BIN}")
+
     def kubectl(self, *arguments, stdin=None):
         result = subprocess.run(
             [BIN / "kubectl", f"--kubeconfig={self.admin}", *arguments],
@@ -207,9 +213,6 @@ def control_plane(tmp_path_factory):
 
 @pytest.fixture
 def cluster(control_plane, monkeypatch):
-    """Glideway logs in as the shipped service account."""
-    monkeypatch.setenv("KUBECONFIG", str(control_plane.site))
-    monkeypatch.setenv("KUBECACHEDIR", str(control_plane.folder / "cache"))
-    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:{BIN}")
+    control_plane.log_in(monkeypatch)
     yield control_plane
     control_plane.clear()
