@@ -119,7 +119,7 @@ class Node:
             "healthzPort": 0,
             "authentication": {"anonymous": {"enabled": True}, "webhook": {"enabled": False}},
             "authorization": {"mode": "AlwaysAllow"},
-            "podLogsDir": f"{folder}/disk/logs",
+            "podLogsDir": f"{folder}/logs",
             "protectKernelDefaults": True,
             "makeIPTablesUtilChains": False,
             "failSwapOn": False,
@@ -130,7 +130,7 @@ class Node:
             "nodeStatusUpdateFrequency": "1s",
             "volumeStatsAggPeriod": "2s",
         }
-        for made in "cni", "disk", "cgroups":
+        for made in "cni", "disk", "cgroups", "logs":
             (folder / made).mkdir()
         (folder / "cni" / "pods.conflist").write_text(json.dumps(network))
         (folder / "kubelet.json").write_text(json.dumps(kubelet))
@@ -139,7 +139,7 @@ class Node:
     def script(self, cgroups):
         """What the first process of the node's namespaces does."""
         folder, view = self.folder, self.folder / "cgroups"
-        lines = ["mount -t tmpfs tmpfs disk", "mount -t tmpfs tmpfs cgroups", "mkdir disk/logs"]
+        lines = ["mount -t tmpfs tmpfs disk", "mount -t tmpfs tmpfs cgroups"]
         for mount, cgroup in cgroups.items():
             place = view / mount.relative_to(CGROUPS)
             lines += [f"mkdir -p {place}", f"mount --bind {cgroup} {place}"]

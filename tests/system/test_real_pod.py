@@ -25,7 +25,7 @@ from tests.client.schedulers import launches
 from tests.support import eventually, free_port, glideway
 from tests.system import kubelet, worker
 from tests.system.htcondor import condor, condor_q, pool  # noqa: F401
-from tests.system.kubernetes import BIN, control_plane  # noqa: F401
+from tests.system.kubernetes import control_plane  # noqa: F401
 
 # ruff: noqa: F811
 PATIENCE = {"timeout": 180, "pause": 0.5}
@@ -36,8 +36,8 @@ JOB = {"count": 1, "cpus": 1, "memory": 100, "disk": 1, "gpus": 0, "os": None}
 def node(control_plane):
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))  # short, for sockets
-        kubelet.Node(control_plane, folder).start(stack)
-        yield
+        (node := kubelet.Node(control_plane, folder)).start(stack)
+        yield node
 
 
 @pytest.fixture(scope="module")
@@ -186,37 +186,37 @@ def test_a_user_without_a_name_joins_and_leaves_when_idle(site, cluster):
     assert "leaving after 1 s without a job" in site.log()[0]
 
 
-def test_a_pod_that_is_evicted_for_its_disk_still_tells_its_ending(site, cluster):
+def test_a_pod_that_is_evicted_for_its_disk_is_charged_and_tells_why(site, cluster):
     site.submit("until [ -e /work/go ]; do sleep 0.1; done; head -c 70M /dev/zero >big; sleep 600")
     pod = site.start()
     wait_until_told(site, pod, " running,")
+    eventually(lambda: cluster.get("pods", "-A")[0]["status"]["phase"] == "Running", **PATIENCE)
+    site.run("client", "--once")
     cluster.kubectl("exec", "--namespace=glideway", pod["name"], "--", "touch", "/work/go")
-    assert final_status(cluster)["reason"] == "Evicted"
-    assert site.record().outcome == "preempted"
-    _, ending = site.log()
-    assert (ending.outcome, ending.code, ending.node) == ("worked", 143, kubelet.NAME)
+    status = final_status(cluster)
+    record, (text, ending) = site.record(), site.log()
+    assert (status["reason"], record.outcome) == ("Evicted", "preempted")
+    assert record.started < record.ended
     assert "storage usage exceeds" in ending.log_tail
+    # The kubelet sometimes deletes the container before it has read its last words and times.
+    assert ("glideway-ending" in text) == ("glideway-ending" in str(status))
 
 
-def test_stop_ends_the_worker_in_order_and_its_job_goes_back(site, cluster):
+def test_stop_ends_the_worker_in_order_and_its_job_goes_back(site, cluster, node):
     site.submit("sleep 600")
     pod = site.start()
     wait_until_told(site, pod, " running,")
-    follow = BIN / "kubectl", "logs", "--follow", f"--kubeconfig={cluster.admin}", "-n", "glideway"
-    with subprocess.Popen([*follow, pod["name"]], stdout=subprocess.PIPE, text=True) as log:
-        try:
-            assert log.stdout.readline().startswith("glideway-began ")
-            site.run("stop")
-            assert "glideway-ending outcome=worked code=143 " in log.communicate(timeout=180)[0]
-        finally:
-            log.kill()
+    (file,) = node.folder.glob(f"logs/*{pod['uid']}/glidein/0.log")
+    with file.open() as log:  # the kubelet deletes it with the pod
+        site.run("stop")
+        eventually(lambda: not cluster.get("pods", "-A"), **PATIENCE)
+        assert "glideway-ending outcome=worked code=143 " in log.read()
     eventually(lambda: condor_q("JobStatus") == ["1"], **PATIENCE)
-    eventually(lambda: not cluster.get("pods", "-A"), **PATIENCE)
 
 
 def test_a_pod_that_is_killed_for_memory_is_reported_with_its_node(site, cluster):
     pod = site.start('setup = ["printf -v all %900000000s"]')
-    final_status(cluster)
+    assert "glideway-began" in str(final_status(cluster))
     assert site.record().outcome == "out_of_memory"
     (failure,) = site.server.site("cedar")["failures"]
     assert (failure["node"], failure["job"]) == (kubelet.NAME, pod["uid"])

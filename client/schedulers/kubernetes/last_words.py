@@ -8,8 +8,8 @@ _ENDING = "\nglideway-ending "  # see worker/job.sh
 def saved_log(pod: Pod, fetched: str) -> str:
     """Returns the `fetched` log, and what only the status tells.
 
-    The kubelet deletes the log of a pod that it evicts, but the status keeps the last 2 KB. The
-    status also says why a container could not be started, and why the kubelet ended the pod.
+    The kubelet deletes the log of a pod that it evicts, but the status may keep the last 2 KB.
+    The status also says why a container could not be started, and why the kubelet ended the pod.
     """
     text = fetched
     for state in pod.container_states:
