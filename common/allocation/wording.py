@@ -24,6 +24,7 @@ _CAPS = {
     "max_total_gpus",
     "the site's max_total",
     "the site's max_idle",
+    *(f"the client's max_{name}" for name in ("total", "idle", "total_cpus", "total_gpus")),
 }
 _BUDGET = re.compile(r"the .*budget.* for (core|GPU)-hours")
 
