@@ -66,9 +66,10 @@ def sample_report(name, scheduler, nodes, gpus, fault, at, age):
     free = Resources(*(int(n * (1 - busy)) for n in (size.cpus, size.memory_mb, size.gpus)))
     node = Node(name="all", partitions=("main", "long"), total=size, unused=free, usable=True)
     total, partitions = summarize(Snapshot(time=at, jobs=jobs, nodes=[node]), name, set())
-    total.jobs.submitted = int(nodes * chance.uniform(0.02, 0.2) * (1.2 + tide))
+    interval = 60 if age < 3700 else 600 if age < 86400 else 14400
+    total.jobs.submitted = int(nodes * chance.uniform(0.02, 0.2) * (1.2 + tide) * interval / 60)
     report = Report(id=str(at), time=at, scheduler=scheduler, total=total, partitions=partitions)
-    report.interval = 60 if age < 3700 else 600 if age < 86400 else 14400
+    report.interval = interval
     report.starts = [Start("main", 4, 0, 0, chance.lognormvariate(6, 1.5), 5, 3) for _ in range(3)]
     if ours:
         start = chance.choice([0, 0, 0, 0, 0, 4, 20])
