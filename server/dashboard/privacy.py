@@ -13,7 +13,7 @@ from glideway.common.messages.problems import Code, Problem
 from glideway.common.messages.status import SiteStatus, Status
 
 _QUOTE_NOTHING = {
-    *(Code.OFFLINE, Code.STALE, Code.CLOSED, Code.STOPPED, Code.ON_HOLD),
+    *(Code.OFFLINE, Code.STALE, Code.CLOSED, Code.STOPPED),
     Code.DRAINED,  # its reason is the operator's own announcement
     *(Code.BUDGET_LOW, Code.BUDGET_SPENT, Code.UNSERVABLE_JOBS, Code.HISTORY_CUT, Code.OPEN_FILES),
 }
@@ -25,6 +25,10 @@ _SUMMARIES: dict[str, str] = {
     Code.BAD_SETTINGS: "its settings have an error",
     Code.BACK_OFF: "glideins have failed, and are in back-off",
     Code.REFUSED: "the scheduler refused glideins",
+    Code.ON_HOLD: "glideins are on hold",  # a gateway's reason may name a user and a job
+    Code.GATEWAY_DOWN: "its gateway does not answer",
+    Code.GATEWAY_TOKEN: "its gateway token has expired or cannot be used",
+    Code.GATEWAY_TOKEN_EXPIRES: "its gateway token expires soon",
     Code.NEVER_STARTS: "its glideins could never start",
     Code.MAINTENANCE: "maintenance shortens its glideins, or holds them back",
     Code.NOT_IN_QUEUE: "a submission does not show in the queue",

@@ -12,6 +12,7 @@ from glideway.common.messages.jobwatch import Request, Sample, Trace
 from glideway.common.messages.problems import Code, Problem
 from glideway.server.dashboard import routes
 from glideway.server.dashboard.overview import page as overview
+from glideway.server.problems.codes import SEEN_BY_SERVER
 from tests.server.dashboard.scenes import HUGE, jobs, read_pool, send, supply, words
 from tests.usage import glidein, work
 
@@ -23,7 +24,7 @@ pytestmark = [
 ]
 PRIVATE = re.compile(r"alice|(?<![\d.,])987654")  # a user, and a job
 QUOTED = "the scheduler refused: job 987654 of alice is over quota"
-WITHOUT_QUOTES = {"stopped", "on_hold", "budget_low", "budget_spent"}  # as the client words them
+WITHOUT_QUOTES = {"stopped", "budget_low", "budget_spent"}  # as the client words them
 WATCHED = "job?site=cedar&cluster=main&id=987654"
 
 
@@ -82,6 +83,12 @@ async def test_no_page_that_a_visitor_reaches_is_private(fetch, peer, service):
     assert "usage?csv=hours" in public and "Signing in" in public["demand"]
     assert "Signing in" not in whole["demand"]
     assert "its pool token has expired or cannot be used" in public["site?name=oak"]
+
+
+async def test_each_known_problem_has_words_for_a_visitor(fetch, service):
+    codes = sorted({*Code} - SEEN_BY_SERVER)
+    await send(service, "oak", problems=[Problem(code, code) for code in codes])
+    assert "it reports a problem" not in words(await fetch("site?name=oak"))
 
 
 async def test_what_a_visitor_could_guess_is_refused(fetch, peer, service, monkeypatch):
