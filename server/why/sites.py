@@ -15,7 +15,10 @@ from glideway.server.sites.registry import Sites
 
 OF_GLIDEINS = {Code.STOPPED, Code.RETIRING, Code.POOL_TOKEN, Code.MISSING_FILE, Code.GLIDEIN_ERROR}
 _OF_ANY_SITE = {Code.OFFLINE, Code.STALE, Code.UNREADABLE, Code.CLOSED}
-_OF_WITHHELD_KINDS = {Code.NEVER_STARTS, Code.MAINTENANCE, Code.GLIDEIN_ERROR}
+_OF_WITHHELD_KINDS = {
+    *(Code.NEVER_STARTS, Code.MAINTENANCE, Code.GLIDEIN_ERROR),
+    *(Code.GATEWAY_DOWN, Code.GATEWAY_TOKEN),
+}
 _PYGLIDEIN = "it runs pyglidein's client, which does not tell the server what it can run"
 
 

@@ -158,3 +158,12 @@ async def test_a_sites_page_shows_its_kinds(look, service):
     assert "has_avx2 = true" in text
     await send(service, "cedar", error="squeue timed out", total=None)
     assert "the kinds that it last offered" in await look("site?name=cedar")
+
+
+@pytest.mark.parametrize("code", ["never_starts", "gateway_down", "gateway_token"])
+async def test_a_kind_that_is_not_offered_has_its_cause(look, service, code):
+    problems = [Problem(code, "the cause", "main")]
+    await send(service, "cedar", supply=replace(supply(), offers=[]), problems=problems)
+    service.coordinator.set_needs([Need(SMALL, 4)])
+    assert "main Not offered: the cause" in await look("site?name=cedar")
+    assert "cedar/main: the cause" in await look("demand")
