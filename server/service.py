@@ -256,7 +256,9 @@ class Service:
         idle = sum(need.count for need in demand.needs) if demand else None
         reports = (record.latest for record in self.sites.values())
         online = (each for each in reports if state_of(each, now)[0] == "online")
-        return demand_history.levels_of(idle, self.coordinator.unservable, online)
+        # Jobs are compared with the sites only while some site offers glideins.
+        unservable = self.coordinator.unservable if self.coordinator.live_supplies() else None
+        return demand_history.levels_of(idle, unservable, online)
 
     async def _confirm_lease(self) -> bool:
         term = self._term

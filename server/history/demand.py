@@ -18,12 +18,12 @@ KEPT = {20: 2 * 3600, 600: 2 * _DAY, 4 * 3600: 31 * _DAY, 2 * _DAY: 366 * _DAY}
 _SAMPLE_SECONDS = 5
 
 
-def levels_of(idle: int | None, unservable: int, online: Iterable[Report]) -> Levels:
-    """`idle` is None if the demand is unknown. `online` are the sites' latest reports."""
+def levels_of(idle: int | None, unservable: int | None, online: Iterable[Report]) -> Levels:
+    """A count is None if it is unknown. `online` are the sites' latest reports."""
     ours = [each.total.glideins for each in online if each.total and each.total.glideins]
     return Levels(
         idle,
-        None if idle is None else min(idle, unservable),
+        None if idle is None or unservable is None else min(idle, unservable),
         sum(each.running for each in ours) if ours else None,
         sum(each.idle for each in ours) if ours else None,
     )

@@ -124,7 +124,9 @@ def test_the_history_is_bounded(store):
 async def test_samples_count_only_what_is_known(service):
     assert service._demand_levels() is None
     demand = service.coordinator.set_needs([Need(SMALL, 4)])
-    assert service._demand_levels() == (4, 0, None, None)
+    assert service._demand_levels() == (4, None, None, None)
+    await send(service, "elm", supply=supply("elm"))
+    assert service._demand_levels()[:2] == (4, 0)
     total = report(idle=2).total
     total.glideins = total.jobs
     await send(service, "cedar", total=total)
