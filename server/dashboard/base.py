@@ -240,7 +240,8 @@ class ReaderPage(BasePage):
         return status if self.trusted else privacy.status(status)
 
     async def _identify(self) -> Caller | None:
-        if authorization := self.request.headers.get("Authorization"):
+        authorization = self.request.headers.get("Authorization", "")
+        if authorization.lower().startswith("bearer"):  # any other is a proxy's own sign-in
             return await self.reader(authorization)
         own = self.cookie_name
         caller = await self.reader_of_cookie(own) or await self.reader_of_cookie(cookie.SHARED_NAME)

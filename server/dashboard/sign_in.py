@@ -21,7 +21,8 @@ class SignInPage(BasePage):
 
     def way_back(self) -> str:
         """Returns the link that the visitor came by, if that is one of our pages."""
-        page, mark, query = self.get_argument("next", "").partition("?")
+        given = self.request.arguments.get("next", [b""])[-1]  # the error page needs it too
+        page, mark, query = given.decode(errors="replace").partition("?")
         if page != "." and (not page or f"/{page}" not in self._pages):
             return "."
         return page + mark + quote(query, safe=string.punctuation)

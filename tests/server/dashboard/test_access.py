@@ -51,6 +51,7 @@ async def test_the_public_sees_pages_but_no_logs_and_no_methods(fetch, peer):
         ("site?name=silent", 200),
         ("site?name=silent&span=decade", 400),
         ("site?name=%ff", 400),
+        ("sign-in?next=%ff", 200),
         ("job?id=1", 404),
         ("?page=-1&find=%00", 200),
         ("rank?cpus=many&memory=1e999&walltime=999999999999d", 200),
@@ -122,3 +123,11 @@ async def test_only_a_browser_gets_a_page_for_an_unknown_path(fetch):
     assert [reply.code for reply in replies] == [404] * 3
     assert [b"style.css" in reply.body for reply in replies] == [True, False, False]
     assert (await fetch("health")).body == b'{"role": "active"}'
+
+
+async def test_the_cookie_works_behind_a_proxy_that_asks_for_a_password(fetch, peer):
+    signed_in = await fetch("sign-in", f"token={peer('operator', 'reader').secret}")
+    cookie = signed_in.headers["Set-Cookie"].partition(";")[0]
+    assert (await fetch("", Authorization="Basic YTpi")).code == 401
+    assert (await fetch("", Authorization="Basic YTpi", Cookie=cookie)).code == 200
+    assert (await fetch("", Authorization="Bearer gw_wrong", Cookie=cookie)).code == 401
