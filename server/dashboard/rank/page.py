@@ -15,7 +15,13 @@ class RankPage(ReaderPage):
         settings, router = self.dashboard.settings, self.dashboard.router
         given = {name: self.get_query_argument(name, "") for name in [*FIELDS, "store"]}
         form, stores = read_form(given), list(settings.object_stores)
-        job = form.job()
+        job, known = form.job(), self.dashboard.sites.known()
+
+        def site_of(name: str) -> str | None:
+            """A destination without a client has no page."""
+            site = place_of(name, settings.destinations)[0]
+            return site if site in known else None
+
         await self.render(
             "rank.html",
             fields={name: each for name, each in FIELDS.items() if name != "data" or stores},
@@ -25,5 +31,5 @@ class RankPage(ReaderPage):
             ranking=None if form.errors else router.answer(RankCall(job, dry_run=True)),
             caveats=lambda name: router.caveats(name, job),
             most=_MOST_SHOWN,
-            site_of=lambda name: place_of(name, settings.destinations)[0],
+            site_of=site_of,
         )

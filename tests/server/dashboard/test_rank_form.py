@@ -3,7 +3,9 @@ import pytest
 from glideway.common.messages.ranking import JobQuery
 from glideway.server.dashboard.rank.form import FIELDS, read_form
 from glideway.server.ranking.fit import short_now, unchecked, why_impossible
+from glideway.server.settings import Destination
 from tests.builders import node, report
+from tests.server.dashboard.scenes import send, words
 from tests.server.test_ranking_limits import job, report_of
 
 
@@ -52,3 +54,16 @@ def test_what_is_busy_is_short_now():
     made = report_of(node((16, 32000, 2), (8, 500, 0)))
     assert short_now(made, "", job(8, 1000, 1)) == ["memory (500 MB free)", "GPUs (0 free)"]
     assert short_now(report(), "", job()) == []
+
+
+@pytest.mark.gen_test(timeout=60)
+@pytest.mark.parametrize(
+    "server_settings",
+    [{"destinations": {"big": Destination(site="cedar"), "cloud": Destination()}}],
+    indirect=True,
+)
+async def test_only_a_destination_with_a_page_is_a_link(fetch, peer, service):
+    await send(service, "cedar")
+    reply = await fetch("rank", **peer("operator", "reader").headers)
+    assert b'href="site?name=cedar">big<' in reply.body
+    assert "cloud" in words(reply) and b"name=cloud" not in reply.body
