@@ -1,10 +1,16 @@
 """The pages of demand and usage, and a site's kinds, in real Chromium."""
 
 import re
+import time
+from contextlib import closing
 
 import pytest
 from playwright.sync_api import expect
 
+from glideway.server.dashboard.charts import PERIODS
+from glideway.server.history import demand as history
+from glideway.server.storage.store import Store
+from glideway.server.storage.tables.demand_history import Levels
 from tests.support import glideway
 from tests.system.browser import PageServer, sample
 from tests.system.htcondor import USER, condor, pool  # noqa: F401
@@ -119,3 +125,36 @@ def test_a_real_job_that_fits_nowhere_and_an_expired_pool_token(loop, page):
     expect(answer).to_contain_text("pool.token expired at")
     link(page, "Sites").click()
     expect(page.locator("h1 .mark")).to_have_class(re.compile("bad"))
+
+
+@pytest.mark.parametrize("span", PERIODS)
+def test_the_chart_of_demand_reads_as_stored_by_mouse_touch_and_keyboard(
+    tmp_path, daemons, page, phone, span
+):
+    server, at = PageServer(tmp_path / "server", "--no-auth"), time.time() - PERIODS[span] / 2
+    with closing(Store(server.state_dir)) as store:
+        history.add(store, at, Levels(5000, 7, 1234, 0))
+        history.add(store, at, Levels(3, 3, 3, 0))
+    daemons.append(server.start())  # it has no demand, so it adds no sample
+    stored = ["5,000", "7", "1,234", "0"]
+    for screen, point in (page, page.mouse.move), (phone, phone.touchscreen.tap):
+        screen.goto(f"{server.pages}demand?span={span}")
+        values, dot = screen.locator(".legend .value"), screen.locator(".series circle").first
+        screen.get_by_role("slider").press("End")
+        expect(values).to_have_text(stored)
+        screen.keyboard.press("Escape")
+        expect(values).to_have_text([""] * 4)
+        box = dot.bounding_box()
+        point(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+        expect(values).to_have_text(stored)
+
+
+def test_the_tile_leads_to_the_demand_by_mouse_touch_and_keyboard(server, page, phone):
+    for screen, use in (
+        (page, lambda tile: tile.click()),
+        (page, lambda tile: tile.get_by_role("link").press("Enter")),
+        (phone, lambda tile: tile.tap()),
+    ):
+        screen.goto(server.pages)
+        use(screen.locator(".tiles .card", has_text="Pool demand"))
+        expect(screen).to_have_title("Demand · Glideway")
