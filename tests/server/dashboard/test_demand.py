@@ -48,6 +48,7 @@ async def test_classes_that_nobody_serves_come_first_with_the_cause(look, servic
     text = await look("demand")
     rows = [
         "Idle jobs 1,221 in 4 classes No site can serve 16 and 5 not known yet",
+        "All idle jobs ask for 1,221 CPUs",
         "999999 MB Jobs of alice (7). Why is 12.0 idle? 7 2h none no glidein oak: expired "
         "[pool_token] cedar/main: the job needs 999999 MB of memory, and the kind has at most",
         'desired_sites = "elm" Jobs of alice (9)',
