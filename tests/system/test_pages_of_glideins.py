@@ -11,11 +11,13 @@ from glideway.server.dashboard.charts import PERIODS
 from glideway.server.history import demand as history
 from glideway.server.storage.store import Store
 from glideway.server.storage.tables.demand_history import Levels
+from tests.builders import report
 from tests.support import glideway
 from tests.system.browser import PageServer, sample
 from tests.system.htcondor import USER, condor, pool  # noqa: F401
 from tests.system.loop import loop as loop
 from tests.system.slurm import slurm_queue  # noqa: F401
+from tests.test_glideins import Site
 
 SITES = {name: sample["SITES"][name] for name in ("sample-alder", "sample-cedar")}
 
@@ -87,6 +89,33 @@ def test_on_a_phone(server, phone):
     phone.locator("h1").get_by_role("link").tap()
     expect(phone.locator(".kinds tbody th")).to_have_text(["main", "gpu"])
     assert fits()
+
+
+def test_a_sites_kinds_show_their_attributes_and_jobs_only_after_signing_in(server, page):
+    page.goto(server.pages + "site?name=sample-cedar")
+    gpu, watched = page.locator(".kinds tbody tr").last, link(page, "4711")
+    expect(gpu).to_contain_text(re.compile(r"1 to 4 GPUs.*max_idle allows \d+ more", re.DOTALL))
+    expect(gpu.locator("code")).to_have_count(0)
+    expect(watched).to_have_count(0)
+    link(page, "Sign in").press("Enter")
+    page.get_by_label("Token").fill(readers_token(server))
+    page.keyboard.press("Enter")
+    expect(watched).to_be_visible()
+    expect(gpu).to_contain_text("START: (TARGET.RequestGPUs")
+    gpu.locator("summary").press("Enter")
+    expect(gpu.locator("details code").first).to_be_visible()
+
+
+def test_idle_jobs_take_the_green_away_while_no_site_runs_glideins(serve, page, tmp_path):
+    server = serve("--no-auth", sites={"oak": ("slurm", 10, 0, "")}, ages=[0])
+    server.send("oak", report())
+    page.goto(server.pages)
+    expect(page.locator("h1")).to_have_text("The site is well")
+    Site(tmp_path, server.url).set_demand(3)
+    expect(page.locator("h1")).to_contain_text("jobs are idle and no site offers glideins")
+    expect(page).to_have_title("No glideins · Glideway")
+    link(page, "oak").click()
+    expect(page.locator("main")).to_contain_text("This site runs no glideins")
 
 
 def test_a_real_job_that_fits_nowhere_and_an_expired_pool_token(loop, page):

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from glideway.common.messages.names import PYGLIDEIN_SITE
 from glideway.common.messages.problems import Code, Problem
 from glideway.common.messages.status import Status
 from glideway.server.problems.codes import SEVERITIES, Severity, known_code, severity
@@ -23,10 +24,13 @@ class Headline:
     title: str
 
 
-def headline(status: Status, unchecked: Sequence[str], pause: str | None) -> Headline:
+def headline(
+    status: Status, unchecked: Sequence[str], pause: str | None, *, has_offers: bool = True
+) -> Headline:
     """Returns the gravest thing that is true. Faults come alone, so no warning can dull them.
 
     `unchecked` is what the server does not know yet, and `pause` why it grants no glideins.
+    `has_offers` is whether any site offers it glideins.
     """
     count = len(status.sites)
     sites = Counter(severity(site.problems[0]) for site in status.sites if site.problems)
@@ -59,8 +63,17 @@ def headline(status: Status, unchecked: Sequence[str], pause: str | None) -> Hea
         return Headline("note", "No site has reported yet", "No sites")
     if unchecked:
         return Headline("note", "No faults so far, but the server is still checking", "Checking")
+    if not has_offers and _lacks_glideins(status):
+        text = "No faults, but jobs are idle and no site offers glideins"
+        return Headline("note", text, "No glideins")
     text = "The site is well" if count == 1 else f"All {count:,} sites are well"
     return Headline("good", text, "All well")
+
+
+def _lacks_glideins(status: Status) -> bool:
+    """Whether jobs are idle, and no site runs pyglidein's client, which serves without an offer."""
+    has_idle = bool(status.demand and any(need.count for need in status.demand.needs))
+    return has_idle and not any(site.site.startswith(PYGLIDEIN_SITE) for site in status.sites)
 
 
 def tally(status: Status) -> list[tuple[Severity, str, int]]:

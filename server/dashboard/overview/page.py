@@ -74,11 +74,12 @@ class OverviewPage(ChartPage):
             return summary
         started = time.thread_time()
         unchecked = self.dashboard.unchecked()  # first, so that a failure meanwhile is not missed
-        status = await self.read_status()
+        status, coordinator = await self.read_status(), self.dashboard.status.coordinator
+        has_offers = bool(coordinator.live_supplies())
         summary = _Summary(
             status,
             problems.worst_first(status),
-            headline(status, unchecked, self.dashboard.status.coordinator.pause),
+            headline(status, unchecked, coordinator.pause, has_offers=has_offers),
             unchecked,
             tally(status),
             totals(status.sites),

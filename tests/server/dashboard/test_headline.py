@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from glideway.common.errors import SinkError
 from glideway.common.messages.glideins import Need, Shape
 from glideway.common.messages.problems import Code, Problem
-from glideway.common.messages.status import SiteStatus, Status
+from glideway.common.messages.status import DemandStatus, SiteStatus, Status
 from glideway.server.dashboard.overview import search
 from glideway.server.dashboard.overview.headline import headline, tally
 from glideway.server.problems.codes import OF_SERVER, rank, severity
@@ -71,6 +71,21 @@ def test_a_standing_warning_does_not_read_like_a_fault(sites, server, text, titl
     assert (found.text, found.title) == (text, title)
 
 
+@pytest.mark.parametrize(
+    ("name", "idle", "has_offers", "tone"),
+    [
+        ("cedar", 1, False, "note"),
+        ("cedar", 1, True, "good"),
+        ("cedar", 0, False, "good"),
+        ("pyglidein:cedar", 1, False, "good"),
+    ],
+)
+def test_idle_jobs_are_not_well_while_no_site_offers_glideins(name, idle, has_offers, tone):
+    demand = DemandStatus(0, False, [Need(Shape(), idle)], [])
+    whole = Status(0, [SiteStatus(site=name, state="online")], demand=demand)
+    assert headline(whole, [], None, has_offers=has_offers).tone == tone
+
+
 def test_each_count_of_the_tally_is_what_its_search_finds():
     sites = [site("stopped"), site("refused", "refused", message="stopped by default"), site("new")]
     rows = tally(Status(0, sites))
@@ -118,8 +133,9 @@ async def test_a_demand_is_not_well_until_a_round_has_looked_at_it(service, over
     async with service.coordinator._allocating:
         service.coordinator.set_needs([Need(Shape(), 1)])
         assert "whether all idle jobs fit a site" in await overview()
-    while "is well" not in await overview():
+    while "still checking" in (page := await overview()):
         await asyncio.sleep(0.1)
+    assert "jobs are idle and no site offers glideins" in page
 
 
 @online
