@@ -27,10 +27,13 @@ class Loop:
         shutil.chown(file, USER)
         return file
 
-    def add_site(self, site, scheduler, kinds, *settings, idle_exit=12, usual=USUAL, setup=()):
-        """Writes a site's settings. `kinds` has each kind's own lines, by its name."""
+    def add_token(self, site):
         token = glideway("token", "add", site, "--state-dir", self.server.state_dir).stdout
         self.write(f"{site}.token", token)
+
+    def add_site(self, site, scheduler, kinds, *settings, idle_exit=12, usual=USUAL, setup=()):
+        """Writes a site's settings. `kinds` has each kind's own lines, by its name."""
+        self.add_token(site)
         self.write(f"{site}.started", "")
         setup = [f"echo $$ $GLIDEWAY_TAG >> {self.pool.folder}/{site}.started", *setup]
         tables = [f"[glideins.partitions.{name}]\n{usual}\n{own}" for name, own in kinds.items()]

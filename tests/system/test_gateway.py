@@ -9,7 +9,7 @@ from datetime import datetime
 import pytest
 
 from glideway.client.glideins import ledger
-from tests.support import eventually, glideway
+from tests.support import eventually, glideway, glideway_json
 from tests.system.gateway import ACCOUNT, GATEWAY, PORT, UNROUTED
 from tests.system.gateway import gateway as gateway
 from tests.system.htcondor import condor, condor_q
@@ -192,3 +192,40 @@ def test_a_stopped_gateway_passes_no_cap_and_loses_no_glidein(site, gateway):
     gateway.start()
     eventually(lambda: not queued() and not in_ledger(site), **PATIENCE)
     assert not gateway.queue("ProcId")
+
+
+def test_the_gateway_sites_of_one_client_are_sites_of_their_own(site):
+    own = 'gateway_token_file = "ce.token"\ncpus = 1\nmemory = "500 MB"\nmax_total = 1'
+    queues = {"north": "main", "south": UNROUTED}
+    add_site(site, {name: f'{own}\nsite = "{name}"\nqueue = "{queues[name]}"' for name in queues})
+    site.write("grid.toml", 'token_dir = "."\n' + site.configs["grid"].read_text())
+    for name in queues:
+        site.add_token(name)
+    lines = "request_memory = 100", "job_machine_attrs = GLIDEIN_Site"
+    jobs = {name: site.submit(*lines, f'+DESIRED_Sites = "{name}"', count=1) for name in queues}
+    site.start_client("grid")
+
+    def held_by(name):
+        total = site.status(name)["total"]
+        return total and total["glideins"]["running"] + total["glideins"]["idle"]
+
+    eventually(lambda: held_by("north") == held_by("south") == 1, **PATIENCE)
+    eventually(lambda: held_by("grid") == 0, **PATIENCE)
+    assert site.status("south")["total"]["jobs"] is None
+    add = "token", "add", "reader", "--role", "reader", "--state-dir", site.server.state_dir
+    ask = "--server", site.server.url, "--token-file", site.write("reader", glideway(*add).stdout)
+    job = f"testbed#{jobs['south']}.0"  # the gateway's schedd can have the same number
+    assert "DESIRED_Sites" in glideway("why", job, *ask).stdout
+
+    command(site, "stop", "--site", "south")
+    eventually(lambda: held_by("south") == 0, **PATIENCE)
+    ran_at = eventually(
+        lambda: site.finished(jobs["north"], "MachineAttrGLIDEIN_Site0"), **PATIENCE
+    )
+    assert ran_at == ["north"]
+
+    def charged():
+        rows = glideway_json("usage", *ask)["rows"]
+        return {row["site"] for row in rows if row["charged_core_hours"]}
+
+    assert eventually(charged, **PATIENCE) == {"north"}
