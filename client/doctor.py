@@ -46,6 +46,8 @@ from glideway.common.messages.problems import Code
 from glideway.common.messages.report import CLOCK_TOLERANCE, Report
 from glideway.common.text import some_of
 
+_LEAVING = "it is no longer in the settings, but has yet to leave; keep its token until then"
+
 
 def findings(
     settings: ClientSettings, save: Path | None = None, only: str | None = None
@@ -62,6 +64,9 @@ def findings(
         sites = split(replace(settings, glideins=None))  # the rest can still be checked
     queue = SharedQueue(sites)
     snapshot = yield from _reading(queue.reader, save)
+    if only in (site.site for site in sites.former):
+        yield Finding(f"{only}: site", "ok", "it is no longer in the settings, and has left")
+        return
     if not sites.gateways:
         yield from _of_site(queue.reader.scheduler, snapshot)
         return
@@ -69,7 +74,10 @@ def findings(
     slices = queue.slices(snapshot, map(ClientSettings.required_site, chosen)) if snapshot else {}
 
     def check(reader: Reader) -> list[Finding]:
-        return list(_of_site(reader.scheduler, slices.get(reader.settings.required_site())))
+        if (name := reader.settings.required_site()) in sites.leaving:
+            return [Finding("site", "ok", _LEAVING), *_of_site(reader.scheduler, None)]
+        has_kinds = sites.has_kinds(reader.settings)
+        return list(_of_site(reader.scheduler, slices.get(name) if has_kinds else None))
 
     for name, found in queue.for_each(chosen, check).items():
         if isinstance(found, GlidewayError):

@@ -12,9 +12,10 @@ from glideway.client.glideins.budgets.enforcer import BudgetEnforcer
 from glideway.client.glideins.budgets.spending import Budget, budgets_of
 from glideway.client.reader import Reader
 from glideway.client.settings import ClientSettings
-from glideway.client.sites.split import load_sites
+from glideway.client.sites.queue import raise_failures
+from glideway.client.sites.split import Sites, load_sites
 from glideway.common.config.loader import between, suggest
-from glideway.common.errors import ConfigError
+from glideway.common.errors import ConfigError, GlidewayError
 from glideway.common.messages.budgets import Unit
 from glideway.common.text import format_time
 
@@ -62,7 +63,14 @@ def budget(
         raise click.UsageError(
             "the client has gateway sites; say with --site whose hours these are"
         )
-    by_site = {site.required_site(): _enter(site, kind, spent) for site in chosen}
+    by_site, errors = {}, {}
+    for site in chosen:
+        try:
+            by_site[site.required_site()] = _enter(sites, site, kind, spent)
+        except GlidewayError as error:
+            if len(chosen) == 1:
+                raise
+            errors[site.required_site()] = error
     if as_json:
         found = [
             {"site": name, "budgets": enforcer.statuses(), "problems": enforcer.problems()}
@@ -70,37 +78,45 @@ def budget(
         ]
         one = not sites.gateways or flags["site"] is not None
         print_json({k: v for k, v in found[0].items() if k != "site"} if one else {"sites": found})
-        return
-    for name, (enforcer, read_at) in by_site.items():
-        click.echo("\n".join([f"{name}:"] * bool(sites.gateways) + enforcer.describe()))
-        if read_at:
-            for problem in enforcer.problems():
-                click.echo(f"{problem.message} [{problem.code}]")
-            click.echo(f"The client last read the queue at {format_time(read_at)}.")
+    else:
+        for name, (enforcer, read_at) in by_site.items():
+            _print([f"{name}:"] * bool(sites.gateways), enforcer, read_at)
+    raise_failures({**by_site, **errors})
+
+
+def _print(heading: list[str], enforcer: BudgetEnforcer, read_at: float) -> None:
+    click.echo("\n".join(heading + enforcer.describe()))
+    if read_at:
+        for problem in enforcer.problems():
+            click.echo(f"{problem.message} [{problem.code}]")
+        click.echo(f"The client last read the queue at {format_time(read_at)}.")
 
 
 def _enter(
-    site: ClientSettings, kind: str | None, spent: dict[Unit, float]
+    sites: Sites, site: ClientSettings, kind: str | None, spent: dict[Unit, float]
 ) -> tuple[BudgetEnforcer, float]:
     """Enters any hours. Returns the site's budgets, and when its client last read the queue."""
     assert site.glideins
-    notes = [copies.SpentNote(_find(site.glideins, kind, u), hours) for u, hours in spent.items()]
+    table = f"glideins.sites.{site.site}" if site.site in sites.gateways else "glideins"
+    notes = [copies.SpentNote(_find(site.glideins, table, kind, u), n) for u, n in spent.items()]
     scheduler = Reader(site).scheduler
     if notes:
         copies.write_notes(site, notes)
     ledger = copies.load_ledger(site)
     enforcer = BudgetEnforcer(scheduler, ledger)
+    if sites.shared:
+        enforcer.note_moves(sites.shared.charged_elsewhere(site.required_site()))
     enforcer.take_notes()
     return enforcer, ledger.time
 
 
-def _find(settings: GlideinSettings, kind: str | None, unit: Unit) -> Budget:
+def _find(settings: GlideinSettings, site_table: str, kind: str | None, unit: Unit) -> Budget:
     if kind is not None and kind not in settings.partitions:
         raise ConfigError(f"no kind is named {kind!r}; {suggest(kind, settings.partitions)}")
     for each in budgets_of(settings):
         if (each.kind, each.unit) == (kind, unit):
             return each
-    table = f"glideins.partitions.{kind}" if kind else "glideins"
+    table = f"glideins.partitions.{kind}" if kind else site_table
     raise ConfigError(
         f"[{table}.budget] sets no `{unit}`, so nothing was entered; set it first, "
         "or choose the budget with --kind"

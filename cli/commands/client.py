@@ -19,6 +19,7 @@ from glideway.client.sites.rounds import Step, current_turn
 from glideway.client.sites.split import Sites, load_sites
 from glideway.common.allocation.wording import describe_decision
 from glideway.common.config.loader import load
+from glideway.common.errors import ConfigError
 from glideway.common.text import printable
 
 
@@ -50,15 +51,33 @@ def client(config: Path | None, once: bool, dry_run: bool, **flags: object) -> N
     if dry_run:
         _dry_run(*load_sites(config, flags))
     else:
-        load_settings = partial(load, ClientSettings, config, flags)
+        load_settings = partial(_load, config, flags)
         daemon.run(load_settings(), load_settings, once=once)
+
+
+def _load(config: Path | None, flags: dict[str, object]) -> ClientSettings:
+    """Refuses a --site that would give a client of gateway sites a new site of its own."""
+    settings = load(ClientSettings, config, flags)
+    has_gateway_sites = settings.glideins and settings.glideins.gateway_sites
+    if has_gateway_sites and flags["site"] and flags["site"] != _site_in(config, flags):
+        raise ConfigError(
+            "with gateway sites, `glideway client` runs them all and takes no --site; name the "
+            "client's own site in the settings file"
+        )
+    return settings
+
+
+def _site_in(config: Path | None, flags: dict[str, object]) -> str | None:
+    return load(ClientSettings, config, {**flags, "site": None}).site
 
 
 def _dry_run(sites: Sites, chosen: list[ClientSettings]) -> None:
     if not sites.client.glideins:
         output.print_json(Reader(sites.client).look()[0])
         return
-    names = {site.required_site() for site in chosen}
+    names = {site.required_site() for site in chosen if site.glideins}
+    if not names:
+        raise ConfigError(f"{chosen[0].site} has no kinds, so there is no plan to show")
 
     def plan(reader: Reader) -> list[str]:
         scheduler = reader.scheduler

@@ -75,9 +75,8 @@ def _carry_out(
         work(reader.scheduler, said[reader.settings.required_site()].append)
 
     with _ordering(order, *_state_dirs(sites, chosen)):
-        results = SharedQueue(sites).for_each(
-            chosen, for_one, at_once=len(chosen)
-        )  # they mostly wait
+        at_once = len(chosen)  # they mostly wait
+        results = SharedQueue(sites).for_each(chosen, for_one, at_once)
         lines = [line for lines in said.values() for line in lines]
         if _RECORD_THE_ENDS in lines:  # once is enough
             lines = [*(line for line in lines if line != _RECORD_THE_ENDS), _RECORD_THE_ENDS]
@@ -111,7 +110,8 @@ def stop(config: Path | None, unknown_pool: bool, **flags: object) -> None:
                 say(f"Removed {counted(done.removed, 'glidein')} of {scheduler.settings.site}.")
                 if done.doubtful:
                     say(f"But {orders.describe_doubtful(done.doubtful)}.")
-                for text in describe_unconfirmed(orders.unconfirmed(scheduler, ended)):
+                left = orders.unconfirmed(scheduler, ended) if done.through_gateways else []
+                for text in describe_unconfirmed(left):
                     say(f"But {text}.")
                 if done.removed:
                     say(_RECORD_THE_ENDS)

@@ -24,7 +24,7 @@ from glideway.common.config.times import time_flag
 from glideway.common.errors import ConfigError
 from glideway.common.messages.names import check_name
 from glideway.common.messages.usage import Grouping, RecordsQuery, UsageQuery
-from glideway.common.text import format_time, printable
+from glideway.common.text import format_time, printable, some_of
 from glideway.common.usage.queries import groupings
 from glideway.common.usage.wording import as_csv
 
@@ -182,3 +182,5 @@ def resend(config: Path | None, **flags: object) -> None:
         f"In its next cycle, the client of {settings.state_dir} sends the records of the last "
         f"{KEPT_DAYS} days again."
     )
+    if former := [site.required_site() for site in chosen if site in sites.former]:
+        click.echo(f"For {some_of(former)}, which it has dropped, send a running client SIGHUP.")

@@ -43,11 +43,15 @@ class SiteRecords:
         changes = [(digest,) for digest in booked.rows]
         self._database.executemany("REPLACE INTO record_changes VALUES (NULL, ?)", changes)
 
-    def tidy(self, now: float, *, must_deliver: bool) -> None:
-        """Prunes a batch of old records. With `must_deliver`, only if a server has had them all."""
+    def are_delivered(self) -> bool:
+        """Whether a server has had all records."""
         query = """SELECT 1 FROM record_changes WHERE position >
                    (SELECT coalesce(max(position), 0) FROM record_cursors) LIMIT 1"""
-        if must_deliver and self._database.execute(query).fetchall():
+        return not self._database.execute(query).fetchall()
+
+    def tidy(self, now: float, *, must_deliver: bool) -> None:
+        """Prunes a batch of old records. With `must_deliver`, only if a server has had them all."""
+        if must_deliver and not self.are_delivered():
             return
         booking.close_overdue(self._tables, now)
         if booking.prune(self._tables, now, KEPT_DAYS * 86400):

@@ -156,6 +156,10 @@ class Spool:
             SiteRecords(database).follow_move(servers)
             return SiteRecords(database).unsent(server)
 
+    def has_unsent_records(self) -> bool:
+        with self._transaction() as database:
+            return is_asked_to_resend(self.file.parent) or not SiteRecords(database).are_delivered()
+
     def mark_sent(self, server: str, position: int) -> None:
         with self._transaction() as database:
             SiteRecords(database).mark_sent(server, position)
@@ -178,9 +182,17 @@ def existing_file(folder: Path) -> Path:
     return file
 
 
+def exists_in(folder: Path) -> bool:
+    return os.access(folder / _FILE_NAME, os.F_OK)
+
+
 def with_spools(sites: list[ClientSettings]) -> list[ClientSettings]:
     """Returns those of a client's sites that it has run for, or else all."""
-    return [site for site in sites if os.access(site.state_dir / _FILE_NAME, os.F_OK)] or sites
+    return [site for site in sites if exists_in(site.state_dir)] or sites
+
+
+def is_asked_to_resend(folder: Path) -> bool:
+    return os.access(folder / _RESEND, os.F_OK)
 
 
 def ask_to_resend(folder: Path) -> None:

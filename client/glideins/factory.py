@@ -83,9 +83,8 @@ class Factory:
         self._demand_ages: dict[KindAndShape, float] = {}  # by the latest allocation
         self._elapsed = 0.0  # between the last two readings of the queue
         self.failures: list[Failure] = []  # since the latest observe()
-        for kind in shared.charged_elsewhere(self._site) if shared else ():
-            self.ledger.budgets.moved_in.setdefault(kind, time.time())
-        self._count_for_client()
+        self.budgets.note_moves(shared.charged_elsewhere(self._site) if shared else {})
+        self._count_for_client(observed=False)
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:
         """Updates the ledger from a reading of the queue. A dry run touches no logs."""
@@ -121,7 +120,7 @@ class Factory:
             jobs = filter(is_waiting, self._jobs.get(tag, []))
             if reason := next((job.never_starts for job in jobs if job.never_starts), None):
                 self._note_hopeless(entry.kind, entry.shape, reason)
-        self._count_for_client()
+        self._count_for_client(observed=True)
 
     def check(self) -> None:
         """Takes up the admin's commands, and checks the token and files. It needs no queue."""
@@ -235,6 +234,7 @@ class Factory:
             entry.can_retire = launch.can_retire and not self._settings.start_script
             entry.gateway = launch.kind.gateway or ""
             self.ledger.entries[launch.tag] = entry
+            self.ledger.budgets.last_submitted[entry.kind] = self.ledger.time
         try:
             self._save()
             not_asked = self._ask_to_retire()
@@ -375,10 +375,10 @@ class Factory:
         balances = self.budgets.balances()
         return Caps(self._settings, self.ledger, self._others, self._fits, balances, neighbours)
 
-    def _count_for_client(self) -> None:
+    def _count_for_client(self, *, observed: bool) -> None:
         if self._shared:
             used = Caps(self._settings, self.ledger, self._others, self._fits).used()
-            self._shared.note(self._site, used, self.ledger.entries.values())
+            self._shared.note(self._site, used, self.ledger.entries, observed=observed)
 
     def _save(self) -> None:
         self._check_lock()

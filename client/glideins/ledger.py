@@ -146,6 +146,7 @@ class Correction(Struct):
     start: float | None  # of the budget's period
     day: int  # since 1970
     amount: float  # core-seconds or GPU-seconds; negative if the figure was lower
+    last_move: float = 0  # the latest time in `moved_in` when it was entered
 
 
 class BudgetState(Struct, omit_defaults=True):
@@ -161,6 +162,7 @@ class BudgetState(Struct, omit_defaults=True):
     usual_sizes: dict[str, tuple[Shape, float]] = {}  # by kind: its latest glidein, and when seen
     reserved: dict[str, float] = {}  # by the budget's name, for those who have not read the queue
     moved_in: dict[str, float] = {}  # kinds that were charged at another site, and when they came
+    last_submitted: dict[str, float] = {}  # by kind; it shows other sites that a kind was back here
 
 
 class Ledger(Struct):

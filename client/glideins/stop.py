@@ -39,6 +39,7 @@ class Stopped(NamedTuple):
 
     removed: int
     doubtful: list[Job]  # left alone, since they may be another pool's
+    through_gateways: bool  # some of the removed ones, whose end needs confirming
 
 
 class Retirement(NamedTuple):
@@ -83,8 +84,9 @@ def resume(state_dir: Path) -> None:
 
 def pass_on_order(state_dir: Path, new_dir: Path) -> None:
     """Has a `stop` or `retire` that is in force hold for a site that is added as well."""
-    set_stopped(new_dir, is_stopped(state_dir))
-    set_retiring(new_dir, is_retiring(state_dir))
+    if not is_resumed(new_dir):
+        set_stopped(new_dir, is_stopped(new_dir) or is_stopped(state_dir))
+        set_retiring(new_dir, is_retiring(new_dir) or is_retiring(state_dir))
 
 
 def admins_order(state_dir: Path) -> Problem | None:
@@ -107,7 +109,7 @@ def remove_all(
             scheduler.remove(jobs)
         emptied = {tag for tag, entry in known.items() if entry.seen} | {j.label for j in jobs}
         removals.note(scheduler.settings.state_dir, time, jobs, emptied)
-    return Stopped(_count(jobs), doubtful)
+    return Stopped(_count(jobs), doubtful, any(job.passage for job in jobs))
 
 
 def unconfirmed(scheduler: Scheduler, tags: Collection[str]) -> list[Job]:
@@ -115,9 +117,6 @@ def unconfirmed(scheduler: Scheduler, tags: Collection[str]) -> list[Job]:
 
     It does not wait for a gateway that is known to be down.
     """
-    glideins = scheduler.settings.glideins
-    if not tags or not glideins or not any(kind.gateway for kind in glideins.partitions.values()):
-        return []
     deadline = monotonic() + scheduler.settings.command_timeout
     while True:
         with calling("read"):

@@ -14,6 +14,8 @@ from glideway.client import schedulers
 from glideway.client.glideins.cycle import Turn
 from glideway.client.glideins.hooks import calling
 from glideway.client.glideins.logs import log_folder
+from glideway.client.glideins.tracking import is_live, left_at
+from glideway.client.monitoring.job_events import OVERLAP
 from glideway.client.reader import Reader
 from glideway.client.schedulers.base import PartialHistoryError, Scheduler
 from glideway.client.schedulers.launch import Launch
@@ -100,9 +102,7 @@ class SharedQueue:
         scheduler, given = self.reader.scheduler, arguments.values()
         match step:
             case Step.READ:
-                since = min((each for each in given if each is not None), default=None)
-                with calling("read"):
-                    return self.slices(scheduler.read(since), arguments)
+                return self._read(arguments)
             case Step.HISTORY:
                 return self._history(min(given), arguments)
             case Step.OBSERVED:
@@ -114,6 +114,18 @@ class SharedQueue:
             case Step.REMOVE:
                 scheduler.remove(list(chain(*given)))
         return {}
+
+    def _read(self, ended_since: Mapping[str, float | None]) -> dict[str, Snapshot]:
+        earliest = min((at for at in ended_since.values() if at is not None), default=None)
+        names = {self.sites.client.site or "", *self._site_of.values()}
+        with calling("read"):
+            parts = self.slices(self.reader.scheduler.read(earliest), names)
+        for name, part in parts.items():
+            if self.sites.shared:
+                self.sites.shared.note_queue(name, part.jobs)
+            if (since := ended_since.get(name)) and earliest and earliest < since - OVERLAP:
+                part.jobs = _without_older(part.jobs, since - OVERLAP)
+        return parts
 
     def _history(self, since: float, names: Iterable[str]) -> Mapping[str, object]:
         try:
@@ -135,6 +147,12 @@ class SharedQueue:
             self._tidy_error.update(f"cannot tidy up after glideins: {error}")
         else:
             self._tidy_error.update(None)
+
+
+def _without_older(jobs: list[Job], since: float) -> list[Job]:
+    """Leaves out the submissions that had ended by then, which a site would count a second time."""
+    recent = {job.origin for job in jobs if is_live(job) or left_at(job) >= since}
+    return [job for job in jobs if job.origin in recent]
 
 
 def raise_failures(results: Mapping[str, object]) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path
 from glideway.client.delivery.rpc_client import RpcClient
 from glideway.client.delivery.sender import Sender
 from glideway.client.delivery.size_limit import enforce_limits
-from glideway.client.delivery.spool import Spool
+from glideway.client.delivery.spool import Spool, exists_in
 from glideway.client.glideins import stop
 from glideway.client.glideins.cycle import GlideinCycle, Turn
 from glideway.client.glideins.limits.shared import SharedCaps
@@ -20,7 +20,7 @@ from glideway.client.monitoring.problem_log import ProblemLog
 from glideway.client.monitoring.tally import Tally
 from glideway.client.reader import Reader, ended_since
 from glideway.client.sites.queue import SiteView
-from glideway.client.sites.split import Sites
+from glideway.client.sites.split import Sites, set_in_use
 from glideway.client.snapshot import Snapshot
 from glideway.common.errors import BusyError, GlidewayError, LinkError, SchedulerError
 from glideway.common.eventloop import until_one_ends
@@ -65,13 +65,14 @@ class Site:
         self._sender: Sender | None = None
         self._glideins: GlideinCycle | None = None
         self._opened, self._dropped = asyncio.Event(), asyncio.Event()
-        self._was_empty = False  # before the latest cycle
+        self.has_left = False  # the settings have dropped it, and it has nothing left to do
 
     def open(self) -> None:
         """Opens the spool and reads the ledger. It blocks, and raises GlidewayError."""
         settings, memory = self.settings, self.memory
+        is_gateway_site = self.name in self._sites.gateways
         if not memory.spool:
-            if not settings.state_dir.exists():
+            if is_gateway_site and not exists_in(settings.state_dir):
                 stop.pass_on_order(self._sites.client.state_dir, settings.state_dir)
             with contextlib.ExitStack() as undo:
                 spool = Spool(settings.state_dir, self._lock, settings.spool_limit << 20)
@@ -81,16 +82,13 @@ class Site:
                 spool.tally()  # a damaged file is reported now, not at each cycle
                 undo.pop_all()
             memory.spool = spool
+        if is_gateway_site:
+            set_in_use(settings, True)
         sender = Sender(settings, memory.spool)
         if settings.glideins:
             scheduler, check = self.reader.scheduler, self._lock.check
             self._glideins = GlideinCycle(scheduler, sender.rpc_client, check, self._shared)
         self._sender = sender
-
-    @property
-    def has_left(self) -> bool:
-        """Whether the settings have dropped the site, and it had a cycle to deliver the rest."""
-        return self._was_empty and self.name in self._sites.leaving
 
     @property
     def _shared(self) -> SharedCaps | None:
@@ -158,13 +156,10 @@ class Site:
         report, tally, snapshot = await self._read(turn)
         sender, memory = self._sender, self.memory
         assert sender
+        was_empty = self._glideins and self._glideins.is_empty  # so its last report is on its way
         if self._glideins:
-            was_empty = self._glideins.is_empty
             may_call = not sender.failure.problem
             await self._glideins.cycle(snapshot, report, may_call=may_call, turn=turn)
-            self._was_empty = was_empty and self._glideins.is_empty and bool(snapshot)
-        elif snapshot and self._shared:
-            self._shared.note_queue(self.name, snapshot.jobs)
         turn.leave()
         if self._glideins and snapshot:
             await self._glideins.hand_over_records(self._keep_records, report)
@@ -174,6 +169,9 @@ class Site:
         self._add_state(report)
         if self._has_server:
             await turn.in_thread(partial(self._spool, report, tally, snapshot))
+        is_empty = was_empty and snapshot and self._glideins and self._glideins.is_empty
+        if is_empty and self.name in self._sites.leaving:
+            await turn.in_thread(self._leave_if_delivered)
         return report
 
     async def _read(self, turn: Turn) -> tuple[Report, Tally | None, Snapshot | None]:
@@ -181,8 +179,8 @@ class Site:
         try:
             before = await turn.in_thread(self._tally)
         except GlidewayError:
-            if view and self._shared:
-                await self._count_without_ledger(view, self._shared)
+            if self._shared:
+                self._shared.go_by_queue(self.name)
             raise
         if view:
             await view.read_ahead(ended_since(before))
@@ -194,11 +192,11 @@ class Site:
         assert self.memory.spool
         return self.memory.spool.tally()
 
-    async def _count_without_ledger(self, view: SiteView, shared: SharedCaps) -> None:
-        """Counts the site's glideins towards the client's caps, by the queue alone."""
-        await view.read_ahead(None)
-        with contextlib.suppress(SchedulerError):
-            shared.note_queue(self.name, view.read(None).jobs)
+    def _leave_if_delivered(self) -> None:
+        assert self.memory.spool
+        if not (self.settings.sends_records and self.memory.spool.has_unsent_records()):
+            set_in_use(self.settings, False)
+            self.has_left = True
 
     def _spool(self, report: Report, tally: Tally | None, snapshot: Snapshot | None) -> None:
         memory, folder = self.memory, self.settings.jobwatch_dir

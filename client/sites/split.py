@@ -7,8 +7,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from glideway.client.delivery import spool
 from glideway.client.glidein_settings import GatewaySiteSettings, Kind, gateway_site_name
 from glideway.client.glideins import ledger
+from glideway.client.glideins.budgets import copies
 from glideway.client.glideins.ledger import Ledger
 from glideway.client.glideins.limits.shared import SharedCaps
 from glideway.client.glideins.tracking import UNKNOWN_KIND
@@ -20,6 +22,7 @@ from glideway.common.messages.glideins import MAX_KINDS
 from glideway.common.storage.sqlite import explained
 
 FOLDER = "sites"  # in the client's state folder; it has one state folder for each gateway site
+_IN_USE = "in-use"  # a file in a gateway site's folder, from its first cycle until it has left
 _NO_GLIDEINS = Kind(max_total=0)
 
 
@@ -27,8 +30,8 @@ _NO_GLIDEINS = Kind(max_total=0)
 class Sites:
     """The sites of one client, each with its settings.
 
-    A gateway site that the settings have dropped is *leaving* while its ledger has glideins: it
-    starts none, and follows those that it has to their end. After that it is *former*.
+    A gateway site that the settings have dropped is *leaving*: it starts no glideins, follows
+    those that it has to their end, and delivers their records. After that it is *former*.
     """
 
     client: ClientSettings
@@ -46,6 +49,11 @@ class Sites:
     def is_plain(self) -> bool:
         """Whether the client is one site, and has never been more."""
         return not (self.gateways or self.former)
+
+    def has_kinds(self, site: ClientSettings) -> bool:
+        """Whether the settings give a site any kinds. Without, it only follows what it has."""
+        kinds = self.client.glideins.partitions.values() if self.client.glideins else ()
+        return any((kind.site or self.client.site) == site.site for kind in kinds)
 
     def named(self, name: str | None) -> list[ClientSettings]:
         """Returns the site of this name, or for None all that it has had. Raises ConfigError."""
@@ -79,18 +87,21 @@ def split(client: ClientSettings) -> Sites:
     for name, kind in client.glideins.partitions.items() if client.glideins else ():
         kinds[kind.site][name] = replace(kind, site=None) if kind.site else kind
     own_kinds = kinds.pop(None, {})
-    ledgers = {name: _saved(client.state_dir / FOLDER / name) for name in _folders(client)}
+    top = client.state_dir
+    ledgers = {name: _saved(top / FOLDER / name) for name in _folders(client)}
     gateways = {name: _gateway_site(client, name, each) for name, each in kinds.items() if name}
     leaving, former = set(), []
     for name in sorted(ledgers.keys() - {*gateways, client.site}):
-        if client.glideins and not ((saved := ledgers[name]) and saved.is_empty):
+        saved, folder = ledgers[name], top / FOLDER / name
+        in_use = os.access(folder / _IN_USE, os.F_OK) or spool.is_asked_to_resend(folder)
+        if client.glideins and (in_use or not saved or not saved.is_empty):
             gateways[name] = _gateway_site(client, name, _closed_kinds(saved))
             leaving.add(name)
         else:
             former.append(_gateway_site(client, name, {}))
-    if not client.glideins or not (gateways or former):
+    if not client.glideins or not (gateways or ledgers):
         return Sites(client, client, gateways, former=tuple(former))
-    own_ledger, own = _saved(client.state_dir), None
+    own_ledger, own = _saved(top), None
     if own_kinds and gateways and not client.site:
         raise ConfigError(
             f"the kind {next(iter(own_kinds))} names no `site`, and the client has none of its "
@@ -98,18 +109,26 @@ def split(client: ClientSettings) -> Sites:
         )
     if own_kinds or client.site:
         own = _own_site(client, own_kinds, own_ledger) if gateways else client
-        ledgers[client.site or ""] = own_ledger
     elif own_ledger:
-        _check_none_left(client, own_ledger, gateways)
-        ledgers[""] = own_ledger
-    homes = {n: kind.site or client.site or "" for n, kind in client.glideins.partitions.items()}
-    charged = {
-        name: {*saved.charges, *(entry.kind for entry in saved.entries.values())}
+        _check_none_left(client, own_ledger, [*gateways, *ledgers])
+    # If the client's own site was a gateway site before, that folder counts as another site's.
+    known = {
+        f"{FOLDER}/{name}" if name == client.site else name: _or_copy(saved, top / FOLDER / name)
         for name, saved in ledgers.items()
-        if saved
     }
-    shared = SharedCaps(client.glideins, homes, charged)
+    known[client.site or ""] = _or_copy(own_ledger, top)
+    homes = {n: kind.site or client.site or "" for n, kind in client.glideins.partitions.items()}
+    shared = SharedCaps(client.glideins, homes, known)
     return Sites(client, own, gateways, frozenset(leaving), tuple(former), shared)
+
+
+def set_in_use(site: ClientSettings, in_use: bool) -> None:
+    """Marks a gateway site as one that must be leaving before it is former. Raises StateError."""
+    with explained(file := site.state_dir / _IN_USE):
+        if in_use:
+            file.touch()
+        else:
+            file.unlink(missing_ok=True)
 
 
 def _gateway_site(client: ClientSettings, name: str, kinds: dict[str, Kind]) -> ClientSettings:
@@ -153,13 +172,13 @@ def _own_site(
 
 def _closed_kinds(saved: Ledger | None) -> dict[str, Kind]:
     """Stand-ins for the kinds that a ledger has glideins of. They cancel those that wait."""
-    entries = list(saved.entries.values()) if saved else []
-    gateways = {entry.kind: entry.gateway or None for entry in entries[-MAX_KINDS:]}
-    kinds = {name: replace(_NO_GLIDEINS, gateway=gateway) for name, gateway in gateways.items()}
+    gateways = {e.kind: e.gateway or None for e in (saved.entries.values() if saved else ())}
+    latest = list(gateways.items())[-MAX_KINDS:]
+    kinds = {name: replace(_NO_GLIDEINS, gateway=gateway) for name, gateway in latest}
     return kinds or {UNKNOWN_KIND: _NO_GLIDEINS}
 
 
-def _check_none_left(client: ClientSettings, saved: Ledger, gateways: Mapping[str, object]) -> None:
+def _check_none_left(client: ClientSettings, saved: Ledger, gateways: list[str]) -> None:
     """Raises ConfigError if the client's own site has lost its name, but not its glideins."""
     if set(map(site_prefix_of, saved.entries)) - set(map(tag_prefix, gateways)):
         raise ConfigError(
@@ -174,6 +193,13 @@ def _folders(client: ClientSettings) -> Iterator[str]:
             with contextlib.suppress(ValueError):
                 if folder.is_dir():
                     yield gateway_site_name(folder.name)
+
+
+def _or_copy(saved: Ledger | None, state_dir: Path) -> Ledger:
+    """A site's ledger or, if that is lost or damaged, the copy that it keeps for its budgets."""
+    if saved and saved.time:
+        return saved
+    return _saved(state_dir / copies.FOLDER) or Ledger()
 
 
 def _saved(state_dir: Path) -> Ledger | None:

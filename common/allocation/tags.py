@@ -35,6 +35,11 @@ def site_prefix_of(tag: str) -> str:
     return tag[: len(_START) + _DIGEST_LENGTH]
 
 
+def kind_digest_of(tag: str) -> str:
+    """Returns `digest(kind)` for the kind of a tag, or nothing if it is no tag."""
+    return "".join(tag.split(".")[2:3])
+
+
 def new_tag(site: str, kind: str, pool: str = "") -> str:
     """Returns a tag for one new submission."""
     return tag_prefix(site, kind, pool) + secrets.token_hex(5)

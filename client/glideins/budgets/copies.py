@@ -23,6 +23,7 @@ from glideway.common.messages.budgets import Hours
 from glideway.common.storage.sqlite import explained, make_private_folder, write_atomically
 
 log = logging.getLogger(__name__)
+FOLDER = "budget"  # in the state folder
 
 
 class SpentNote(msgspec.Struct):
@@ -36,7 +37,7 @@ def folders(settings: ClientSettings) -> tuple[Path, Path]:
     """The folders of the copies: inside the state folder, and outside it."""
     key = f"{settings.required_site()} {settings.state_dir.resolve()}"
     name = hashlib.sha256(key.encode(errors="surrogateescape")).hexdigest()[:16]
-    return settings.state_dir / "budget", default_state_dir("budgets") / name
+    return settings.state_dir / FOLDER, default_state_dir("budgets") / name
 
 
 def load_ledger(settings: ClientSettings) -> Ledger:

@@ -38,6 +38,13 @@ class BudgetEnforcer:
         self._has_observed = self._copies_removed = False
         self.copy_error = ErrorLatch(log, "the copies of the ledger are saved again")
 
+    def note_moves(self, last_submitted: Mapping[str, float]) -> None:
+        """Takes the kinds that have spent at other sites, and when they last submitted there."""
+        moved_in = self._ledger.budgets.moved_in
+        for kind, last in last_submitted.items():
+            if kind not in moved_in or moved_in[kind] < last:
+                moved_in[kind] = max(time.time(), last)
+
     def take_notes(self) -> None:
         """Takes in what an admin has entered.
 

@@ -92,11 +92,12 @@ class Spending:
         return self._state.recovered or began_in_time or bool(self._own_correction(budget))
 
     def lacks_other_sites(self, budget: Budget) -> bool:
-        """Whether a kind came here from another site's ledger, and no figure was entered."""
-        return not self._own_correction(budget) and any(
-            budget.kind in (None, kind) and at > (budget.start or 0)
-            for kind, at in self._state.moved_in.items()
-        )
+        """Whether a kind came here from another site's ledger, and no figure was entered since."""
+        moves = [at for kind, at in self._state.moved_in.items() if budget.kind in (None, kind)]
+        if not moves:
+            return False
+        own = self._own_correction(budget)
+        return max(moves) > max(budget.start or 0, own.last_move if own else 0)
 
     def spent(self, budget: Budget) -> float:
         own = self._own_correction(budget)
@@ -113,7 +114,8 @@ class Spending:
         kept = [
             c for c in self._state.corrections if (c.kind, c.unit) != (budget.kind, budget.unit)
         ]
-        new = Correction(budget.kind, budget.unit, budget.start, day, amount)
+        last_move = max(self._state.moved_in.values(), default=0)
+        new = Correction(budget.kind, budget.unit, budget.start, day, amount, last_move)
         self._state.corrections = [*kept, new]
 
     def first_day(self, budget: Budget) -> float:

@@ -1,17 +1,20 @@
 """The caps that hold over all sites of one client, and the glideins of kinds that changed sites."""
 
 import threading
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from itertools import chain
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from glideway.client.glidein_settings import GlideinSettings
-from glideway.client.glideins.ledger import Entry
-from glideway.client.glideins.tracking import is_live, is_waiting
+from glideway.client.glideins.ledger import Entry, Ledger
+from glideway.client.glideins.tracking import UNKNOWN_KIND, is_live, is_waiting
 from glideway.client.snapshot import Job
-from glideway.common.allocation.tags import tag_prefix
-from glideway.common.messages.glideins import Decision
+from glideway.common.allocation.tags import digest, kind_digest_of, tag_prefix
+from glideway.common.messages.glideins import Decision, Shape
 
 # By what is counted, the setting that caps it over several kinds.
 CAP_SETTINGS = {
@@ -28,13 +31,17 @@ def room_under(settings: GlideinSettings, used: Counter[str]) -> dict[str, int]:
     return {name: cap - used[name] for name, cap in caps if cap is not None}
 
 
-def _used_by(jobs: Iterable[Job]) -> Counter[str]:
-    """What jobs count towards the caps, where no ledger knows them."""
-    used: Counter[str] = Counter()
-    for job in filter(is_live, jobs):
-        count, idle = job.count, job.count * is_waiting(job)
-        used.update(total=count, idle=idle, cpus=count * job.cpus, gpus=count * job.gpus)
-    return used
+def _amounts(shape: Shape, total: int, idle: int) -> dict[str, int]:
+    return {"total": total, "idle": idle, "cpus": total * shape.cpus, "gpus": total * shape.gpus}
+
+
+def _kinds_with_past(ledger: Ledger) -> set[str]:
+    """The kinds of which a ledger has glideins, charges, or hours that an admin has entered."""
+    state = ledger.budgets
+    kinds = {*ledger.charges, *state.earlier, *(entry.kind for entry in ledger.entries.values())}
+    for each in state.corrections:
+        kinds.update([each.kind] if each.kind else chain(*state.kind_lists))
+    return kinds
 
 
 class Neighbours(NamedTuple):
@@ -47,48 +54,81 @@ class Neighbours(NamedTuple):
 class SharedCaps:
     """What each site of a client uses. The methods are safe from any thread.
 
-    `homes` holds each kind's site. `charged` holds, by site, the kinds that its ledger knows.
+    `homes` holds each kind's site, and `ledgers` what each site had saved at the start. A site
+    counts by the queue until it has compared its ledger with the queue.
     """
 
     def __init__(
-        self, settings: GlideinSettings, homes: Mapping[str, str], charged: Mapping[str, Set[str]]
+        self, settings: GlideinSettings, homes: Mapping[str, str], ledgers: Mapping[str, Ledger]
     ) -> None:
         self._settings, self._homes = settings, homes
+        self._kind_of = {digest(kind): kind for kind in homes}
         self._lock = threading.Lock()
         self._used: dict[str, Counter[str]] = {}
-        self._cancelled: dict[str, Counter[str]] = {}  # since the site last read the queue
+        self._cancelled: dict[str, Counter[str]] = {}  # or waiting out a gateway's lag for that
         self._all_used: Counter[str] = Counter()
         self._all_cancelled: Counter[str] = Counter()
+        self._observed: set[str] = set()
+        self._saved: dict[str, Counter[str]] = {}  # by a ledger, until its site has observed
+        self._tags = {site: saved.own_tags() for site, saved in ledgers.items()}
         self._left_behind: dict[str, list[Entry]] = {}  # by the site that their kind has left
-        self._charged_elsewhere: dict[str | None, set[str]] = {}
-        for site, kinds in charged.items():
-            for kind in (kind for kind in kinds if homes.get(kind) != site):
-                self._charged_elsewhere.setdefault(homes.get(kind), set()).add(kind)
+        self._charged_elsewhere: dict[str | None, dict[str, float]] = defaultdict(dict)
+        for site, saved in ledgers.items():
+            for kind in (kind for kind in _kinds_with_past(saved) if homes.get(kind) != site):
+                last = self._charged_elsewhere[homes.get(kind)]
+                last[kind] = max(last.get(kind, 0), saved.budgets.last_submitted.get(kind, 0))
 
-    def note(self, site: str, used: Counter[str], entries: Iterable[Entry] = ()) -> None:
-        """Takes what a site has, by the latest reading of the queue."""
-        left_behind = [entry for entry in entries if self._homes.get(entry.kind) != site]
+    def note(
+        self, site: str, used: Counter[str], entries: Mapping[str, Entry], *, observed: bool
+    ) -> None:
+        """Takes what a site's ledger has, as it was saved or after a reading of the queue."""
+        cancelled: Counter[str] = Counter()
+        for entry in entries.values():
+            if entry.surplus_since and (idle := entry.waiting - entry.held):
+                cancelled.update(_amounts(entry.shape, idle, idle))
+        left_behind = self._of_other_sites(site, entries.items())
         with self._lock:
-            self._replace(site, used, Counter())
-            self._left_behind.pop(site, None)
-            if left_behind:
-                self._left_behind[site] = left_behind
+            if observed:
+                self._observed.add(site)
+            else:
+                self._saved[site] = used
+                used = used | self._used.get(site, Counter())
+                left_behind = left_behind or self._left_behind.get(site, [])
+            self._replace(site, used, cancelled)
+            self._leave_behind(site, left_behind)
+
+    def go_by_queue(self, site: str) -> None:
+        """Has a site that cannot use its state folder count by the next readings."""
+        with self._lock:
+            self._observed.discard(site)
+            self._saved.pop(site, None)
 
     def note_queue(self, site: str, jobs: Iterable[Job]) -> None:
-        """Takes the jobs of a site that has no ledger to go by."""
-        patterns = [f"{tag_prefix(site)}*", *self._settings.other_pilots]
-        used = _used_by(j for j in jobs if j.own and any(fnmatchcase(j.label, p) for p in patterns))
+        """Takes a site's part of a reading, unless the site counts by its ledger."""
+        if site in self._observed:
+            return
+        used: Counter[str] = Counter()
+        entries = []
+        for (tag, cpus, gpus), found in self._pilots(site, jobs).items():
+            shape, total = Shape(cpus, 0, gpus=gpus), sum(job.count for job in found)
+            idle = sum(job.count for job in found if is_waiting(job))
+            used.update(_amounts(shape, total, idle))
+            entries.append((tag, Entry(UNKNOWN_KIND, shape, 0, idle, started=[0] * (total - idle))))
+        left_behind = [e for e in self._of_other_sites(site, entries) if e.kind != UNKNOWN_KIND]
         with self._lock:
-            self._replace(site, used, Counter())
+            if site in self._observed:
+                return
+            saved = self._saved.get(site, Counter())
+            self._replace(site, used | saved, self._cancelled.get(site, Counter()))
+            if not saved.total():
+                self._leave_behind(site, left_behind)
 
     def note_plan(self, site: str, used: Counter[str], decisions: Iterable[Decision]) -> None:
         """Takes what a site has with the glideins that it will start, and what it will cancel."""
         cancelled: Counter[str] = Counter()
         for decision in decisions:
             if (count := decision.cancel) and (shape := decision.shape):
-                cancelled.update(
-                    total=count, idle=count, cpus=count * shape.cpus, gpus=count * shape.gpus
-                )
+                cancelled.update(_amounts(shape, count, count))
         with self._lock:
             self._replace(site, used, cancelled)
 
@@ -96,8 +136,9 @@ class SharedCaps:
         """What the others use. Their cancellations lessen an excess, but make no room yet."""
         with self._lock:
             own = self._used.get(site, Counter())
+            cancelled = self._all_cancelled - self._cancelled.get(site, Counter())
             room = {
-                name: own[name] + max(left, min(0, left + self._all_cancelled[name]))
+                name: own[name] + max(left, min(0, left + cancelled[name]))
                 for name, left in room_under(self._settings, self._all_used).items()
             }
             left_behind = [e for at, some in self._left_behind.items() if at != site for e in some]
@@ -105,9 +146,38 @@ class SharedCaps:
         heirs = (([kind for kind in kinds if self._inherits(kind, e)], e) for e in left_behind)
         return Neighbours(room, [pair for pair in heirs if pair[0]])
 
-    def charged_elsewhere(self, site: str) -> Set[str]:
-        """The site's kinds that have had glideins at another site."""
-        return self._charged_elsewhere.get(site, set())
+    def charged_elsewhere(self, site: str) -> Mapping[str, float]:
+        """The site's kinds that have spent at another site, and when they last submitted there."""
+        return self._charged_elsewhere.get(site, {})
+
+    def _pilots(self, site: str, jobs: Iterable[Job]) -> dict[tuple[str, int, int], list[Job]]:
+        """The jobs that may count against the caps, by their label, CPUs and GPUs."""
+        prefix, known = tag_prefix(site), self._tags.get(site, ())
+        alike = defaultdict(list)
+        for job in jobs:
+            if job.own and is_live(job):
+                alike[job.label, job.cpus, job.gpus].append(job)
+
+        def counts(label: str) -> bool:
+            others = (fnmatchcase(label, pattern) for pattern in self._settings.other_pilots)
+            return label.startswith(prefix) or label in known or any(others)
+
+        return {key: found for key, found in alike.items() if counts(key[0])}
+
+    def _of_other_sites(self, site: str, entries: Iterable[tuple[str, Entry]]) -> list[Entry]:
+        """The entries whose kind is not the site's. The tag tells a kind that the site does not."""
+        named = (
+            replace(entry, kind=self._kind_of.get(kind_digest_of(tag), UNKNOWN_KIND))
+            if entry.kind == UNKNOWN_KIND
+            else entry
+            for tag, entry in entries
+        )
+        return [entry for entry in named if self._homes.get(entry.kind) != site]
+
+    def _leave_behind(self, site: str, entries: list[Entry]) -> None:
+        self._left_behind.pop(site, None)
+        if entries:
+            self._left_behind[site] = entries
 
     def _inherits(self, kind: str, entry: Entry) -> bool:
         """Whether a kind is the entry's own or, if that was renamed, has the same gateway."""
