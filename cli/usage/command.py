@@ -176,11 +176,15 @@ def resend(config: Path | None, **flags: object) -> None:
     settings = sites.client
     if not settings.sends_records:
         raise ConfigError('with `pulsar_config` or transport = "none", no records are sent')
-    for site in spool.with_spools(chosen):
+    # A dropped site comes back to deliver them, and its token may be gone.
+    dropped = [site.required_site() for site in sites.former if site in chosen]
+    for site in spool.with_spools(chosen if flags["site"] else sites.all):
         spool.ask_to_resend(site.state_dir)
     click.echo(
         f"In its next cycle, the client of {settings.state_dir} sends the records of the last "
         f"{KEPT_DAYS} days again."
     )
-    if former := [site.required_site() for site in chosen if site in sites.former]:
-        click.echo(f"For {some_of(former)}, which it has dropped, send a running client SIGHUP.")
+    if dropped and flags["site"]:
+        click.echo("The site was dropped; put its token back, and send a running client SIGHUP.")
+    elif dropped:
+        click.echo(f"It has dropped {some_of(dropped)}; for such a site, run this with --site.")

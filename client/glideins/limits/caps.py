@@ -148,8 +148,8 @@ class Caps:
             self._add(kinds, shape, job.count, waiting)
         self._neighbours = neighbours or Neighbours()
         before = self._site.copy()
-        for kinds, entry in self._neighbours.moved:
-            self._add(kinds, entry.shape, entry.size, entry.waiting)
+        for kinds, batch in self._neighbours.moved:
+            self._add(kinds, batch.shape, batch.total, batch.idle)
         self._moved = self._site - before
 
     def used(self) -> Counter[str]:

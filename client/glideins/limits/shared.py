@@ -7,8 +7,6 @@ from fnmatch import fnmatchcase
 from itertools import chain
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.tracking import UNKNOWN_KIND, is_live, is_waiting
@@ -44,11 +42,21 @@ def _kinds_with_past(ledger: Ledger) -> set[str]:
     return kinds
 
 
+class Batch(NamedTuple):
+    """Glideins of one site that are alike."""
+
+    kind: str
+    gateway: str
+    shape: Shape
+    total: int
+    idle: int
+
+
 class Neighbours(NamedTuple):
     """What a client's other sites mean for the caps of one."""
 
     room: Mapping[str, int] = {}  # what they leave of the client's caps
-    moved: Sequence[tuple[list[str], Entry]] = ()  # their glideins that count against these kinds
+    moved: Sequence[tuple[list[str], Batch]] = ()  # their glideins that count against these kinds
 
 
 class SharedCaps:
@@ -71,7 +79,7 @@ class SharedCaps:
         self._observed: set[str] = set()
         self._saved: dict[str, Counter[str]] = {}  # by a ledger, until its site has observed
         self._tags = {site: saved.own_tags() for site, saved in ledgers.items()}
-        self._left_behind: dict[str, list[Entry]] = {}  # by the site that their kind has left
+        self._left_behind: dict[str, list[Batch]] = {}  # by the site that their kind has left
         self._charged_elsewhere: dict[str | None, dict[str, float]] = defaultdict(dict)
         for site, saved in ledgers.items():
             for kind in (kind for kind in _kinds_with_past(saved) if homes.get(kind) != site):
@@ -86,7 +94,12 @@ class SharedCaps:
         for entry in entries.values():
             if entry.surplus_since and (idle := entry.waiting - entry.held):
                 cancelled.update(_amounts(entry.shape, idle, idle))
-        left_behind = self._of_other_sites(site, entries.items())
+        batches = (
+            Batch(self._kind(tag, e.kind), e.gateway, e.shape, e.size, e.waiting)
+            for tag, e in entries.items()
+            if self._homes.get(e.kind) != site
+        )
+        left_behind = self._of_other_sites(site, batches)
         with self._lock:
             if observed:
                 self._observed.add(site)
@@ -108,13 +121,13 @@ class SharedCaps:
         if site in self._observed:
             return
         used: Counter[str] = Counter()
-        entries = []
+        batches = []
         for (tag, cpus, gpus), found in self._pilots(site, jobs).items():
             shape, total = Shape(cpus, 0, gpus=gpus), sum(job.count for job in found)
             idle = sum(job.count for job in found if is_waiting(job))
             used.update(_amounts(shape, total, idle))
-            entries.append((tag, Entry(UNKNOWN_KIND, shape, 0, idle, started=[0] * (total - idle))))
-        left_behind = [e for e in self._of_other_sites(site, entries) if e.kind != UNKNOWN_KIND]
+            batches.append(Batch(self._kind(tag), "", shape, total, idle))
+        left_behind = self._of_other_sites(site, batches)
         with self._lock:
             if site in self._observed:
                 return
@@ -141,9 +154,9 @@ class SharedCaps:
                 name: own[name] + max(left, min(0, left + cancelled[name]))
                 for name, left in room_under(self._settings, self._all_used).items()
             }
-            left_behind = [e for at, some in self._left_behind.items() if at != site for e in some]
+            left_behind = [b for at, some in self._left_behind.items() if at != site for b in some]
         kinds = [kind for kind, home in self._homes.items() if home == site] if left_behind else []
-        heirs = (([kind for kind in kinds if self._inherits(kind, e)], e) for e in left_behind)
+        heirs = (([kind for kind in kinds if self._inherits(kind, b)], b) for b in left_behind)
         return Neighbours(room, [pair for pair in heirs if pair[0]])
 
     def charged_elsewhere(self, site: str) -> Mapping[str, float]:
@@ -164,26 +177,29 @@ class SharedCaps:
 
         return {key: found for key, found in alike.items() if counts(key[0])}
 
-    def _of_other_sites(self, site: str, entries: Iterable[tuple[str, Entry]]) -> list[Entry]:
-        """The entries whose kind is not the site's. The tag tells a kind that the site does not."""
-        named = (
-            replace(entry, kind=self._kind_of.get(kind_digest_of(tag), UNKNOWN_KIND))
-            if entry.kind == UNKNOWN_KIND
-            else entry
-            for tag, entry in entries
-        )
-        return [entry for entry in named if self._homes.get(entry.kind) != site]
+    def _kind(self, tag: str, known: str = UNKNOWN_KIND) -> str:
+        """A glidein's kind. The tag tells one that the glidein's site does not know."""
+        return self._kind_of.get(kind_digest_of(tag), known) if known == UNKNOWN_KIND else known
 
-    def _leave_behind(self, site: str, entries: list[Entry]) -> None:
+    def _of_other_sites(self, site: str, batches: Iterable[Batch]) -> list[Batch]:
+        """Those whose kind is not the site's. They are merged, since every site looks at each."""
+        merged: dict[tuple[str, str, Shape], tuple[int, int]] = {}
+        for kind, gateway, shape, total, idle in batches:
+            if self._homes.get(kind) != site and (gateway or kind in self._homes):
+                before = merged.get((kind, gateway, shape), (0, 0))
+                merged[kind, gateway, shape] = before[0] + total, before[1] + idle
+        return [Batch(*alike, *counts) for alike, counts in merged.items()]
+
+    def _leave_behind(self, site: str, batches: list[Batch]) -> None:
         self._left_behind.pop(site, None)
-        if entries:
-            self._left_behind[site] = entries
+        if batches:
+            self._left_behind[site] = batches
 
-    def _inherits(self, kind: str, entry: Entry) -> bool:
-        """Whether a kind is the entry's own or, if that was renamed, has the same gateway."""
-        if entry.kind in self._homes:
-            return entry.kind == kind
-        return entry.gateway == self._settings.partitions[kind].gateway
+    def _inherits(self, kind: str, batch: Batch) -> bool:
+        """Whether a kind is the batch's own or, if that was renamed, has the same gateway."""
+        if batch.kind in self._homes:
+            return batch.kind == kind
+        return batch.gateway == self._settings.partitions[kind].gateway
 
     def _replace(self, site: str, used: Counter[str], cancelled: Counter[str]) -> None:
         for total, parts, new in (

@@ -318,7 +318,7 @@ def test_a_node_that_eats_glideins_pauses_them_though_a_few_work(world):
 
 def test_stop_and_resume_between_two_cycles_is_no_failure(world):
     world.cycle()
-    assert stop.remove_all(world.cluster) == (5, [])
+    assert stop.remove_all(world.cluster) == (5, [], False)
     assert (world.cycle()[0].start, world.failures) == (5, [])
 
 

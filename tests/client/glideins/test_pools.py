@@ -120,7 +120,7 @@ def test_a_renamed_pool_keeps_the_glideins_in_its_ledger(ice):
     change(ice, pool="icecube")
     ice.cycle()
     assert (ice.cluster.submitted, ice.problems()) == (5, {})
-    assert stop.remove_all(ice.cluster) == (5, [])
+    assert stop.remove_all(ice.cluster) == (5, [], False)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_tags_without_a_pool_are_counted_and_never_cancelled(ice, adopted):
         entry = ledger.Entry("main", SMALL, NOW, 3, seen=True, adopted=True)
         ledger.save(ledger.Ledger(entries={old[0].label: entry}), ice.cluster.settings.state_dir)
         ice.restart()
-        assert stop.remove_all(ice.cluster) == (0, old)
+        assert stop.remove_all(ice.cluster) == (0, old, False)
     ice.cycles(2)
     assert ice.cluster.submitted == 2
     assert old[0].label not in ice.factory.ledger.bills
@@ -152,8 +152,8 @@ def test_tags_without_a_pool_are_counted_and_never_cancelled(ice, adopted):
     ice.needs = {}
     ice.cycles(30)
     assert stop.retire_all(ice.cluster).doubtful == ice.cluster.jobs == old
-    assert stop.remove_all(ice.cluster) == (0, old)
-    assert stop.remove_all(ice.cluster, doubtful_too=True) == (3, [])
+    assert stop.remove_all(ice.cluster) == (0, old, False)
+    assert stop.remove_all(ice.cluster, doubtful_too=True) == (3, [], False)
     assert not ice.cluster.jobs
 
 

@@ -4,6 +4,7 @@ import asyncio
 import json
 import shutil
 import time
+from collections import Counter
 
 import pytest
 from msgspec.structs import replace
@@ -13,9 +14,12 @@ from glideway.client.glideins.accounting import bookkeeper
 from glideway.client.glideins.cancellations import GATEWAY_LAG
 from glideway.client.glideins.cycle import AllocationSource
 from glideway.client.glideins.factory import Factory
+from glideway.client.glideins.ledger import Entry
+from glideway.client.sites.split import load_sites
 from glideway.client.snapshot import Job, Passage, State
 from glideway.common.allocation.tags import tag_prefix
 from glideway.common.errors import SchedulerError, StateError
+from glideway.common.messages.glideins import Shape
 
 BUDGET = "max_total = 2\nbudget = { core_hours = 1000 }"
 
@@ -201,7 +205,10 @@ def test_a_removed_site_stays_until_the_server_has_its_records(factory, schedd, 
     assert on_server() == ["old"]
     factory.cycle()
     assert "has left" in factory("doctor", "--json", "--site=old")
-    assert "SIGHUP" in factory("resend")
+    assert "It has dropped old" in factory("resend")
+    assert "has left" in factory("doctor", "--json", "--site=old")
+    assert "SIGHUP" in factory("resend", "--site=old")
+    assert "has yet to leave" in factory("doctor", "--json", "--site=old")
     factory.cycle()
     assert not (factory.folder / "state/sites/old/resend").exists()
 
@@ -274,3 +281,20 @@ def test_commands_on_a_site_that_is_leaving_or_broken(factory, schedd, monkeypat
 def test_a_dry_run_says_that_a_site_has_no_kinds(factory):
     factory.write({"o": "old"}, top=own("new"))
     assert "new has no kinds" in factory("client", "--dry-run", "--site=new", code=1)
+
+
+def test_a_site_that_never_had_a_token_can_be_removed(factory):
+    factory.write({"o": "old", "t": "typo"})
+    factory.cycle(code=1)
+    factory.write({"o": "old"})
+    factory.cycle(code=1)  # its last report
+    factory.cycle()
+
+
+def test_other_sites_do_not_look_at_each_glidein_of_a_renamed_site(factory):
+    factory.write({"k": "new"})
+    shared, shape = load_sites(factory.config, {})[0].shared, Shape(1, 2000)
+    entries = {str(n): Entry("k", shape, 0, waiting=1, started=[1, 1]) for n in range(100)}
+    shared.note("old", Counter(), entries, observed=True)
+    ((kinds, batch),) = shared.neighbours("new").moved
+    assert (kinds, batch.shape, batch.total, batch.idle) == (["k"], shape, 300, 100)
