@@ -169,7 +169,7 @@ class Kind:
                 "a fixed size needs both `cpus` and `memory`; to size glideins to the jobs, "
                 "use `max_cpus`, `max_memory` and `max_gpus` instead"
             )
-        if (file := self.gateway_token_file) and re.fullmatch(r"eyJ.*\..*\..*", file.name):
+        if (file := self.gateway_token_file) and re.search(r"\beyJ.*\..*\.", file.name):
             raise ValueError(
                 "`gateway_token_file` takes a file's name, not a token; save it in one"
             )

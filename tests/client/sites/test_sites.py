@@ -219,8 +219,10 @@ KIND = '[glideins.partitions.k]\ngateway = "condor ce ce:9619"\nsite = "a"\n'
         ('site = "a"', KIND, "names both"),
         ('token_file = "t"', KIND, "set `token_dir`"),
         ("", "".join(KIND.replace(".k]", f".k{n}]") for n in range(200)), "for a site"),
+        ("", KIND + 'gateway_token_file = "Bearer eyJh.eyJz.c2ln"', "not a token"),
+        ("", KIND + 'gateway_token_file = "eyJh.eyJz.c2ln\\n"', "not a token"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_bad_settings_are_refused(tmp_path, top, tables, error):
     (file := tmp_path / "client.toml").write_text(f'{top}\n[glideins]\ncollector = "c"\n{tables}')
