@@ -78,6 +78,9 @@ def become_pilot(folder: Path) -> None:
     os.setuid(user.pw_uid)
     os.environ.update(HOME=user.pw_dir, USER="pilot", LOGNAME="pilot")
     os.chdir(folder)
+    # An installed package has its bytecode, so the children must not compile themselves each time.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ["PYTHONPYCACHEPREFIX"] = str(folder / "bytecode")
 
 
 def write_settings(folder: Path, url: str, count: int) -> ClientSettings:
