@@ -15,7 +15,7 @@ from glideway.client.glideins.backoff import with_remedy
 from glideway.client.glideins.ledger import Entry, Ledger
 from glideway.client.glideins.limits.fitting import Fit, smallest_glidein
 from glideway.client.glideins.limits.holdings import Holdings
-from glideway.client.glideins.limits.shared import CAP_SETTINGS, Neighbours, room_under
+from glideway.client.glideins.limits.shared import CAP_SETTINGS, Neighbours, room_under, use_of
 from glideway.client.glideins.tracking import is_missing, is_waiting
 from glideway.client.snapshot import Job, State
 from glideway.common.messages.glideins import Headroom, Shape
@@ -235,7 +235,4 @@ class Caps:
 
     def _add(self, kinds: list[str], shape: Shape, total: int, idle: int) -> None:
         for used in (self._site, *(self._kinds[name] for name in kinds)):
-            used["total"] += total
-            used["idle"] += idle
-            used["cpus"] += total * shape.cpus
-            used["gpus"] += total * shape.gpus
+            used.update(use_of(shape, total, idle))

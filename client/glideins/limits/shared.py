@@ -29,7 +29,8 @@ def room_under(settings: GlideinSettings, used: Counter[str]) -> dict[str, int]:
     return {name: cap - used[name] for name, cap in caps if cap is not None}
 
 
-def _amounts(shape: Shape, total: int, idle: int) -> dict[str, int]:
+def use_of(shape: Shape, total: int, idle: int) -> dict[str, int]:
+    """What `total` glideins, of which `idle` wait, count towards each cap."""
     return {"total": total, "idle": idle, "cpus": total * shape.cpus, "gpus": total * shape.gpus}
 
 
@@ -93,7 +94,7 @@ class SharedCaps:
         cancelled: Counter[str] = Counter()
         for entry in entries.values():
             if entry.surplus_since and (idle := entry.waiting - entry.held):
-                cancelled.update(_amounts(entry.shape, idle, idle))
+                cancelled.update(use_of(entry.shape, idle, idle))
         batches = (
             Batch(self._kind(tag, e.kind), e.gateway, e.shape, e.size, e.waiting)
             for tag, e in entries.items()
@@ -125,7 +126,7 @@ class SharedCaps:
         for (tag, cpus, gpus), found in self._pilots(site, jobs).items():
             shape, total = Shape(cpus, 0, gpus=gpus), sum(job.count for job in found)
             idle = sum(job.count for job in found if is_waiting(job))
-            used.update(_amounts(shape, total, idle))
+            used.update(use_of(shape, total, idle))
             batches.append(Batch(self._kind(tag), "", shape, total, idle))
         left_behind = self._of_other_sites(site, batches)
         with self._lock:
@@ -141,7 +142,7 @@ class SharedCaps:
         cancelled: Counter[str] = Counter()
         for decision in decisions:
             if (count := decision.cancel) and (shape := decision.shape):
-                cancelled.update(_amounts(shape, count, count))
+                cancelled.update(use_of(shape, count, count))
         with self._lock:
             self._replace(site, used, cancelled)
 
