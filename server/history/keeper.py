@@ -32,20 +32,25 @@ class Keeper:
 
     def step(self, store: Store) -> bool:
         """Does a little of the work, in the store's thread. Returns whether there may be more."""
-        if (excess := store.limited_bytes() - self._limit) > 0:
-            store.release_reserve()
-            with store.transaction() as database:
-                excess += self._limit // _SLACK
-                more = pruning.make_room(database, excess, self._limit // 2, time.time())
-            self._has_cut |= more
-        else:
-            store.hold_reserve()
-            more = False
+        more = self._keep_to_limit(store)
         more |= self._expire(store)
         more |= self._roll_up(store)
         self._save_clock(store)
         self._describe(store)
         return more
+
+    def _keep_to_limit(self, store: Store) -> bool:
+        if (excess := store.limited_bytes() - self._limit) <= 0:
+            store.hold_reserve()
+            store.rewind_log()
+            return False
+        store.release_reserve()
+        store.rewind_log()  # afterwards, since it may need the reserve's room
+        with store.transaction() as database:
+            excess += self._limit // _SLACK
+            cut = pruning.make_room(database, excess, self._limit // 2, time.time())
+        self._has_cut |= cut
+        return cut
 
     def _expire(self, store: Store) -> bool:
         believed = self.clock.now()

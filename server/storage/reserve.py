@@ -12,11 +12,11 @@ _START_BYTES = 256 << 10  # for the lock and SQLite's shared memory
 
 
 def hold(folder: Path) -> None:
-    """Makes the reserve if the disk is filling up, and still has room for it."""
+    """Makes the reserve if the disk is filling up, and would keep as much room for SQLite."""
     with suppress(OSError):  # the server works without it
         disk = shutil.disk_usage(folder)
         size = min(_BYTES, disk.total // 4)
-        if size < disk.free < _LOW_BYTES and not (file := folder / FILE_NAME).exists():
+        if 2 * size < disk.free < _LOW_BYTES and not (file := folder / FILE_NAME).exists():
             file.touch(mode=0o600)
             file.write_bytes(os.urandom(size))  # a file system may compress zeros
 
@@ -30,8 +30,14 @@ def release(folder: Path) -> bool:
     return False
 
 
-def make_room_to_start(folder: Path) -> None:
+def is_full(folder: Path) -> bool:
     with suppress(OSError):
-        if shutil.disk_usage(folder).free < _START_BYTES:
+        return shutil.disk_usage(folder).free < _START_BYTES
+    return False
+
+
+def make_room_to_start(folder: Path) -> None:
+    if is_full(folder):
+        with suppress(OSError):
             file = folder / FILE_NAME
             os.truncate(file, max(0, file.stat().st_size - _START_BYTES))

@@ -205,6 +205,16 @@ class Store:
             with self.transaction() as database:  # before new reports take that room
                 database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
 
+    def rewind_log(self) -> None:
+        """If the disk is full, lets SQLite write over its write-ahead log instead of growing it.
+
+        SQLite does so by itself only after a commit that finds the log at 4 MB, and there is no
+        commit while the log cannot grow.
+        """
+        if self._is_file and reserve.is_full(self.file.parent):
+            with self.transaction() as database:
+                database.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+
     def reports_after(self, position: int, limit: int) -> list[LoggedReport]:
         with self.transaction() as database:
             rows = database.execute(

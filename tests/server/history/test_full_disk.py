@@ -1,12 +1,15 @@
-"""A server whose history has filled a real, small file system."""
+"""A server on a real, small file system that fills up."""
 
 import random
+import shutil
 import subprocess
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 from glideway.common.errors import RpcError
+from glideway.server.storage import reserve
 from tests.builders import report
 from tests.server.history.test_limits import bulky
 from tests.support import Server, eventually, skip_outside_ci
@@ -16,9 +19,9 @@ pytestmark = pytest.mark.sqlite
 
 @pytest.fixture
 def disk(tmp_path):
-    """16 MB of memory, mounted in a namespace that ends with its one process."""
+    """64 MB of memory, mounted in a namespace that ends with its one process."""
     (place := tmp_path / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=16m none "$0" && echo mounted && read _'
+    script = 'mount -t tmpfs -o size=64m none "$0" && echo mounted && read _'
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(["unshare", "-rm", "sh", "-c", script, place], **pipes) as holder:
         if not holder.stdout.readline():
@@ -26,21 +29,58 @@ def disk(tmp_path):
         yield holder.pid, place
 
 
-def test_it_names_the_disk_and_recovers_when_the_limit_is_lowered(disk, tmp_path, daemons):
+@pytest.fixture
+def state(disk):
+    """The server's state folder, as we see it from outside the namespace."""
+    holder, place = disk
+    return Path(f"/proc/{holder}/root{place}")
+
+
+@pytest.fixture
+def server(disk, state, tmp_path, daemons):
+    """A server that holds its reserve, and one report of cedar."""
     holder, place = disk
     (config := tmp_path / "server.toml").write_text("")
     server = Server(tmp_path / "log", "--no-auth", "--config", config, "--state-dir", place)
-    server.wrapper = [
-        "nsenter",
-        "--target",
-        str(holder),
-        "--user",
-        "--mount",
-        "--preserve-credentials",
-    ]
+    server.wrapper = f"nsenter --target {holder} --user --mount --preserve-credentials".split()
     daemons.append(server.start())
     server.send("cedar", report())
-    eventually(Path(f"/proc/{holder}/root{place}/reserve").exists)
+    file = state / reserve.FILE_NAME
+    eventually(lambda: file.exists() and file.stat().st_size == 16 << 20)
+    return server
+
+
+def fill(folder):
+    """Takes all the room that is left, as another program might."""
+    with suppress(OSError), (folder / "ballast").open("ab", buffering=0) as file:
+        while True:
+            file.write(bytes(1 << 16))
+    assert shutil.disk_usage(folder).free == 0
+
+
+def takes(server, sent):
+    try:
+        server.send("bulky", sent)
+    except RpcError:
+        return False
+    return True
+
+
+def lower_the_limit(server, config):
+    server.stop()
+    config.write_text('history_limit = "4MB"')
+    server.start()
+    eventually(lambda: [each["code"] for each in server.status()["problems"]] == ["history_cut"])
+
+
+@pytest.mark.parametrize(("free_mb", "held"), [(17, False), (31, False), (33, True)])
+def test_the_reserve_leaves_sqlite_as_much_room_as_it_takes(state, free_mb, held):
+    (state / "ballast").write_bytes(bytes((64 - free_mb) << 20))
+    reserve.hold(state)
+    assert (state / reserve.FILE_NAME).exists() == held
+
+
+def test_it_names_the_disk_and_recovers_when_the_limit_is_lowered(server, state, tmp_path):
     chance = random.Random(1)
     for jobs in 2000, 200, 10:
         with pytest.raises(RpcError, match="disk"):
@@ -49,10 +89,23 @@ def test_it_names_the_disk_and_recovers_when_the_limit_is_lowered(disk, tmp_path
     (found,) = server.status()["problems"]
     assert (found["code"], "disk is full" in found["message"]) == ("storage", True)
 
-    server.stop()
-    config.write_text('history_limit = "4MB"')
-    server.start()
-    eventually(lambda: [each["code"] for each in server.status()["problems"]] == ["history_cut"])
-    for _ in range(10):
+    lower_the_limit(server, tmp_path / "server.toml")
+    for _ in range(80):  # more than the log holds before SQLite empties it
         server.send("bulky", bulky(chance, 200))
     assert len(server.history("cedar")) == 1
+
+
+def test_it_reuses_its_own_room_when_another_program_fills_the_disk(server, state, tmp_path):
+    chance, config = random.Random(1), tmp_path / "server.toml"
+    for each in (sent := [bulky(chance) for _ in range(15)]):
+        server.send("bulky", each)
+    lower_the_limit(server, config)
+    eventually(lambda: server.history("bulky")[0].id in [each.id for each in sent[-6:]])
+    server.stop()  # which deletes the log
+    config.write_text("")
+    server.start()
+    for _ in range(5):
+        server.send("bulky", bulky(chance, 200))
+    fill(state)
+    for _ in range(15):  # three times what the log has room for
+        eventually(lambda: takes(server, bulky(chance, 200)))
