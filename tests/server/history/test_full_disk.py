@@ -3,7 +3,6 @@
 import random
 import shutil
 import subprocess
-from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from glideway.common.errors import RpcError
 from glideway.server.storage import reserve
 from tests.builders import report
+from tests.faults.full_disk import fill_blocks
 from tests.server.history.test_limits import bulky
 from tests.support import Server, eventually, skip_outside_ci
 
@@ -50,14 +50,6 @@ def server(disk, state, tmp_path, daemons):
     return server
 
 
-def fill(folder):
-    """Takes all the room that is left, as another program might."""
-    with suppress(OSError), (folder / "ballast").open("ab", buffering=0) as file:
-        while True:
-            file.write(bytes(1 << 16))
-    assert shutil.disk_usage(folder).free == 0
-
-
 def takes(server, sent):
     try:
         server.send("bulky", sent)
@@ -80,7 +72,7 @@ def test_the_reserve_leaves_sqlite_as_much_room_as_it_takes(state, free_mb, held
     assert (state / reserve.FILE_NAME).exists() == held
 
 
-def test_it_names_the_disk_and_recovers_when_the_limit_is_lowered(server, state, tmp_path):
+def test_it_names_the_disk_and_recovers_when_the_limit_is_lowered(server, tmp_path):
     chance = random.Random(1)
     for jobs in 2000, 200, 10:
         with pytest.raises(RpcError, match="disk"):
@@ -106,6 +98,7 @@ def test_it_reuses_its_own_room_when_another_program_fills_the_disk(server, stat
     server.start()
     for _ in range(5):
         server.send("bulky", bulky(chance, 200))
-    fill(state)
+    fill_blocks(state)
+    assert shutil.disk_usage(state).free == 0
     for _ in range(15):  # three times what the log has room for
         eventually(lambda: takes(server, bulky(chance, 200)))
