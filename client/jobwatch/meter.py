@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import os
 import re
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -15,6 +16,7 @@ import psutil
 CGROUP_ROOT = Path("/sys/fs/cgroup")
 _SLUID = "s[0-9A-Z]{13}"  # names the job's folder in place of its id, since Slurm 26.05
 _RESIDENT = (("anon", "file_mapped"), ("total_rss", "total_mapped_file"))  # without the page cache
+_LAUNCH_SECONDS = 2  # a process's start time is known only to a second
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,7 @@ class Meter:
             with contextlib.suppress(psutil.Error):
                 cpu[root] += sum(process.cpu_times()[:4])
                 if not self._is_step(process):
-                    resident += process.memory_info().rss
+                    resident += 0 if _is_launching(process) else process.memory_info().rss
                     io = process.io_counters()
                     read[root] += io.read_chars
                     written[root] += io.write_chars
@@ -180,6 +182,17 @@ def _with_roots(processes: list[psutil.Process]) -> Iterator[tuple[psutil.Proces
         for process in family:
             family += children[process.pid]
             yield process, root
+
+
+def _is_launching(process: psutil.Process) -> bool:
+    """Whether a process is a new copy of its parent, as each command is until it calls exec.
+
+    Linux shows the parent's memory as the copy's too, which would double the job's peak.
+    """
+    if time.time() - process.create_time() > _LAUNCH_SECONDS:
+        return False
+    parent = process.parent()
+    return parent is not None and parent.cmdline() == process.cmdline()
 
 
 class Gpus:

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -99,6 +100,34 @@ def test_children_that_have_ended_count_and_other_jobs_do_not(job_id, step):
     step.wait()
     assert not meter.job_is_here()
     assert meter.read() == reading._replace(resident_bytes=0)
+
+
+# Each child waits for the FIFO before it would run its command.
+LAUNCHES = {
+    "vfork": "os.posix_spawn('/bin/true', ['true'], {}, "
+    "file_actions=[(os.POSIX_SPAWN_OPEN, 0, 'fifo', os.O_RDONLY, 0)])",
+    "fork": "os.wait() if os.fork() else open('fifo')",
+}
+
+
+@pytest.mark.parametrize("launch", LAUNCHES.values(), ids=LAUNCHES)
+def test_starting_a_command_does_not_double_the_memory(tmp_path, monkeypatch, job_id, step, launch):
+    os.mkfifo(tmp_path / "fifo")
+    (tmp_path / "job.py").write_text(f"import os\nballast = b'x' * 10**8\n{launch}")
+    step.stdin.write(f"cd {tmp_path}; {sys.executable} job.py\n".encode())
+    step.stdin.flush()
+    [child] = eventually(lambda: psutil.Process(step.pid).children(recursive=True)[1:])
+
+    def resident_at(age):
+        clock = SimpleNamespace(time=lambda: child.create_time() + age)
+        monkeypatch.setattr("glideway.client.jobwatch.meter.time", clock)
+        return Meter(job_id, None).read().resident_bytes
+
+    try:
+        assert resident_at(age=0) == pytest.approx(1.1e8, rel=0.15)
+        assert resident_at(age=3) == pytest.approx(2.2e8, rel=0.15)  # a worker, not a command
+    finally:
+        (tmp_path / "fifo").write_text("")
 
 
 def test_a_control_group_that_is_named_by_a_sluid_is_found(tmp_path):
