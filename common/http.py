@@ -24,6 +24,9 @@ class HttpError(GlidewayError):
         super().__init__(printable(_cause(error))[:200])
         self.refused = isinstance(error, ConnectionRefusedError)
         self.untrusted = isinstance(error, ssl.SSLCertVerificationError)
+        self.broken = isinstance(error, ssl.SSLError | ConnectionError) and not (
+            self.refused or self.untrusted
+        )
 
 
 def _cause(error: BaseException) -> str:

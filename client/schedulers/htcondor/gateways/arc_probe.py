@@ -2,6 +2,7 @@
 
 import os
 import ssl
+import time
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,12 @@ import msgspec
 from glideway.client.schedulers.htcondor.messages import ProbeRequest, ProbeResult
 from glideway.common.config.units import format_duration
 from glideway.common.errors import SchedulerError
-from glideway.common.http import HttpClient, HttpError, environment_proxy
+from glideway.common.http import HttpClient, HttpError, HttpReply, environment_proxy
 from glideway.common.text import printable, some_of
 
 _PATH = "/arex/rest/1.0"
 _MAX_REPLY_BYTES = 1 << 24
+_RETRY_SECONDS = 0.5
 # ARC 7 answers 500 to a token that has expired, or that it does not allow.
 _REFUSALS = HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN, HTTPStatus.INTERNAL_SERVER_ERROR
 
@@ -37,10 +39,10 @@ def ask_arc(request: ProbeRequest) -> ProbeResult:
         headers["Authorization"] = f"Bearer {Path(request.token_file).read_text().strip()}"
     try:
         # HTCondor's own test is this list. The state keeps it short.
-        status = http.request("GET", f"{url}/jobs?state=ACCEPTING", None, headers).status
+        status = _get(http, f"{url}/jobs?state=ACCEPTING", headers).status
         refusal = _of_status(status, f"https://{parts.netloc}{_PATH}", bool(request.token_file))
         if not refusal and request.queue:
-            info = http.request("GET", f"{url}/info?schema=glue2", None, headers).body
+            info = _get(http, f"{url}/info?schema=glue2", headers).body
             refusal = _of_queue(_longest_walltimes(info), request.queue, request.walltime)
     except HttpError as error:
         hint = f"; HTCondor looks for its CA in {authorities}" if error.untrusted else ""
@@ -48,6 +50,17 @@ def ask_arc(request: ProbeRequest) -> ProbeResult:
     if refusal:
         return ProbeResult(refusal=f"the gateway {address} {refusal}")
     return ProbeResult(f"the gateway {address} takes the token")
+
+
+def _get(http: HttpClient, url: str, headers: dict[str, str]) -> HttpReply:
+    """Tries twice, since a healthy ARC can break a connection that opens just as another closes."""
+    try:
+        return http.request("GET", url, None, headers)
+    except HttpError as error:
+        if not error.broken:
+            raise
+    time.sleep(_RETRY_SECONDS)
+    return http.request("GET", url, None, headers)
 
 
 def _trusting(folder: str) -> ssl.SSLContext:
