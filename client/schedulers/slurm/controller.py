@@ -10,6 +10,7 @@ class Controller(NamedTuple):
     time: int
     release: tuple[int, ...]
     privileged: bool  # our account is root or SlurmUser
+    keeps_ended_for: int  # the seconds for which an ended job is still listed; 0 is for ever
     settings: dict[str, str]
 
     def has(self, setting: str, word: str) -> bool:
@@ -19,11 +20,6 @@ class Controller(NamedTuple):
     def hides(self, what: str) -> bool:
         """Returns whether PrivateData hides, say, other users' "jobs" from our account."""
         return self.has("PrivateData", what) and not self.privileged
-
-    @property
-    def keeps_ended_for(self) -> int:
-        """The seconds for which an ended job is still listed. 0 is for ever."""
-        return int(self.settings["MinJobAge"].split()[0])
 
     @property
     def lists_ended_since(self) -> int:
@@ -48,12 +44,12 @@ def parse_controller(config: str, uid: int) -> Controller:
             raise ValueError("a setting is missing")
         return match[1]
 
-    find(r"(MinJobAge) *= \d+")
     find(r"(PrivateData) *= ")
     settings = re.findall(r"^(\w+) *= (?!\(null\))(.+)", config, re.MULTILINE)
     return Controller(
         time=int(find(r"Configuration data as of (\d+)$")),  # the controller stamps its reply
         release=tuple(map(int, find(r"SLURM_VERSION *= (\d+\.\d+)").split("."))),
         privileged=uid in (0, int(find(r"SlurmUser *= .*\((\d+)\)"))),
+        keeps_ended_for=int(find(r"MinJobAge *= (\d+)(?!\S)")),
         settings=dict(reversed(settings)),  # plugins' own settings come last
     )

@@ -203,6 +203,13 @@ def test_a_gap_longer_than_slurms_memory_is_noted():
     assert "MinJobAge" in Answers().read(NOW - 301).notes[0]
 
 
+@pytest.mark.parametrize("age", ["30<", "1.5", "-1", ""])
+def test_an_unreadable_memory_of_ended_jobs_is_a_clear_error(age):
+    slurm = Answers(tamper=lambda _, text: text.replace("300 sec", f"{age} sec"))
+    with pytest.raises(SchedulerError, match="scontrol"):
+        slurm.read(NOW - 60)
+
+
 @pytest.mark.parametrize(
     ("text", "seconds"),
     [("5:00", 300), ("2:03:04", 7384), ("12-02:03:00", 1044180), ("UNLIMITED", 0), ("NOT_SET", 0)],
