@@ -141,7 +141,9 @@ def test_a_damaged_file_is_read_or_refused_clearly(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["slurm", "pbs", "torque", "lsf", "gridengine"])
-def test_damaged_output_gives_a_valid_report_or_a_clear_error(name, tmp_path):
+def test_damaged_output_gives_a_valid_report_or_a_clear_error(name, tmp_path, monkeypatch):
+    # Slurm's columns end in a random token, which would change the damage from run to run.
+    monkeypatch.setattr("secrets.token_urlsafe", lambda _: "D8KptaqM")
     system, chance, refused = stand_in(name, Cluster(now=NOW)), random.Random(SEED), 0
     for state in ("idle", "running", "held", "done", "failed"):
         system.cluster.add(state, gpus=1, own=True)
@@ -151,7 +153,7 @@ def test_damaged_output_gives_a_valid_report_or_a_clear_error(name, tmp_path):
     def answer_or_fail(command, *rest):
         try:
             return answer(command, *rest)
-        except LookupError:  # damage made up a job or a release
+        except (LookupError, AssertionError):  # damage made up a job, resource or release
             raise SchedulerError(f"{command[0]} knows no such thing") from None
 
     def damage(output):
