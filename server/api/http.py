@@ -1,5 +1,6 @@
 """The base of the HTTP handlers that need a token, and JSON-RPC by POST."""
 
+import asyncio
 import logging
 from collections.abc import Sequence
 from http import HTTPStatus
@@ -85,7 +86,8 @@ class GuardedHandler(MeteredHandler):
 
     def log_exception(self, kind: Any, error: BaseException | None, trace: Any) -> None:
         # Tornado's own would log the URL, in which a careless caller may have put a secret.
-        if not isinstance(error, RpcError | StateError | HTTPError):
+        # A call is cancelled when the server stops.
+        if not isinstance(error, RpcError | StateError | HTTPError | asyncio.CancelledError):
             log.error("a request failed", exc_info=error)
 
     def send_json(self, json: bytes) -> None:

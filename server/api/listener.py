@@ -4,6 +4,7 @@ Tornado's own loop accepts until none is left for the database, and then fails w
 """
 
 import asyncio
+import contextlib
 import errno
 import itertools
 import socket
@@ -46,11 +47,11 @@ class Listener(HTTPServer):
         return super().start_request(server_conn, request_conn)
 
     async def _accept(self, listening: socket.socket) -> None:
-        loop, links = asyncio.get_running_loop(), self._links
+        links = self._links
         with listening:
             for count in itertools.count(1):
                 try:
-                    connection, address = await loop.sock_accept(listening)
+                    connection, address = await _next_connection(listening)
                 except OSError as error:
                     if error.errno in _EXHAUSTED:  # something else has used up the reserve
                         links.make_room()
@@ -60,7 +61,7 @@ class Listener(HTTPServer):
                 while links.is_full() and not links.make_room():
                     await asyncio.sleep(_PAUSE_SECONDS)
                 self._serve(connection, address)
-                if count % _BURST == 0:  # `sock_accept` does not yield while more are waiting
+                if count % _BURST == 0:  # accepting does not yield while more are waiting
                     await asyncio.sleep(0)
 
     def _serve(self, connection: socket.socket, address: Any) -> None:
@@ -78,3 +79,17 @@ class Listener(HTTPServer):
         while True:
             await asyncio.sleep(_SWEEP_SECONDS)
             self._links.sweep(time.monotonic())
+
+
+async def _next_connection(listening: socket.socket) -> tuple[socket.socket, Any]:
+    """Like `loop.sock_accept`, which logs an error if it is cancelled just as a peer connects."""
+    loop = asyncio.get_running_loop()
+    while True:
+        with contextlib.suppress(BlockingIOError):
+            return listening.accept()
+        waiting = asyncio.Event()
+        loop.add_reader(listening, waiting.set)
+        try:
+            await waiting.wait()
+        finally:
+            loop.remove_reader(listening)

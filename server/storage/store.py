@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from glideway.common.config.postgres_url import PostgresUrl
-from glideway.common.errors import ConfigError
+from glideway.common.errors import ConfigError, StateError
 from glideway.common.messages.glideins import Failure
 from glideway.common.messages.report import Report
 from glideway.server.settings import ServerSettings
@@ -272,9 +272,13 @@ class StoreThread:
         self.queued = 0
 
     async def run(self, work: Callable[[Store], T]) -> T:
+        try:
+            result = self._thread.submit(work, self._store)
+        except RuntimeError:  # a request has outlived `close`
+            raise StateError("the database is closed, since the server is stopping") from None
         self.queued += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._thread, work, self._store)
+            return await asyncio.wrap_future(result)
         finally:
             self.queued -= 1
 
