@@ -64,6 +64,19 @@ def condor_q(*attributes, constraint="true"):
     return condor("condor_q", "-allusers", "-constraint", constraint, "-af", *attributes).split()
 
 
+def empty_queue():
+    """Removes every job. One whose worker was killed would stay for its lease of 40 minutes."""
+    stuck = "JobUniverse == 5 && JobStatus == 3 && time() - EnteredCurrentStatus > 15"
+
+    def is_empty():
+        if condor_q("ProcId", constraint=stuck):
+            subprocess.run(["condor_rm", "-forcex", "-constraint", stuck], capture_output=True)
+        return not condor_q("ProcId")
+
+    subprocess.run(["condor_rm", "-all"], capture_output=True)  # fails if there are none
+    eventually(is_empty, timeout=60)
+
+
 def slots():
     return condor("condor_status", "-af", "Name").split()
 
@@ -135,8 +148,7 @@ class Pool:
 
     def close(self):
         try:
-            subprocess.run(["condor_rm", "-all"], capture_output=True)  # fails if there are none
-            eventually(lambda: not condor_q("ProcId"), timeout=60)
+            empty_queue()
         finally:
             for worker in self.workers:
                 worker.terminate()

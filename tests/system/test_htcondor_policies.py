@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import subprocess
 import time
 
 import pytest
@@ -19,7 +18,7 @@ from glideway.server.sources.pool.demand import read_once
 from glideway.server.sources.pool.job_search import JobId, find_job
 from tests.client.schedulers.launches import launch, queued
 from tests.support import eventually
-from tests.system.htcondor import USER, as_user, condor, condor_q, configured
+from tests.system.htcondor import USER, as_user, condor, condor_q, configured, empty_queue
 from tests.system.htcondor import pool as pool
 from tests.system.pilot import AsPilot
 from tests.system.worker import SHAPE, Glidein, advertised
@@ -48,8 +47,7 @@ def schedd(pool):
 def router(pool):
     with configured(ROUTER, "-master"):
         yield
-        subprocess.run(["condor_rm", "-all"], capture_output=True)  # fails if there are none
-        eventually(lambda: not condor_q("ProcId"), timeout=60)  # the router must let them go
+        empty_queue()  # while the router can still let its jobs go
 
 
 def demand():
