@@ -153,7 +153,7 @@ def test_damaged_output_gives_a_valid_report_or_a_clear_error(name, tmp_path, mo
     def answer_or_fail(command, *rest):
         try:
             return answer(command, *rest)
-        except (LookupError, AssertionError):  # damage made up a job, resource or release
+        except LookupError:  # damage made up a job, resource or release
             raise SchedulerError(f"{command[0]} knows no such thing") from None
 
     def damage(output):

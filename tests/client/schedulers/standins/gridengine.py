@@ -101,6 +101,8 @@ class Commands(StandIn):
                 return self.submit(options, stdin)
             case ["qhold" | "qrls" | "qdel" as program, *ids]:
                 return self.change(program, ids)
+            case ["qhost", "-xml", "-F", _]:  # only damaged output leads the adapter here
+                raise LookupError("the stand-in has no list of hosts")
         raise AssertionError(f"unknown command {command}")
 
     def configuration(self, hosts):
