@@ -1,6 +1,7 @@
 """Past states of the queue, kept so that a job's wait can be matched with the queue it found."""
 
 from bisect import bisect_left
+from math import inf
 
 from msgspec import Struct, msgpack
 
@@ -9,6 +10,9 @@ from glideway.server.prediction.queue_state import QueueState
 
 _ALWAYS_KEPT = 4
 _MAX_GAP = 3600
+# Seconds by which two reports may disagree on when a job arrived. Times are rounded, a reading
+# takes a while, and Slurm lists a new array before it makes it eligible.
+_SAME_ARRIVAL = 5
 
 
 class TrainingSample(Struct, array_like=True):
@@ -42,11 +46,16 @@ class TrainingSamples(Struct, array_like=True):
             self.packed.append(msgpack.encode(sample))
 
     def before(self, arrival: float, wait: float) -> TrainingSample | None:
-        """Returns the last sample before a job's arrival, or None if that is too old to use."""
+        """Returns the last sample before a job's arrival.
+
+        Returns None if that is too old to use, or if its youngest waiting job may be this one.
+        """
         index = bisect_left(self.times, arrival - 0.5) - 1  # sites round their times
         if index < 0 or arrival - self.times[index] > max(_MAX_GAP, wait):
             return None
-        return _DECODER.decode(self.packed[index])
+        sample = _DECODER.decode(self.packed[index])
+        youngest = min((group.min_age for group in sample.queue_state.waiting), default=inf)
+        return sample if arrival - self.times[index] + youngest > _SAME_ARRIVAL else None
 
     def prune(self, now: float, oldest_arrival: float, max_bytes: int) -> None:
         """Drops the samples from before the oldest waiting job, then thins out to `max_bytes`.

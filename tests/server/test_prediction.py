@@ -96,6 +96,22 @@ def test_it_learns_that_wide_jobs_wait_longer():
         assert p50 < p95 < 8 * p50
 
 
+@pytest.mark.parametrize("late", [1, 4])
+def test_a_start_is_not_learnt_against_a_queue_that_held_the_job_itself(late):
+    def guess(age):
+        """The first tasks of an array start at once, by a time of arrival that is `late`."""
+        predictor, now = Predictor(), NOW + late
+        array = job(count=40, cpus=2, walltime=3600, submitted_at=NOW - age)
+        predictor.observe(NOW, section(array), [])
+        after = section(job(count=36, cpus=2, walltime=3600, submitted_at=now), time=now)
+        predictor.observe(now, after, [start(0, cpus=2)])
+        untaught = first_guess(after, [start(0, cpus=2)], cpus=2)
+        return predictor.predict(2, 0, 0, now)[0] / untaught
+
+    assert guess(age=0) == pytest.approx(1, rel=0.01)
+    assert guess(age=60) < 0.2  # another job, which really passed the array
+
+
 def test_the_median_ignores_rare_long_waits_and_the_p95_does_not():
     predictor, now = trained(lambda _, chance: 40_000 if chance.random() < 0.15 else 600)
     p50, p95 = predictor.predict(1, 0, 3600, now)
