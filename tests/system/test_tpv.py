@@ -14,10 +14,8 @@ from tests.system import slurm
 TPV_PYTHON = ROOT / "build" / "tpv" / "bin" / "python"
 DEPLOY = ROOT / "deploy" / "tpv"
 SITES = ["cedar", "birch"]  # the example's destinations, in TPV's own order
-# Two partitions that share the node's 16 cores would always be equally full.
 PARTITIONS = "\n".join(
-    f"PartitionName={site} Nodes=testbed DefMemPerCPU=1000 MaxCPUsPerNode=8 State=UP"
-    for site in SITES
+    f"PartitionName={site} Nodes=testbed DefMemPerCPU=1000 State=UP" for site in SITES
 )
 # The request that configurations for the TPV metascheduler API send
 EXISTING_RANK = """
@@ -107,7 +105,11 @@ def route(tpv, pool, tmp_path):
 
 
 def fill(partition):
+    """Fills a partition. It gets half of the shared node, so that the other one has room."""
     slurm.empty_queue()
+    for site in SITES:
+        cpus = 8 if site == partition else 16
+        slurm.run("scontrol", "update", f"partition={site}", f"MaxCPUsPerNode={cpus}")
     slurm.sbatch(f"--partition={partition}", "--array=1-40", "--cpus-per-task=2")
     slurm.wait_until_running(4)
 
