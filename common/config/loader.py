@@ -27,6 +27,7 @@ T = TypeVar("T")
 MAX_FILE_BYTES = 1024 * 1024
 _QUOTED_NUMBER = r"[+-]?(\d+(\.\d*)?|\.\d+)([eE][+-]?\d+)?"
 _KINDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text in quotes"}
+_NESTED: dict[type, str] = {list: "a list", dict: "a table"}  # not quoted: they may hold a secret
 
 
 def load(kind: type[T], file: Path | None = None, flags: Mapping[str, object] | None = None) -> T:
@@ -225,4 +226,5 @@ def _scalar(kind: type, value: object) -> Any:
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:
-        raise ValueError(f"must be {_KINDS[kind]}, not {value!r}") from None
+        given = _NESTED.get(type(value), repr(value))
+        raise ValueError(f"must be {_KINDS[kind]}, not {given}") from None

@@ -80,6 +80,16 @@ def test_a_secret_in_the_url_is_refused_and_not_repeated(url):
     assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.parametrize(
+    ("value", "named"), [('["hunter2"]', "a list"), ('{token = "hunter2"}', "a table")]
+)
+@pytest.mark.parametrize("key", ["token_file", "glideins.partitions.main.gateway_token_file"])
+def test_a_secret_in_a_list_or_a_table_is_not_repeated(tmp_path, key, value, named):
+    with pytest.raises(ConfigError) as caught:
+        settings_from(tmp_path, f"{key} = {value}")
+    assert str(caught.value).endswith(f"`{key}`: must be text in quotes, not {named}")
+
+
 def test_an_http_url_names_the_same_server():
     assert load(ClientSettings, None, {"server": "https://h:9"}).server == "wss://h:9/jsonrpc"
 
