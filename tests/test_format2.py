@@ -9,22 +9,25 @@ import pytest
 from glideway.client.delivery.spool import Spool
 from glideway.client.glideins import ledger
 from glideway.client.monitoring.tally import Counter
-from glideway.common.messages.glideins import Downtime, Shape
+from glideway.common.allocation.standing import Standing
+from glideway.common.messages.glideins import Demand, Downtime, Need, Offer, Shape, Sizing
 from glideway.common.messages.jobwatch import Request
-from glideway.common.messages.statistics import Summary
+from glideway.common.messages.statistics import FinishedJob, ImportedQueue, Summary
 from glideway.common.messages.usage import UsageQuery
 from glideway.common.storage.lock import FolderLock
 from glideway.common.storage.usage import UsageTables
-from glideway.common.usage import queries
+from glideway.common.usage import booking, queries
 from glideway.server.allocation import downtimes
 from glideway.server.auth import tokens
 from glideway.server.history import cuts, demand, reader
 from glideway.server.jobwatch.watched_jobs import WatchedJobs
+from glideway.server.matching.seen_workers import SeenWorkers, Variant
 from glideway.server.prediction.by_site import Predictors
 from glideway.server.settings import ServerSettings
 from glideway.server.statistics.store import StatisticsStore
+from glideway.server.statistics.tables import Tables
 from glideway.server.storage.store import Store
-from glideway.server.storage.tables import rollups
+from glideway.server.storage.tables import allocation, rollups
 from tests.support import ROOT
 from tests.test_format1 import check_sections
 from tests.usage import glidein, work
@@ -54,11 +57,19 @@ def test_it_opens_with_the_tables_of_a_new_database(store, tmp_path):
         assert schema(store.file) == schema(new.file)
 
 
+def test_every_table_of_the_server_has_a_row(store):
+    with closing(sqlite3.connect(store.file)) as database:
+        tables = database.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
+        assert not [t for (t,) in tables if not database.execute(f"SELECT * FROM {t}").fetchall()]
+
+
 def test_tokens_sites_and_downtimes(store):
     known = tokens.by_digest(store)
     for name, role in (("cedar", "site"), ("grafana", "reader"), ("operator", "admin")):
         token = known[tokens.digest(f"gw_fixture-{name}")]
         assert (token.name, token.role, token.created) == (name, role, THEN)
+    ends = [known[tokens.digest(f"gw_fixture-{name}")].ends for name in ("cedar", "successor")]
+    assert ends == [THEN + 3600, None]
     sites = {record.name: record for record in store.sites()}
     assert sites["Zürich"].latest.error == "squeue timed out"
     check_sections(sites["cedar"].latest)
@@ -105,18 +116,45 @@ def test_statistics_predictors_and_watched_jobs(store):
     assert (job.requested, len(samples)) == (Request(4, 2000), 2)
 
 
-def test_usage(store):
+def test_the_predictor_of_the_routers_account(store):
+    predictors = Predictors(store, {})
+    for_account = predictors.predict(("cedar", ""), 2, 0, 3600, THEN)
+    assert for_account != predictors.by_place["cedar", ""].predict(2, 0, 3600, THEN)
+
+
+def test_added_jobs_their_notes_and_imported_queues(store):
+    statistics = StatisticsStore(ServerSettings(), store)
+    assert statistics.statistics.imported_queue("pulsar") == ImportedQueue(7, 3, THEN)
+    with statistics.editing(store, THEN) as transaction:
+        assert transaction.add_jobs([FinishedJob(0, "pulsar", 5, 50, "star")]).repeated == 1
     with store.transaction() as database:
-        (row,) = queries.usage_table(UsageTables(database), UsageQuery(), THEN).rows
-    assert (row.site, row.glideins, row.charged_core_hours) == ("cedar", 1, 2)
+        assert [destination for destination, _ in Tables(database).notes()] == ["pulsar"]
+
+
+def test_the_demand_the_standings_and_seen_workers(store):
+    with store.transaction() as database:
+        need = Need(Shape(2, 4000, walltime=3600), 40, 90)
+        assert allocation.load_demand(database) == Demand(THEN, [need])
+        assert allocation.load_standings(database) == {"cedar": Standing(12, 64, 30)}
+    seen = SeenWorkers(store.seen_workers()).of("cedar", Offer("cpu", Sizing(Shape(), Shape()), 1))
+    assert seen.variants == [Variant("node1", THEN, False, {"arch": '"X86_64"'})]
+
+
+def test_usage_does_not_count_a_pruned_record_again(store):
+    with store.transaction() as database:
+        tables = UsageTables(database)
+        booking.add_records(tables, "cedar", [glidein(id="pruned", origin=THEN - 30 * 86400)], THEN)
+        (row,) = queries.usage_table(tables, UsageQuery(), THEN).rows
+    assert (row.site, row.glideins, row.charged_core_hours) == ("cedar", 2, 4)
 
 
 def test_the_spool(folder):
     with FolderLock(folder) as lock, closing(Spool(folder, lock, 1 << 20)) as spool:
         ((_, report),), tally = spool.oldest(10), spool.tally()
-        records, _ = spool.unsent_records("a server", ["a server"])
+        servers = ["a server", "a standby"]
+        unsent = [spool.unsent_records(server, servers)[0] for server in servers]
     check_sections(report)
-    assert (report.id, records) == ("r5", [RECORD])
+    assert (report.id, unsent) == ("r5", [[RECORD], []])
     assert tally.counters == {"": Counter(THEN, 90, 12)}
 
 
