@@ -146,9 +146,12 @@ def advance(queue: Record, job: Record, children: dict[int, subprocess.Popen[byt
 
 
 def end(child: subprocess.Popen[bytes]) -> int:
-    """Kills the job's processes unless it has exited, and returns its exit code."""
-    if child.poll() is None:
-        os.killpg(child.pid, signal.SIGKILL)
+    """Ends the job unless it has exited, and returns its exit code. It gets 5 s to clean up."""
+    for number in signal.SIGTERM, signal.SIGKILL:
+        if child.poll() is None:
+            os.killpg(child.pid, number)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(5)
     return child.wait()
 
 
