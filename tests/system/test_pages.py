@@ -10,6 +10,7 @@ from glideway.common.messages.glideins import Decision, Failure, Shape
 from glideway.common.messages.problems import Problem
 from glideway.server.dashboard.routes import PAGES
 from tests.builders import NOW, job, node, report, snapshot
+from tests.full_report import full_report
 from tests.system.browser import HTML, hurry
 
 LONG = "a_site_with_a_long_name_" + "W" * 60
@@ -132,6 +133,16 @@ def test_ranking_by_keyboard_repeats_the_job_and_names_what_is_wrong(serve, page
     page.keyboard.press("Enter")
     expect(page.get_by_role("alert")).to_contain_text("Memory: 'lots' is not a size")
     expect(page.get_by_label("Memory")).to_be_focused()
+
+
+def test_ranking_by_touch_says_which_resource_is_short(serve, phone):
+    server = serve("--no-auth", ages=[0])
+    server.send("busy", full_report())
+    phone.goto(server.pages)
+    phone.get_by_role("link", name="Rank", exact=True).tap()
+    phone.get_by_label("GPUs").fill("2")
+    phone.get_by_role("button", name="Rank").tap()
+    expect(phone.get_by_role("row", name="busy")).to_contain_text("Short of GPUs (1 free)")
 
 
 def test_an_unknown_path_is_a_page_with_styles_and_links(serve, phone):

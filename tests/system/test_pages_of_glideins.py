@@ -118,13 +118,14 @@ def test_idle_jobs_take_the_green_away_while_no_site_runs_glideins(serve, page, 
     expect(page.locator("main")).to_contain_text("This site runs no glideins")
 
 
-def test_a_real_job_that_fits_nowhere_and_an_expired_pool_token(loop, page):
+def test_a_real_job_that_fits_nowhere_and_an_expired_pool_token(loop, page, phone):
     loop.write("nothing.json", "[]")  # so the site can serve jobs, but starts no glideins
     loop.add_site("cedar", "local", {"main": ""}, 'demand_file = "nothing.json"')
     loop.start_client("cedar")
     loop.submit("request_memory = 500", count=5)
     huge = loop.submit("request_memory = 1TB", 'requirements = OpSysName == "Debian"', count=2)
-    page.set_extra_http_headers({"Authorization": f"Bearer {readers_token(loop.server)}"})
+    signed_in = {"Authorization": f"Bearer {readers_token(loop.server)}"}
+    page.set_extra_http_headers(signed_in)
     page.goto(f"http://127.0.0.1:{loop.server.port}/")
     expect(page.get_by_text("no site's glideins can run 2 idle jobs")).to_be_visible(timeout=90_000)
     expect(page.locator("h1 .mark")).not_to_have_class(re.compile("good"))
@@ -138,6 +139,12 @@ def test_a_real_job_that_fits_nowhere_and_an_expired_pool_token(loop, page):
     first.get_by_role("link", name=f"Why is {huge}.0 idle?").click()
     expect(answer).to_contain_text("no site is known to be able to run it")
     expect(answer).to_contain_text("the kind has at most 16384 MB of memory (max_memory)")
+
+    phone.set_extra_http_headers(signed_in)
+    phone.goto(f"http://127.0.0.1:{loop.server.port}/demand")
+    phone.get_by_label("Why is this job idle?").fill(huge)
+    phone.get_by_role("button", name="Explain").tap()
+    expect(phone.locator("#why")).to_contain_text("at most 16384 MB")
 
     box.fill("99999")
     with page.expect_response(lambda reply: "x-refresh" in reply.request.headers) as refresh:
