@@ -105,7 +105,7 @@ def _enter(
     ledger = copies.load_ledger(site)
     enforcer = BudgetEnforcer(scheduler, ledger)
     if sites.shared:
-        enforcer.note_moves(sites.shared.charged_elsewhere(site.required_site()))
+        enforcer.note_moves(sites.shared.moved.charged_elsewhere(site.required_site()))
     enforcer.take_notes()
     return enforcer, ledger.time
 

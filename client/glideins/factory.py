@@ -83,7 +83,7 @@ class Factory:
         self._demand_ages: dict[KindAndShape, float] = {}  # by the latest allocation
         self._elapsed = 0.0  # between the last two readings of the queue
         self.failures: list[Failure] = []  # since the latest observe()
-        self.budgets.note_moves(shared.charged_elsewhere(self._site) if shared else {})
+        self.budgets.note_moves(shared.moved.charged_elsewhere(self._site) if shared else {})
         self._count_for_client(observed=False)
 
     def observe(self, snapshot: Snapshot, *, dry_run: bool = False) -> None:

@@ -1,17 +1,17 @@
-"""The caps that hold over all sites of one client, and the glideins of kinds that changed sites."""
+"""The caps that hold over all sites of one client."""
 
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
-from itertools import chain
 from typing import NamedTuple
 
 from glideway.client.glidein_settings import GlideinSettings
 from glideway.client.glideins.ledger import Entry, Ledger
-from glideway.client.glideins.tracking import UNKNOWN_KIND, is_live, is_waiting
+from glideway.client.glideins.limits.moved_kinds import Batch, MovedKinds
+from glideway.client.glideins.tracking import is_live, is_waiting
 from glideway.client.snapshot import Job
-from glideway.common.allocation.tags import digest, kind_digest_of, tag_prefix
+from glideway.common.allocation.tags import tag_prefix
 from glideway.common.messages.glideins import Decision, Shape
 
 # By what is counted, the setting that caps it over several kinds.
@@ -34,25 +34,6 @@ def use_of(shape: Shape, total: int, idle: int) -> dict[str, int]:
     return {"total": total, "idle": idle, "cpus": total * shape.cpus, "gpus": total * shape.gpus}
 
 
-def _kinds_with_past(ledger: Ledger) -> set[str]:
-    """The kinds of which a ledger has glideins, charges, or hours that an admin has entered."""
-    state = ledger.budgets
-    kinds = {*ledger.charges, *state.earlier, *(entry.kind for entry in ledger.entries.values())}
-    for each in state.corrections:
-        kinds.update([each.kind] if each.kind else chain(*state.kind_lists))
-    return kinds
-
-
-class Batch(NamedTuple):
-    """Glideins of one site that are alike."""
-
-    kind: str
-    gateway: str
-    shape: Shape
-    total: int
-    idle: int
-
-
 class Neighbours(NamedTuple):
     """What a client's other sites mean for the caps of one."""
 
@@ -70,8 +51,8 @@ class SharedCaps:
     def __init__(
         self, settings: GlideinSettings, homes: Mapping[str, str], ledgers: Mapping[str, Ledger]
     ) -> None:
-        self._settings, self._homes = settings, homes
-        self._kind_of = {digest(kind): kind for kind in homes}
+        self._settings = settings
+        self.moved = MovedKinds(settings, homes, ledgers)
         self._lock = threading.Lock()
         self._used: dict[str, Counter[str]] = {}
         self._cancelled: dict[str, Counter[str]] = {}  # or waiting out a gateway's lag for that
@@ -81,11 +62,6 @@ class SharedCaps:
         self._saved: dict[str, Counter[str]] = {}  # by a ledger, until its site has observed
         self._tags = {site: saved.own_tags() for site, saved in ledgers.items()}
         self._left_behind: dict[str, list[Batch]] = {}  # by the site that their kind has left
-        self._charged_elsewhere: dict[str | None, dict[str, float]] = defaultdict(dict)
-        for site, saved in ledgers.items():
-            for kind in (kind for kind in _kinds_with_past(saved) if homes.get(kind) != site):
-                last = self._charged_elsewhere[homes.get(kind)]
-                last[kind] = max(last.get(kind, 0), saved.budgets.last_submitted.get(kind, 0))
 
     def note(
         self, site: str, used: Counter[str], entries: Mapping[str, Entry], *, observed: bool
@@ -96,11 +72,11 @@ class SharedCaps:
             if entry.surplus_since and (idle := entry.waiting - entry.held):
                 cancelled.update(use_of(entry.shape, idle, idle))
         batches = (
-            Batch(self._kind(tag, e.kind), e.gateway, e.shape, e.size, e.waiting)
+            Batch(self.moved.kind(tag, e.kind), e.gateway, e.shape, e.size, e.waiting)
             for tag, e in entries.items()
-            if self._homes.get(e.kind) != site
+            if not self.moved.is_at(e.kind, site)
         )
-        left_behind = self._of_other_sites(site, batches)
+        left_behind = self.moved.left_behind(site, batches)
         with self._lock:
             if observed:
                 self._observed.add(site)
@@ -127,8 +103,8 @@ class SharedCaps:
             shape, total = Shape(cpus, 0, gpus=gpus), sum(job.count for job in found)
             idle = sum(job.count for job in found if is_waiting(job))
             used.update(use_of(shape, total, idle))
-            batches.append(Batch(self._kind(tag), "", shape, total, idle))
-        left_behind = self._of_other_sites(site, batches)
+            batches.append(Batch(self.moved.kind(tag), "", shape, total, idle))
+        left_behind = self.moved.left_behind(site, batches)
         with self._lock:
             if site in self._observed:
                 return
@@ -156,13 +132,7 @@ class SharedCaps:
                 for name, left in room_under(self._settings, self._all_used).items()
             }
             left_behind = [b for at, some in self._left_behind.items() if at != site for b in some]
-        kinds = [kind for kind, home in self._homes.items() if home == site] if left_behind else []
-        heirs = (([kind for kind in kinds if self._inherits(kind, b)], b) for b in left_behind)
-        return Neighbours(room, [pair for pair in heirs if pair[0]])
-
-    def charged_elsewhere(self, site: str) -> Mapping[str, float]:
-        """The site's kinds that have spent at another site, and when they last submitted there."""
-        return self._charged_elsewhere.get(site, {})
+        return Neighbours(room, self.moved.heirs(site, left_behind))
 
     def _pilots(self, site: str, jobs: Iterable[Job]) -> dict[tuple[str, int, int], list[Job]]:
         """The jobs that may count against the caps, by their label, CPUs and GPUs."""
@@ -178,29 +148,10 @@ class SharedCaps:
 
         return {key: found for key, found in alike.items() if counts(key[0])}
 
-    def _kind(self, tag: str, known: str = UNKNOWN_KIND) -> str:
-        """A glidein's kind. The tag tells one that the glidein's site does not know."""
-        return self._kind_of.get(kind_digest_of(tag), known) if known == UNKNOWN_KIND else known
-
-    def _of_other_sites(self, site: str, batches: Iterable[Batch]) -> list[Batch]:
-        """Those whose kind is not the site's. They are merged, since every site looks at each."""
-        merged: dict[tuple[str, str, Shape], tuple[int, int]] = {}
-        for kind, gateway, shape, total, idle in batches:
-            if self._homes.get(kind) != site and (gateway or kind in self._homes):
-                before = merged.get((kind, gateway, shape), (0, 0))
-                merged[kind, gateway, shape] = before[0] + total, before[1] + idle
-        return [Batch(*alike, *counts) for alike, counts in merged.items()]
-
     def _leave_behind(self, site: str, batches: list[Batch]) -> None:
         self._left_behind.pop(site, None)
         if batches:
             self._left_behind[site] = batches
-
-    def _inherits(self, kind: str, batch: Batch) -> bool:
-        """Whether a kind is the batch's own or, if that was renamed, has the same gateway."""
-        if batch.kind in self._homes:
-            return batch.kind == kind
-        return batch.gateway == self._settings.partitions[kind].gateway
 
     def _replace(self, site: str, used: Counter[str], cancelled: Counter[str]) -> None:
         for total, parts, new in (
