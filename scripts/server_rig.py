@@ -108,7 +108,7 @@ class Server(Listener):
 
 
 class Statsd:
-    """Counts the gauges that come over TCP, against those that were acknowledged."""
+    """Counts the reports' gauges that come over TCP, against those that were acknowledged."""
 
     def __init__(self):
         self.arrived = self.expected = 0
@@ -126,8 +126,11 @@ class Statsd:
 
     async def _count(self, reader, writer):
         with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
+            rest = b""
             while data := await reader.read(1 << 20):
-                self.arrived += data.count(b"\n")
+                lines, end, rest = (rest + data).rpartition(b"\n")
+                # The demand's gauges come from no report, and would hide lost ones.
+                self.arrived += (lines + end).count(b"\n") - lines.count(b"._pool.demand.")
 
 
 class Reporter:
