@@ -6,7 +6,6 @@ import click
 
 from glideway.cli import options, output
 from glideway.client.reader import Reader
-from glideway.client.sites.queue import SharedQueue
 from glideway.client.sites.split import load_sites
 
 
@@ -22,11 +21,12 @@ def snapshot(config: Path | None, as_json: bool, **flags: object) -> None:
     Needs no server, and changes nothing. --site can name a gateway site.
     """
     sites, chosen = load_sites(config, flags)
-    reader = (queue := SharedQueue(sites)).reader
     if flags["site"] is None or sites.is_plain:
-        report, _ = reader.look()
+        report, _ = Reader(sites.client).look()
     else:
-        report, _ = queue.for_one(chosen[0], Reader.look)
+        from glideway.client.sites.queue import SharedQueue  # it imports the whole cycle
+
+        report, _ = SharedQueue(sites).for_one(chosen[0], Reader.look)
     if as_json:
         output.print_json(report)
     else:

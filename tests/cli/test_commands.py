@@ -1,4 +1,5 @@
 import json
+import os
 
 import pytest
 
@@ -63,6 +64,15 @@ def test_snapshot_and_dry_run_need_no_server_and_store_nothing(tmp_path):
     assert json.loads(glideway("client", "--dry-run", *flags).stdout)["total"] == total
     assert "main" in glideway("snapshot", *flags).stdout
     assert not (tmp_path / "unused").exists()
+
+
+def test_snapshot_does_not_import_what_only_the_daemon_needs(tmp_path):
+    """These imports would take longer than reading a large Slurm queue."""
+    flags = ["--scheduler", "local", "--state-dir", tmp_path, "--json"]
+    result = glideway("snapshot", *flags, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.split()[-1] for line in result.stderr.splitlines()}
+    assert "glideway.client.reader" in imported
+    assert not imported & {"asyncio", "tornado", "rich", "glideway.client.glideins.factory"}
 
 
 def test_a_site_can_show_only_its_own_jobs(tmp_path):
