@@ -209,6 +209,7 @@ async def measure(count, *, restart=False, glideins=False, database=None, togeth
             text = f"  {len(crowd.heard):,} back {back:.0f} s after a restart"
             met.append(verdict(f"{text} (goal: {MAX_RETURN_SECONDS})", back < MAX_RETURN_SECONDS))
         await crowd.leave()
+    statsd.close()
     return cores, megabytes, all(met)
 
 

@@ -118,6 +118,9 @@ class Statsd:
         self.port = self._server.sockets[0].getsockname()[1]
         return self
 
+    def close(self):
+        self._server.close()
+
     async def missing(self):
         deadline = time.monotonic() + 30
         while self.arrived < self.expected and time.monotonic() < deadline:
